@@ -1,0 +1,112 @@
+#include "batch.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "require.h"
+
+namespace treadle {
+namespace {
+
+// A sequence with no more new rows than this has too little work to share out by rows: its spans
+// become tasks of their own.
+constexpr int kMaxSplitRows = 8;
+// Bounds the memory for their partial results. So many tasks keep any machine busy.
+constexpr int kMaxPartials = 2048;
+
+struct RowSpan {
+  int span, first_tile, last_tile, row, sequence;
+
+  auto key() const { return std::tie(span, first_tile, last_tile, row); }
+};
+
+}  // namespace
+
+Batch::Batch(BatchArrays arrays) : BatchArrays(std::move(arrays)) {
+  const size_t rows = token_ids.size(), sequences = past_lengths.size();
+  require(rows > 0 && rows <= kMaxDimension, "a batch needs at least one token");
+  require(positions.size() == rows && slots.size() == rows, "every token needs a position and a slot");
+  require(row_offsets.size() == sequences + 1 && row_offsets.front() == 0 && row_offsets.back() == int(rows) &&
+              std::ranges::is_sorted(row_offsets),
+          "the offsets do not divide the tokens among the sequences");
+  require(block_size > 0 && block_size <= kMaxDimension && block_size % kTileSize == 0,
+          "the block size is a multiple of 16");
+  require(block_tables.size() == sequences * table_width, "every sequence needs a block table");
+  require(logit_rows.size() <= kMaxDimension, "too many logit rows");
+  for (int row : logit_rows) require(row >= 0 && row < int(rows), "a logit row is outside the batch");
+  for (int slot : slots) {
+    require(slot >= 0 && slot < 1 << 30, "a slot is outside the cache");
+    slots_needed = std::max(slots_needed, slot + 1);
+  }
+  for (size_t sequence = 0; sequence < sequences; ++sequence) list_tiles(sequence);
+  make_tasks();
+}
+
+void Batch::list_tiles(int sequence) {
+  const int past = past_lengths[sequence], new_rows = row_offsets[sequence + 1] - row_offsets[sequence];
+  require(past >= 0 && past <= kMaxDimension && past + new_rows <= int64_t(table_width) * block_size,
+          "a sequence is longer than its block table");
+  for (int row = 1; row <= new_rows; ++row) visible.push_back(past + row);
+  first_tile_.push_back(tiles_.size());
+  for (int position = 0; position < past + new_rows; position += kTileSize) {
+    const int64_t block = block_tables[size_t(sequence) * table_width + position / block_size];
+    const int64_t slot = block * block_size + position % block_size;
+    require(slot >= 0 && slot < 1 << 30, "a block is outside the cache");
+    slots_needed = std::max<int>(slots_needed, slot + kTileSize);
+    tiles_.push_back(slot / kTileSize);
+  }
+}
+
+void Batch::make_tasks() {
+  // Tasks point into this, so it must never move.
+  task_rows_.reserve(num_rows() + kMaxPartials);
+  const auto start_task = [&](int sequence, int span) {
+    tasks.push_back({task_rows_.data() + task_rows_.size(), 0, tiles_of(sequence), span});
+  };
+  const auto add_row = [&](int row) {
+    task_rows_.push_back(row);
+    ++tasks.back().num_rows;
+  };
+
+  first_partial.resize(num_rows());
+  std::vector<RowSpan> row_spans;
+  for (int sequence = 0; sequence < int(past_lengths.size()); ++sequence) {
+    const int first = row_offsets[sequence], count = row_offsets[sequence + 1] - first;
+    const int spans = ceil_div(past_lengths[sequence] + count, kSpanSize);
+    const bool split = count <= kMaxSplitRows && spans > 1 && num_partials + count * spans <= kMaxPartials;
+    for (int row = first; row < first + count; ++row) {
+      if (!split) {
+        if ((row - first) % kMaxTaskRows == 0) start_task(sequence, kAllSpans);
+        add_row(row);
+        continue;
+      }
+      split_rows.push_back(row);
+      first_partial[row] = num_partials;
+      const int* tiles = tiles_of(sequence);
+      for (int span = 0; span * kSpanSize < visible[row]; ++span, ++num_partials) {
+        const int last = std::min((span + 1) * kSpanSize, visible[row]) - 1;
+        row_spans.push_back({span, tiles[span * kSpanTiles], tiles[last / kTileSize], row, sequence});
+      }
+    }
+  }
+
+  // Rows that see the same tiles in a span share one pass over them: a common prefix is read once.
+  const auto tiles_seen = [&](const RowSpan& entry) {
+    const int* tiles = tiles_of(entry.sequence);
+    const int end = std::min((entry.span + 1) * kSpanTiles, ceil_div(visible[entry.row], kTileSize));
+    return std::ranges::subrange(tiles + entry.span * kSpanTiles, tiles + end);
+  };
+  std::ranges::sort(row_spans, {}, &RowSpan::key);
+  const RowSpan* leader = nullptr;
+  for (const RowSpan& entry : row_spans) {
+    const bool joins = leader && leader->span == entry.span && tasks.back().num_rows < kMaxTaskRows &&
+                       std::ranges::equal(tiles_seen(*leader), tiles_seen(entry));
+    if (!joins) {
+      leader = &entry;
+      start_task(entry.sequence, entry.span);
+    }
+    add_row(entry.row);
+  }
+}
+
+}  // namespace treadle

@@ -1,0 +1,197 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "plan.h"
+#include "require.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace treadle {
+namespace {
+
+template <class T, int Dimensions = 1>
+using Input = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+template <class T>
+using Output = nb::ndarray<nb::numpy, T>;
+using Caches = std::vector<std::shared_ptr<Cache>>;
+
+template <class T>
+Output<T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape) {
+  auto* owned = new std::vector<T>(std::move(values));
+  return {owned->data(), shape,
+          nb::capsule(owned, [](void* vector) noexcept { delete static_cast<std::vector<T>*>(vector); })};
+}
+
+template <class T, int Dimensions = 1>
+Input<T, Dimensions> array_field(nb::handle object, const char* name) {
+  Input<T, Dimensions> array;
+  if (!nb::try_cast(object.attr(name), array) || !array.is_valid())
+    throw std::invalid_argument(std::string(name) + " is not an array of the right shape");
+  return array;
+}
+
+template <class T, int Dimensions = 1>
+std::vector<T> copy_field(nb::handle object, const char* name) {
+  const auto array = array_field<T, Dimensions>(object, name);
+  return {array.data(), array.data() + array.size()};
+}
+
+BatchArrays read_batch(nb::handle inputs, int block_size) {
+  return {
+      .token_ids = copy_field<int>(inputs, "input_ids"),
+      .positions = copy_field<int>(inputs, "position_ids"),
+      .slots = copy_field<int>(inputs, "slot_mapping"),
+      .row_offsets = copy_field<int>(inputs, "input_offsets"),
+      .past_lengths = copy_field<int>(inputs, "past_kv_lengths"),
+      .block_tables = copy_field<int, 2>(inputs, "block_tables"),
+      .table_width = int(std::min<size_t>(array_field<int, 2>(inputs, "block_tables").shape(1), kMaxDimension)),
+      .block_size = block_size,
+      .logit_rows = copy_field<int>(inputs, "logit_rows"),
+  };
+}
+
+SamplingArrays read_sampling(nb::handle sampling) {
+  return {
+      .vocab_size = nb::cast<int>(sampling.attr("vocab_size")),
+      .forced_ids = copy_field<int>(sampling, "forced_ids"),
+      .top_k = copy_field<int>(sampling, "top_k"),
+      .num_top = copy_field<int>(sampling, "num_top"),
+      .num_candidates = copy_field<int>(sampling, "num_candidates"),
+      .mask_rows = copy_field<int>(sampling, "mask_rows"),
+      .prompt_lengths = copy_field<int>(sampling, "prompt_lengths"),
+      .temperature = copy_field<float>(sampling, "temperature"),
+      .top_p = copy_field<float>(sampling, "top_p"),
+      .min_p = copy_field<float>(sampling, "min_p"),
+      .repetition_penalty = copy_field<float>(sampling, "repetition_penalty"),
+      .frequency_penalty = copy_field<float>(sampling, "frequency_penalty"),
+      .presence_penalty = copy_field<float>(sampling, "presence_penalty"),
+      .noise_keys = copy_field<uint64_t>(sampling, "noise_keys"),
+      .masks = copy_field<uint32_t, 2>(sampling, "masks"),
+      .bias_offsets = copy_field<int>(sampling, "bias_offsets"),
+      .bias_ids = copy_field<int>(sampling, "bias_ids"),
+      .history_offsets = copy_field<int>(sampling, "history_offsets"),
+      .history_ids = copy_field<int>(sampling, "history_ids"),
+      .bias_values = copy_field<float>(sampling, "bias_values"),
+  };
+}
+
+// Python runs signal handlers on its main thread only, so only there is it worth taking the GIL to look.
+void run_without_gil(Plan& plan, Step step, bool check_signals) {
+  require(plan.logit_width() > 0, "the plan has no end");
+  if (check_signals) {
+    step.poll = [] {
+      const nb::gil_scoped_acquire gil;
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    };
+  }
+  const nb::gil_scoped_release released;
+  plan.run(step);
+}
+
+Output<float> run_to_logits(Plan& plan, nb::handle inputs, const Caches& caches, int block_size, bool check_signals) {
+  const Batch batch(read_batch(inputs, block_size));
+  const size_t rows = batch.logit_rows.size(), width = plan.logit_width();
+  std::vector<float> logits(rows * width);
+  run_without_gil(plan, {batch, caches, nullptr, logits.data(), {}}, check_signals);
+  return to_numpy(std::move(logits), {rows, width});
+}
+
+nb::bytes to_bytes(const std::vector<ScoredToken>& tokens) {
+  return nb::bytes(tokens.data(), tokens.size() * sizeof(ScoredToken));
+}
+
+nb::tuple run_to_tokens(Plan& plan, nb::handle inputs, const Caches& caches, int block_size, bool check_signals) {
+  const Batch batch(read_batch(inputs, block_size));
+  Sampling sampling(read_sampling(inputs.attr("sampling")), batch.logit_rows.size(), plan.logit_width());
+  run_without_gil(plan, {batch, caches, &sampling, nullptr, {}}, check_signals);
+  return nb::make_tuple(to_bytes(sampling.chosen), to_bytes(sampling.top), to_bytes(sampling.candidates));
+}
+
+// NumPy cannot export bfloat16, so the source comes as unsigned integers, with its format named.
+void pack(Matrix& matrix, Device& device, int first_row, nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu> source,
+          Format format) {
+  const bool is_half = format == Format::f16 || format == Format::bf16;
+  require((is_half || format == Format::f32) && source.itemsize() == (is_half ? 2 : 4),
+          "the source is not of the format named");
+  const nb::gil_scoped_release released;
+  matrix.pack(device, first_row, source.data(), format, source.shape(0), source.shape(1), source.stride(0),
+              source.stride(1));
+}
+
+void bind_storage(nb::module_& module) {
+  nb::class_<Device>(module, "Device").def(nb::init<const std::string&, int>(), "isa"_a, "num_threads"_a);
+  nb::class_<Arena>(module, "Arena").def(nb::init<size_t>(), "num_bytes"_a);
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<std::shared_ptr<Arena>, Format, int, int, bool>(), "arena"_a, "format"_a, "outputs"_a, "inputs"_a,
+           "gated"_a)
+      .def_static("bytes_for", &Matrix::bytes_for, "format"_a, "outputs"_a, "inputs"_a, "gated"_a)
+      .def("pack", &pack, "device"_a, "first_row"_a, "source"_a, "format"_a)
+      .def(
+          "unpack",
+          [](const Matrix& matrix, Device& device) {
+            return to_numpy(matrix.unpack(device), {size_t(matrix.view().rows()), size_t(matrix.view().inputs)});
+          },
+          "device"_a);
+  nb::class_<Vector>(module, "Vector")
+      .def(nb::init<int, bool>(), "outputs"_a, "gated"_a)
+      .def(
+          "write",
+          [](Vector& vector, int first, Input<float> values) { vector.write(first, {values.data(), values.size()}); },
+          "first"_a, "values"_a)
+      .def("read", [](const Vector& vector) {
+        const std::vector<float> values = vector.read();
+        return to_numpy(values, {values.size()});
+      });
+  nb::class_<Cache>(module, "Cache")
+      .def(nb::init<Format, int, int, int>(), "format"_a, "num_slots"_a, "heads"_a, "head_size"_a)
+      .def_static("bytes_per_slot", &Cache::bytes_per_slot, "format"_a, "heads"_a, "head_size"_a)
+      .def("copy", &Cache::copy, "from_slot"_a, "to_slot"_a, "count"_a);
+}
+
+void bind_plan(nb::module_& module) {
+  nb::class_<Profile>(module, "Profile")
+      .def_ro("seconds", &Profile::seconds)
+      .def_ro("fewest_items", &Profile::fewest_items);
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::init<std::shared_ptr<Device>>(), "device"_a)
+      .def("add_buffer", &Plan::add_buffer, "width"_a)
+      .def("embed", &Plan::embed, "table"_a, "by_position"_a, "output"_a)
+      .def("add_norm", &Plan::add_norm, "input"_a, "residual"_a.none(), "weight"_a, "bias"_a.none(), "epsilon"_a,
+           "centered"_a, "output"_a, "sum"_a)
+      .def("linear", &Plan::linear, "input"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "output"_a)
+      .def("rotation", &Plan::rotation, "frequencies"_a, "magnitude"_a, "output"_a)
+      .def("attention", &Plan::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "heads"_a, "scale"_a, "output"_a)
+      .def("take_rows", &Plan::take_rows, "input"_a, "output"_a)
+      .def("sample", &Plan::sample, "logits"_a)
+      .def("run_to_logits", &run_to_logits, "inputs"_a, "caches"_a, "block_size"_a, "check_signals"_a)
+      .def("run_to_tokens", &run_to_tokens, "inputs"_a, "caches"_a, "block_size"_a, "check_signals"_a)
+      .def("profile", &Plan::profile);
+}
+
+}  // namespace
+}  // namespace treadle
+
+NB_MODULE(_native, module) {
+  using namespace treadle;
+  // An engine that lives until the interpreter exits is no leak.
+  nb::set_leak_warnings(false);
+  nb::enum_<Format>(module, "Format")
+      .value("f32", Format::f32)
+      .value("f16", Format::f16)
+      .value("bf16", Format::bf16)
+      .value("q8", Format::q8)
+      .value("q4", Format::q4);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+  module.def("supported_isas", &supported_isas);
+  bind_storage(module);
+  bind_plan(module);
+}

@@ -1,0 +1,64 @@
+#include <stdexcept>
+
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace treadle {
+
+// clang-format off
+namespace portable { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx_vnni { extern const Kernels kKernels; }
+namespace avx512_vnni { extern const Kernels kKernels; }
+namespace avx512_bf16 { extern const Kernels kKernels; }
+namespace neon_dotprod { extern const Kernels kKernels; }
+// clang-format on
+
+namespace {
+
+struct Isa {
+  const char* name;
+  const Kernels& kernels;
+};
+
+std::vector<Isa> detect_isas() {
+  std::vector<Isa> isas{{"portable", portable::kKernels}};
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return isas;
+  isas.push_back({"avx2", avx2::kKernels});
+  // Not every compiler has names for these two features.
+  unsigned eax = 0, ebx, ecx, edx;
+  __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+  const bool has_avx_vnni = eax & (1 << 4), has_bf16 = eax & (1 << 5);
+  if (has_avx_vnni) isas.push_back({"avx_vnni", avx_vnni::kKernels});
+  if (!__builtin_cpu_supports("avx512vnni") || !__builtin_cpu_supports("avx512bw")) return isas;
+  isas.push_back({"avx512_vnni", avx512_vnni::kKernels});
+  if (has_bf16) isas.push_back({"avx512_bf16", avx512_bf16::kKernels});
+#elif defined(__aarch64__) && defined(__APPLE__)
+  isas.push_back({"neon_dotprod", neon_dotprod::kKernels});
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas.push_back({"neon_dotprod", neon_dotprod::kKernels});
+#endif
+  return isas;
+}
+
+}  // namespace
+
+std::vector<std::string> supported_isas() {
+  std::vector<std::string> names;
+  for (const Isa& isa : detect_isas()) names.push_back(isa.name);
+  return names;
+}
+
+const Kernels& kernels_for(const std::string& name) {
+  for (const Isa& isa : detect_isas())
+    if (name == isa.name) return isa.kernels;
+  throw std::invalid_argument("this CPU cannot run the ISA " + name);
+}
+
+}  // namespace treadle

@@ -1,0 +1,61 @@
+// AVX2 with FMA and F16C, and the same with AVX-VNNI's integer dot product.
+#pragma once
+
+#include <immintrin.h>
+
+#define TREADLE_LANES 8
+#include "vector.h"
+
+namespace treadle::TREADLE_ISA {
+
+constexpr int kMatmulVectors = 1;
+constexpr int kAttentionVectors = 2;
+
+TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+TREADLE_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Floats(mask)); }
+TREADLE_INLINE Floats load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+TREADLE_INLINE void store_f16(void* to, Floats value) { store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+
+#ifdef __AVXVNNI__
+
+template <int Bits>
+struct CodeDot {
+  static TREADLE_INLINE Ints prepare(Words codes) { return Ints(codes); }
+  static TREADLE_INLINE Ints start(int32_t correction) { return splat(correction); }
+  static TREADLE_INLINE Ints step(Ints sum, Ints codes, Ints inputs) {
+    return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(codes), __m256i(inputs)));
+  }
+  static TREADLE_INLINE Ints finish(Ints sum, int32_t) { return sum; }
+};
+
+#else
+
+TREADLE_INLINE Ints widen_pairs(__m256i pairs) { return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
+
+// A whole group of small codes fits in int16, so it is widened once.
+template <int Bits>
+struct CodeDot {
+  static_assert(kGroupSize / 2 * ((1 << Bits) - 1) * 127 <= INT16_MAX);
+  static TREADLE_INLINE Ints prepare(Words codes) { return Ints(codes); }
+  static TREADLE_INLINE Ints start(int32_t) { return Ints{}; }
+  static TREADLE_INLINE Ints step(Ints sum, Ints codes, Ints inputs) {
+    return Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
+  }
+  static TREADLE_INLINE Ints finish(Ints sum, int32_t correction) { return widen_pairs(__m256i(sum)) + correction; }
+};
+
+// Two products of 8-bit unsigned codes would saturate int16, so the weight's sign moves to the input.
+template <>
+struct CodeDot<8> {
+  static TREADLE_INLINE Ints prepare(Words codes) { return Ints(codes ^ 0x80808080); }
+  static TREADLE_INLINE Ints start(int32_t) { return Ints{}; }
+  static TREADLE_INLINE Ints step(Ints sum, Ints weights, Ints inputs) {
+    const __m256i flipped = _mm256_sign_epi8(__m256i(inputs), __m256i(weights));
+    return sum + widen_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), flipped));
+  }
+  static TREADLE_INLINE Ints finish(Ints sum, int32_t) { return sum; }
+};
+
+#endif
+
+}  // namespace treadle::TREADLE_ISA

@@ -1,0 +1,55 @@
+// The path that any CPU runs. It also documents what every ISA header provides.
+#pragma once
+
+#include <cmath>
+
+#define TREADLE_LANES 4
+#include "vector.h"
+
+namespace treadle::TREADLE_ISA {
+
+// Register tiles: vectors of outputs in a matrix product, and vectors beside six queries in attention.
+constexpr int kMatmulVectors = 1;
+constexpr int kAttentionVectors = 2;
+
+// One rounding, as the hardware paths have, even where that means a library call.
+TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) {
+  for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  return c;
+}
+
+TREADLE_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
+TREADLE_INLINE Floats load_f16(const void* from) {
+  const Words half = __builtin_convertvector(load<VectorOf<uint16_t, kLanes>::type>(from), Words);
+  const Words magnitude = (half & 0x7fff) << 13;
+  // The product moves the exponent's bias, and normalises subnormals on the way.
+  const Words finite = Words(Floats(magnitude) * 0x1p112f);
+  return Floats((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (half & 0x8000) << 16);
+}
+
+// Rounds to nearest, ties to even. The value is NaN or within f16's range.
+TREADLE_INLINE void store_f16(void* to, Floats value) {
+  const Words magnitude = Words(value) & 0x7fffffff;
+  const Words subnormal = Words(Floats(magnitude) + 0.5f) - 0x3f000000;
+  const Words normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const Words half = magnitude > 0x7f800000 ? Words{} + 0x7e00 : magnitude < 0x38800000 ? subnormal : normal;
+  store(to, __builtin_convertvector(half | (Words(value) >> 16 & 0x8000), VectorOf<uint16_t, kLanes>::type));
+}
+
+// Sums a group's products of unsigned weight codes and signed inputs, four in each lane at a step.
+// `correction` is what the codes' zero point takes away from that sum.
+template <int Bits>
+struct CodeDot {
+  static TREADLE_INLINE Ints prepare(Words codes) { return Ints(codes); }
+  static TREADLE_INLINE Ints start(int32_t correction) { return splat(correction); }
+  static TREADLE_INLINE Ints step(Ints sum, Ints codes, Ints inputs) {
+    using Shorts = VectorOf<int16_t, 2 * kLanes>::type;
+    const Ints even = Ints((Shorts(codes) & 0xff) * (Shorts(Words(inputs) << 8) >> 8));
+    const Ints odd = Ints((Shorts(codes) >> 8 & 0xff) * (Shorts(inputs) >> 8));
+    return sum + (even >> 16) + (Ints(Words(even) << 16) >> 16) + (odd >> 16) + (Ints(Words(odd) << 16) >> 16);
+  }
+  static TREADLE_INLINE Ints finish(Ints sum, int32_t) { return sum; }
+};
+
+}  // namespace treadle::TREADLE_ISA

@@ -1,0 +1,65 @@
+// Vector types of the ISA's own width, and the operations that the compiler provides for all of them.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "../kernels.h"
+
+#define TREADLE_INLINE inline __attribute__((always_inline))
+#define TREADLE_LAMBDA __attribute__((always_inline))
+
+namespace treadle::TREADLE_ISA {
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+
+constexpr int kLanes = TREADLE_LANES;
+using Floats = VectorOf<float, kLanes>::type;
+using Ints = VectorOf<int32_t, kLanes>::type;
+using Words = VectorOf<uint32_t, kLanes>::type;
+
+template <class V = Floats>
+TREADLE_INLINE V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+TREADLE_INLINE void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+TREADLE_INLINE Floats splat(float value) { return value - Floats{}; }
+TREADLE_INLINE Ints splat(int32_t value) { return value - Ints{}; }
+TREADLE_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+TREADLE_INLINE Ints lane_indices() {
+  static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kIndices);
+}
+
+// Calls body(0) ... body(N - 1) with constant indices, so that small arrays live in registers.
+template <int N, class Body>
+TREADLE_INLINE void unroll(Body&& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      TREADLE_LAMBDA { (body(std::integral_constant<int, I>{}), ...); }(std::make_integer_sequence<int, N>{});
+}
+
+// Covers [0, count) with body(first, size), in tiles of N and at most one smaller; `size` is a constant.
+template <int N, class Body>
+TREADLE_INLINE void for_tiles(int count, Body&& body) {
+  int first = 0;
+  for (; first + N <= count; first += N) body(first, std::integral_constant<int, N>{});
+  unroll<N - 1>([&](auto i) TREADLE_LAMBDA {
+    if (count - first == i + 1) body(first, std::integral_constant<int, i + 1>{});
+  });
+}
+
+}  // namespace treadle::TREADLE_ISA

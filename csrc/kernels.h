@@ -1,0 +1,114 @@
+// The kernels' arguments, and the table through which one ISA's build of them is called.
+// A call does one work item; items never share an output, so threads need no locks.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "layout.h"
+
+namespace treadle {
+
+enum class Activation { none, silu, gelu_tanh };
+
+struct PackArgs {
+  MatrixView matrix;
+  int first_row, num_rows;
+  const std::byte* source;
+  Format source_format;
+  ptrdiff_t row_stride, column_stride;  // in elements
+};
+
+// Rows meet the weights in blocks small enough that their sums stay in the first-level cache.
+constexpr int kMaxBlockRows = 64;
+// The most that any format needs to stage one input value.
+constexpr int kStagedBytesPerInput = 4;
+
+struct MatmulArgs {
+  MatrixView matrix;
+  const float* bias;  // may be null
+  Activation activation;
+  RowsView input, output;
+  int num_rows, block_rows;
+  std::byte* staged;  // the input as the format wants it: [block][group of inputs][row]
+};
+
+struct NormArgs {
+  RowsView input, residual, output, sum;  // residual.data may be null
+  const float* weight;
+  const float* bias;  // may be null
+  float epsilon;
+  bool centered;  // LayerNorm rather than RMSNorm
+};
+
+// Query rows that read the same tiles, for one span or for all of them.
+struct AttentionTask {
+  const int* rows;
+  int num_rows;
+  const int* tiles;
+  int span;  // kAllSpans finishes the rows; a single span leaves partial results to be merged
+};
+constexpr int kAllSpans = -1;
+constexpr int kMaxTaskRows = 16;
+
+struct AttentionArgs {
+  CacheView cache;
+  int heads;
+  float scale;
+  RowsView qkv, rotation, queries, output;  // a rotation row is cosines, then sines; its width may be 0
+  const int* slots;
+  const int* visible;        // how many cached positions each row attends to
+  const int* first_partial;  // where the spans of each split row start in `partials`
+  float* partials;           // [span of a row][head][record]
+
+  // A record is a weighted sum of values, then the greatest score and the sum of the weights.
+  constexpr int record_size() const { return cache.padded_head_size() + 16; }
+  constexpr float* partial(int row, int span, int head) const {
+    return partials + (size_t(first_partial[row] + span) * heads + head) * record_size();
+  }
+  constexpr size_t scratch_floats() const { return 2 * size_t(kMaxTaskRows) * (heads / cache.heads) * record_size(); }
+};
+
+struct ScoredToken {
+  int id;
+  float logprob;
+  int rank;
+  float score;  // of a beam candidate: its log-probability after masks, biases and penalties
+};
+
+struct SampleArgs {
+  int vocab_size;  // ids from here on are never chosen
+  int forced_id;   // scored in place of a draw, unless negative
+  float temperature, top_p, min_p;
+  int top_k;
+  uint64_t noise_key;
+  const uint32_t* mask;  // may be null
+  int num_biases;
+  const int* bias_ids;
+  const float* bias_values;
+  int history_length, prompt_length;
+  const int* history;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  int num_top, num_candidates;
+  ScoredToken *chosen, *top, *candidates;
+};
+// Scratch floats that sampling needs for each logit of a padded row.
+constexpr int kSampleScratchPerLogit = 4;
+
+struct Kernels {
+  void (*pack)(const PackArgs&, int panel);
+  void (*unpack_row)(const MatrixView&, int row, float* output);
+  void (*stage)(const MatmulArgs&, int row);
+  void (*matmul)(const MatmulArgs&, int block, int first_place, int num_places);
+  void (*add_norm)(const NormArgs&, int row);
+  void (*rotate_and_cache)(const AttentionArgs&, int row);
+  void (*attend)(const AttentionArgs&, const AttentionTask&, int kv_head, float* scratch);
+  void (*merge_spans)(const AttentionArgs&, int row, int kv_head);
+  void (*sample)(const SampleArgs&, float* logits, int width, float* scratch);
+};
+
+// The ISAs that this build has and this CPU runs, slowest first.
+std::vector<std::string> supported_isas();
+const Kernels& kernels_for(const std::string& isa);
+
+}  // namespace treadle

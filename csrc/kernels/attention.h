@@ -1,0 +1,245 @@
+// Paged attention with grouped queries. Each span of positions gives a query one record (weighted
+// values, greatest score, sum of weights), and records merge in order. The result is therefore the same
+// whether a thread takes one span or all, and whichever other queries share the pass.
+#pragma once
+
+#include "math.h"
+
+namespace treadle::TREADLE_ISA {
+
+constexpr int kQueryTile = 6;
+
+// A cache's elements are float, or uint16_t for f16.
+TREADLE_INLINE Floats load_cached(const float* from) { return load(from); }
+TREADLE_INLINE Floats load_cached(const uint16_t* from) { return load_f16(from); }
+TREADLE_INLINE void store_cached(float* to, Floats value) { store(to, value); }
+TREADLE_INLINE void store_cached(uint16_t* to, Floats value) { store_saturated_f16(to, value); }
+
+// Turns dimensions i and i + half together. `rotation` holds `half` cosines, then as many sines.
+TREADLE_INLINE void rotate(float* __restrict head, const float* __restrict rotation, int half) {
+  for (int index = 0; index < half; ++index) {
+    const float low = head[index], high = head[index + half];
+    head[index] = low * rotation[index] - high * rotation[index + half];
+    head[index + half] = high * rotation[index] + low * rotation[index + half];
+  }
+}
+
+template <class Element>
+void write_cache(const CacheView& cache, int slot, int head, const float* key, const float* value) {
+  const int tile = slot / kTileSize, position = slot % kTileSize;
+  auto* keys = reinterpret_cast<Element*>(cache.keys(tile, head)) + position;
+  auto* values = reinterpret_cast<Element*>(cache.values(tile, head)) + position * cache.padded_head_size();
+  for (int first = 0; first < cache.padded_head_size(); first += kLanes) {
+    Element narrowed[kLanes];
+    store_cached(narrowed, load(key + first));
+    for (int lane = 0; lane < kLanes; ++lane) keys[(first + lane) * kTileSize] = narrowed[lane];
+    store_cached(values + first, load(value + first));
+  }
+}
+
+// Rotates one row's queries and keys, scales the queries, and writes the keys and values to the cache.
+inline void rotate_and_cache(const AttentionArgs& args, int row) {
+  const int size = args.cache.head_size, half = args.rotation.width / 2, width = args.heads * size;
+  const float *qkv = args.qkv[row], *rotation = args.rotation[row], scale = args.scale;
+  float* queries = args.queries[row];
+  for (int index = 0; index < width; ++index) queries[index] = qkv[index] * scale;
+  for (int head = 0; head < args.heads; ++head) rotate(queries + head * size, rotation, half);
+
+  float key[kMaxHeadSize], value[kMaxHeadSize];
+  for (int index = size; index < args.cache.padded_head_size(); ++index) key[index] = value[index] = 0;
+  for (int head = 0; head < args.cache.heads; ++head) {
+    std::memcpy(key, qkv + width + head * size, size * sizeof(float));
+    std::memcpy(value, qkv + width + (args.cache.heads + head) * size, size * sizeof(float));
+    rotate(key, rotation, half);
+    if (args.cache.format == Format::f32)
+      write_cache<float>(args.cache, args.slots[row], head, key, value);
+    else
+      write_cache<uint16_t>(args.cache, args.slots[row], head, key, value);
+  }
+  for (int index = width; index < args.output.stride(); ++index) args.output[row][index] = 0;
+}
+
+struct Query {
+  const float* vector;
+  int visible;  // positions of this span
+  float* record;
+};
+
+// One KV head's part of one span.
+template <class Element>
+struct Span {
+  const Element* keys[kSpanTiles];  // a tile's values follow its keys
+  int head_size, padded_size;
+
+  const Element* values(int tile) const { return keys[tile] + kTileSize * padded_size; }
+};
+
+using Scores = float[kSpanSize];
+
+// scores[query][position] for V vectors of positions, each a sum in the order of the dimensions.
+template <int Q, int V, class Element>
+TREADLE_INLINE void score(const Span<Element>& span, const Query* queries, int first_position, Scores* scores) {
+  const Element* keys[V];
+  unroll<V>([&](auto v) TREADLE_LAMBDA {
+    const int position = first_position + v * kLanes;
+    keys[v] = span.keys[position / kTileSize] + position % kTileSize;
+  });
+  const int to_values = kTileSize * span.padded_size;
+  Floats sums[Q][V] = {};
+  for (int dimension = 0; dimension < span.head_size; ++dimension) {
+    Floats key[V];
+    unroll<V>([&](auto v) TREADLE_LAMBDA {
+      key[v] = load_cached(keys[v] + dimension * kTileSize);
+      // Few queries mean decoding, where the cache comes from memory.
+      if constexpr (Q < kQueryTile) __builtin_prefetch(keys[v] + dimension * kTileSize + to_values, 0, 2);
+    });
+    unroll<Q>([&](auto q) TREADLE_LAMBDA {
+      const Floats query = splat(queries[q].vector[dimension]);
+      unroll<V>([&](auto v) TREADLE_LAMBDA { sums[q][v] = fma(query, key[v], sums[q][v]); });
+    });
+  }
+  unroll<Q>([&](auto q) TREADLE_LAMBDA {
+    unroll<V>([&](auto v) TREADLE_LAMBDA { store(scores[q] + first_position + v * kLanes, sums[q][v]); });
+  });
+}
+
+// Turns scores into weights. Hidden positions are overwritten, not multiplied away: they may hold NaN.
+TREADLE_INLINE void exponentiate(float* scores, int visible, float* statistics) {
+  const int padded = round_up(visible, 16);
+  for (int first = padded - 16; first < padded; first += kLanes)
+    store(scores + first, lane_indices() + first < visible ? load(scores + first) : splat(-kInfinity));
+  const float top = greatest(scores, padded);
+  statistics[0] = top;
+  statistics[1] = ordered_sum(padded, [&](int index) TREADLE_LAMBDA {
+    const Floats weight = exp(load(scores + index) - top);
+    store(scores + index, weight);
+    return weight;
+  });
+}
+
+// The weighted sums of V vectors of dimensions, each in the order of the positions.
+template <int Q, int V, class Element>
+TREADLE_INLINE void weigh(const Span<Element>& span, const Query* queries, int seen_by_all, const Scores* weights,
+                          int first_dimension) {
+  Floats sums[Q][V] = {};
+  for (int position = 0; position < seen_by_all;) {
+    const Element* values = span.values(position / kTileSize) + first_dimension;
+    for (const int end = min(seen_by_all, position + kTileSize); position < end;
+         ++position, values += span.padded_size) {
+      Floats value[V];
+      unroll<V>([&](auto v) TREADLE_LAMBDA { value[v] = load_cached(values + v * kLanes); });
+      unroll<Q>([&](auto q) TREADLE_LAMBDA {
+        const Floats weight = splat(weights[q][position]);
+        unroll<V>([&](auto v) TREADLE_LAMBDA { sums[q][v] = fma(weight, value[v], sums[q][v]); });
+      });
+    }
+  }
+  unroll<Q>([&](auto q) TREADLE_LAMBDA {
+    for (int position = seen_by_all; position < queries[q].visible; ++position) {
+      const Element* values =
+          span.values(position / kTileSize) + position % kTileSize * span.padded_size + first_dimension;
+      const Floats weight = splat(weights[q][position]);
+      unroll<V>([&](auto v) TREADLE_LAMBDA { sums[q][v] = fma(weight, load_cached(values + v * kLanes), sums[q][v]); });
+    }
+    unroll<V>([&](auto v) TREADLE_LAMBDA { store(queries[q].record + first_dimension + v * kLanes, sums[q][v]); });
+  });
+}
+
+template <int Q, class Element>
+void write_records(const Span<Element>& span, const Query* queries) {
+  int seen_by_all = kSpanSize, seen_by_any = 0;
+  for (int q = 0; q < Q; ++q) {
+    seen_by_all = min(seen_by_all, queries[q].visible);
+    seen_by_any = max(seen_by_any, queries[q].visible);
+  }
+  alignas(kCacheLine) Scores scores[Q];
+  for_tiles<kAttentionVectors>(ceil_div(seen_by_any, kLanes), [&](int first, auto vectors) TREADLE_LAMBDA {
+    score<Q, vectors>(span, queries, first * kLanes, scores);
+  });
+  for (int q = 0; q < Q; ++q) exponentiate(scores[q], queries[q].visible, queries[q].record + span.padded_size);
+  for_tiles<kAttentionVectors>(span.padded_size / kLanes, [&](int first, auto vectors) TREADLE_LAMBDA {
+    weigh<Q, vectors>(span, queries, seen_by_all, scores, first * kLanes);
+  });
+}
+
+// Writes record_for(index of the row in the task, head in the group) for each query that sees the span.
+template <class Element, class RecordFor>
+void attend_span(const AttentionArgs& args, const AttentionTask& task, int kv_head, int span_index,
+                 RecordFor record_for) {
+  const int group = args.heads / args.cache.heads, start = span_index * kSpanSize;
+  Span<Element> span{{}, args.cache.head_size, args.cache.padded_head_size()};
+  int num_tiles = 0, num_queries = 0;
+  Query queries[kQueryTile];
+  for (int index = 0; index < task.num_rows; ++index) {
+    const int row = task.rows[index], visible = min(kSpanSize, args.visible[row] - start);
+    if (visible <= 0) continue;
+    for (; num_tiles * kTileSize < visible; ++num_tiles) {
+      const int tile = task.tiles[span_index * kSpanTiles + num_tiles];
+      span.keys[num_tiles] = reinterpret_cast<const Element*>(args.cache.keys(tile, kv_head));
+    }
+    for (int head = 0; head < group; ++head) {
+      queries[num_queries++] = {args.queries[row] + (kv_head * group + head) * span.head_size, visible,
+                                record_for(index, head)};
+      if (num_queries == kQueryTile) write_records<kQueryTile>(span, queries), num_queries = 0;
+    }
+  }
+  for_tiles<kQueryTile>(num_queries, [&](int, auto count) { write_records<count>(span, queries); });
+}
+
+TREADLE_INLINE void merge_record(float* total, const float* next, int size) {
+  const float top = max(total[size], next[size]);
+  const Floats old_share = exp(splat(total[size] - top)), new_share = exp(splat(next[size] - top));
+  for (int index = 0; index < size; index += kLanes)
+    store(total + index, fma(load(next + index), new_share, load(total + index) * old_share));
+  total[size] = top;
+  total[size + 1] = total[size + 1] * old_share[0] + next[size + 1] * new_share[0];
+}
+
+TREADLE_INLINE void write_output(const AttentionArgs& args, int row, int head, const float* __restrict record) {
+  const int size = args.cache.head_size;
+  const float inverse = 1 / record[args.cache.padded_head_size() + 1];
+  float* __restrict output = args.output[row] + head * size;
+  for (int index = 0; index < size; ++index) output[index] = record[index] * inverse;
+}
+
+template <class Element>
+void run_task(const AttentionArgs& args, const AttentionTask& task, int kv_head, float* scratch) {
+  const int group = args.heads / args.cache.heads, first_head = kv_head * group;
+  if (task.span != kAllSpans) {
+    return attend_span<Element>(args, task, kv_head, task.span, [&](int index, int head) {
+      return args.partial(task.rows[index], task.span, first_head + head);
+    });
+  }
+  const int record_size = args.record_size();
+  const auto total = [&](int index, int head) { return scratch + size_t(index * group + head) * record_size; };
+  const auto next = [&](int index, int head) { return total(kMaxTaskRows + index, head); };
+  attend_span<Element>(args, task, kv_head, 0, total);
+  for (int span = 1; span * kSpanSize < args.visible[task.rows[task.num_rows - 1]]; ++span) {
+    attend_span<Element>(args, task, kv_head, span, next);
+    for (int index = 0; index < task.num_rows; ++index)
+      if (span * kSpanSize < args.visible[task.rows[index]])
+        for (int head = 0; head < group; ++head)
+          merge_record(total(index, head), next(index, head), args.cache.padded_head_size());
+  }
+  for (int index = 0; index < task.num_rows; ++index)
+    for (int head = 0; head < group; ++head)
+      write_output(args, task.rows[index], first_head + head, total(index, head));
+}
+
+inline void attend(const AttentionArgs& args, const AttentionTask& task, int kv_head, float* scratch) {
+  if (args.cache.format == Format::f32) return run_task<float>(args, task, kv_head, scratch);
+  run_task<uint16_t>(args, task, kv_head, scratch);
+}
+
+// Finishes a row whose spans were separate tasks.
+inline void merge_spans(const AttentionArgs& args, int row, int kv_head) {
+  const int group = args.heads / args.cache.heads;
+  for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+    float* total = args.partial(row, 0, head);
+    for (int span = 1; span * kSpanSize < args.visible[row]; ++span)
+      merge_record(total, args.partial(row, span, head), args.cache.padded_head_size());
+    write_output(args, row, head, total);
+  }
+}
+
+}  // namespace treadle::TREADLE_ISA

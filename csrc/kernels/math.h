@@ -1,0 +1,97 @@
+// Element-wise functions and reductions that give the same bits at every vector width.
+#pragma once
+
+#include <limits>
+
+#include TREADLE_ISA_HEADER
+
+namespace treadle::TREADLE_ISA {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr int kCacheLine = 64;
+
+// Where either is NaN, these give `b`.
+constexpr auto max = [](auto a, auto b) TREADLE_LAMBDA { return a > b ? a : b; };
+constexpr auto min = [](auto a, auto b) TREADLE_LAMBDA { return a < b ? a : b; };
+constexpr auto add = [](auto a, auto b) TREADLE_LAMBDA { return a + b; };
+
+// NaN stays NaN.
+TREADLE_INLINE Floats clamp(Floats value, float low, float high) { return min(splat(high), max(splat(low), value)); }
+
+// Folds the upper half of the lanes onto the lower until one is left.
+template <class V, class Combine>
+TREADLE_INLINE auto reduce(V value, Combine combine) {
+  using Lane = std::remove_cvref_t<decltype(value[0])>;
+  constexpr int kCount = sizeof(V) / sizeof(Lane);
+  if constexpr (kCount == 2) {
+    return combine(Lane(value[0]), Lane(value[1]));
+  } else {
+    typename VectorOf<Lane, kCount / 2>::type halves[2];
+    std::memcpy(halves, &value, sizeof value);
+    return reduce(combine(halves[0], halves[1]), combine);
+  }
+}
+
+// Sums terms(index) over [0, count) rounded up to 16: in 16 logical lanes, then by one fixed tree.
+template <class Terms>
+TREADLE_INLINE float ordered_sum(int count, Terms&& terms) {
+  constexpr int kVectors = 16 / kLanes;
+  Floats sums[kVectors] = {};
+  for (int index = 0; index < count; index += 16)
+    unroll<kVectors>([&](auto v) TREADLE_LAMBDA { sums[v] += terms(index + v * kLanes); });
+  for (int half = kVectors / 2; half > 0; half /= 2)
+    for (int v = 0; v < half; ++v) sums[v] += sums[v + half];
+  return reduce(sums[0], add);
+}
+
+TREADLE_INLINE float greatest(const float* values, int padded_count) {
+  Floats best = splat(-kInfinity);
+  for (int index = 0; index < padded_count; index += kLanes) best = max(load(values + index), best);
+  return reduce(best, max);
+}
+
+// Adding this leaves the nearest integer, ties to even, in the low bits of the mantissa.
+constexpr float kRounder = 0x1.8p23f;
+TREADLE_INLINE Floats round(Floats value) { return value + kRounder - kRounder; }
+TREADLE_INLINE Ints round_to_ints(Floats value) { return Ints(Words(value + kRounder) - Words(splat(kRounder))); }
+
+// To the nearest bfloat16, in the upper half of each lane. Subnormals become zero, as in vdpbf16ps.
+TREADLE_INLINE Words round_to_bf16(Floats value) {
+  const Words bits = Words(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+  return value != value ? Words{} + 0x7fc00000 : (bits & 0x7f800000) == 0 ? Words{} : rounded;
+}
+
+constexpr float kMaxF16 = 65504;
+TREADLE_INLINE void store_saturated_f16(void* to, Floats value) { store_f16(to, clamp(value, -kMaxF16, kMaxF16)); }
+
+// For x <= 88. Exactly 1 at 0 and exactly 0 below -87; the relative error is under 3e-7.
+TREADLE_INLINE Floats exp(Floats x) {
+  const Floats shifted = fma(x, splat(1.44269504f), splat(kRounder)), power = shifted - kRounder;
+  const Floats rest = fma(power, splat(-1.42860677e-6f), fma(power, splat(-0.693145752f), x));
+  Floats series = splat(8.2903146e-3f);
+  for (float coefficient : {4.1897930e-2f, 0.16667636f, 0.49999150f, 0.99999970f, 1.0f})
+    series = fma(series, rest, splat(coefficient));
+  return x < -87.0f ? Floats{} : series * Floats((Words(shifted) << 23) + 0x3f800000);
+}
+
+// For positive normal x, by the series of 2 atanh((m - 1) / (m + 1)) on a mantissa m near 1.
+TREADLE_INLINE Floats log(Floats x) {
+  const Ints power = (Ints(x) - 0x3f3504f3) >> 23;
+  const Floats mantissa = Floats(Words(x) - (Words(power) << 23));
+  const Floats ratio = (mantissa - 1.0f) / (mantissa + 1.0f), square = ratio * ratio;
+  Floats series = splat(2.0f / 9);
+  for (float coefficient : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) series = fma(series, square, splat(coefficient));
+  return fma(to_floats(power), splat(0.693147181f), series * ratio);
+}
+
+TREADLE_INLINE float exp(float x) { return exp(splat(x))[0]; }
+TREADLE_INLINE float log(float x) { return log(splat(x))[0]; }
+
+// Both activations are x times a sigmoid: tanh(y) = 2 sigmoid(2y) - 1.
+TREADLE_INLINE Floats activate(Activation activation, Floats x) {
+  if (activation == Activation::none) return x;
+  const Floats gate = activation == Activation::silu ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
+  return x / (1.0f + exp(min(splat(88.0f), -gate)));
+}
+
+}  // namespace treadle::TREADLE_ISA

@@ -1,0 +1,80 @@
+// The matrix product, for one row or many. Weights stream from memory once for a block of rows and
+// wait in registers while the rows go by, so unpacking them costs little and reads are evenly paced.
+// Lanes own outputs, and each output adds its terms in the order of the inputs, whatever the batch.
+#pragma once
+
+#include "formats.h"
+
+namespace treadle::TREADLE_ISA {
+
+// Rows in flight together: enough independent sums to hide the latency of a multiply-add.
+constexpr int kMatmulRows = 4;
+constexpr int kPrefetchBytes = 4096;
+
+template <class F>
+int staged_groups(const MatmulArgs& args) {
+  static_assert(sizeof(typename F::Input) <= F::kInputs * kStagedBytesPerInput);
+  return args.input.stride() / F::kInputs;
+}
+
+template <class F>
+typename F::Input* staged_block(const MatmulArgs& args, int block) {
+  return reinterpret_cast<typename F::Input*>(args.staged) + size_t(block) * staged_groups<F>(args) * args.block_rows;
+}
+
+inline void stage(const MatmulArgs& args, int row) {
+  with_format(args.matrix.format, [&]<class F>(F) {
+    const size_t stride = args.block_rows;
+    auto* staged = staged_block<F>(args, row / args.block_rows) + row % args.block_rows;
+    const float* values = args.input[row];
+    for (int index = 0, end = args.input.stride(); index < end; index += kGroupSize)
+      F::stage(values + index, staged + index / F::kInputs * stride, stride);
+  });
+}
+
+// Adds the products for kPlaces outputs of a panel to totals[row][place in the panel].
+template <class F, int kPlaces>
+void sum_panel(const MatmulArgs& args, int block, int num_rows, int first_place, float* __restrict totals) {
+  constexpr int kVectors = min(kMatmulVectors, kPlaces / kLanes);
+  const std::byte* group = args.matrix.panel(first_place / kPanelRows);
+  const auto* inputs = staged_block<F>(args, block);
+  const int block_rows = args.block_rows, offset = kPlaces == kPanelRows ? 0 : first_place % kPanelRows;
+  for (int left = staged_groups<F>(args); left > 0; --left, group += F::kBytes, inputs += block_rows) {
+    unroll<F::kBytes / kCacheLine>(
+        [&](auto line) TREADLE_LAMBDA { __builtin_prefetch(group + kPrefetchBytes + line * kCacheLine); });
+    for (int place = offset; place < offset + kPlaces; place += kVectors * kLanes) {
+      typename F::Weights weights[kVectors];
+      unroll<kVectors>([&](auto v) TREADLE_LAMBDA { weights[v].read(group, place + v * kLanes); });
+      for_tiles<kMatmulRows>(num_rows, [&](int row, auto rows) TREADLE_LAMBDA {
+        F::template multiply<rows, kVectors>(weights, inputs + row, totals + row * kPanelRows + place);
+      });
+    }
+  }
+}
+
+// Computes a whole panel or, unless the matrix is gated, half of one.
+inline void matmul(const MatmulArgs& args, int block, int first_place, int num_places) {
+  const int first_row = block * args.block_rows, num_rows = min(args.block_rows, args.num_rows - first_row);
+  alignas(kCacheLine) float totals[kMaxBlockRows * kPanelRows];
+  std::memset(totals, 0, num_rows * kPanelRows * sizeof(float));
+  with_format(args.matrix.format, [&]<class F>(F) {
+    if (num_places == kPanelRows) return sum_panel<F, kPanelRows>(args, block, num_rows, first_place, totals);
+    sum_panel<F, kHalfPanel>(args, block, num_rows, first_place, totals);
+  });
+
+  const bool gated = args.matrix.gated;
+  const Activation activation = args.activation;
+  for (int lane = 0; lane < (gated ? kHalfPanel : num_places); lane += kLanes) {
+    const int place = first_place + lane;
+    const Floats bias = args.bias ? load(args.bias + place) : Floats{};
+    const Floats up_bias = args.bias && gated ? load(args.bias + place + kHalfPanel) : Floats{};
+    const RowsView output{args.output[first_row] + (gated ? first_place / 2 + lane : place), args.output.width};
+    for (int row = 0; row < num_rows; ++row) {
+      const float* total = totals + row * kPanelRows + place % kPanelRows;
+      const Floats value = activate(activation, load(total) + bias);
+      store(output[row], gated ? value * (load(total + kHalfPanel) + up_bias) : value);
+    }
+  }
+}
+
+}  // namespace treadle::TREADLE_ISA

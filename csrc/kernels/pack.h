@@ -1,0 +1,162 @@
+// Moves weights into the packed layout, quantising them on the way, and reads rows back out.
+#pragma once
+
+#include "formats.h"
+
+namespace treadle::TREADLE_ISA {
+
+// One group of inputs for a vector of rows: lanes own rows, as they do in the product.
+using Columns = Floats[kGroupSize];
+
+TREADLE_INLINE Floats widen(Format format, const uint16_t* halves) {
+  if (format == Format::f16) return load_f16(halves);
+  return Floats(__builtin_convertvector(load<VectorOf<uint16_t, kLanes>::type>(halves), Words) << 16);
+}
+
+// Reads columns [first, first + kGroupSize) of the source rows. Absent rows and columns give zeros.
+template <class Element>
+void gather(const PackArgs& args, const int* rows, int first, Columns& columns) {
+  Element elements[kGroupSize][kLanes] = {};
+  const int count = min(kGroupSize, args.matrix.inputs - first);
+  const ptrdiff_t step = args.column_stride * ptrdiff_t(sizeof(Element));
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (rows[lane] < 0) continue;
+    const std::byte* from = args.source + rows[lane] * args.row_stride * ptrdiff_t(sizeof(Element)) + first * step;
+#pragma GCC unroll 8
+    for (int column = 0; column < count; ++column) elements[column][lane] = load<Element>(from + column * step);
+  }
+  for (int column = 0; column < kGroupSize; ++column) {
+    if constexpr (std::is_same_v<Element, float>)
+      columns[column] = load(elements[column]);
+    else
+      columns[column] = widen(args.source_format, elements[column]);
+  }
+}
+
+// Several tensors may share a panel, so each writes only the lanes that it owns.
+TREADLE_INLINE void store_owned(std::byte* to, Words words, Ints owned) { store(to, owned ? words : load<Words>(to)); }
+TREADLE_INLINE void store_owned_f16(std::byte* to, Floats values, Ints owned) {
+  store_saturated_f16(to, owned ? values : load_f16(to));
+}
+
+template <Format kFormat>
+void encode(Dense<kFormat>, const Columns& columns, std::byte* group, int place, Ints owned) {
+  for (int column = 0; column < kGroupSize; ++column) {
+    if constexpr (kFormat == Format::f32) {
+      store_owned(group + column * kStepBytes + 4 * place, Words(columns[column]), owned);
+    } else if constexpr (kFormat == Format::f16) {
+      store_owned_f16(group + column * kStepBytes / 2 + 2 * place, columns[column], owned);
+    } else if (column % 2 == 0) {
+      const Words pair = round_to_bf16(columns[column]) >> 16 | round_to_bf16(columns[column + 1]);
+      store_owned(group + column / 2 * kStepBytes + 4 * place, pair, owned);
+    }
+  }
+}
+
+TREADLE_INLINE Floats reciprocal_or_zero(Floats value) { return value * value > 1e-36f ? 1.0f / value : Floats{}; }
+
+template <int Bits>
+TREADLE_INLINE Floats nearest_level(Floats scaled) {
+  constexpr float kZeroPoint = Quantised<Bits>::kZeroPoint;
+  return round(clamp(scaled, -kZeroPoint, kZeroPoint - 1));
+}
+
+// Tries a few scales that put the group's extreme weight near the lowest level, refits each by least
+// squares, and keeps the one with the least error.
+template <int Bits>
+Floats choose_scale(const Columns& columns) {
+  Floats extreme{};
+  for (const Floats& weight : columns) extreme = weight * weight > extreme * extreme ? weight : extreme;
+  const Floats unit = -reciprocal_or_zero(extreme);
+  Floats best_scale{}, best_fit{};
+  for (float shift : {0.0f, -0.3f, 0.3f, -0.6f, 0.6f, -1.0f}) {
+    const Floats inverse = unit * (Quantised<Bits>::kZeroPoint + shift);
+    Floats correlation{}, energy{};
+    for (const Floats& weight : columns) {
+      const Floats level = nearest_level<Bits>(weight * inverse);
+      correlation = fma(level, weight, correlation);
+      energy = fma(level, level, energy);
+    }
+    // The squared error is the weights' own energy less `fit`.
+    const Floats scale = correlation * reciprocal_or_zero(energy), fit = scale * correlation;
+    best_scale = fit <= best_fit ? best_scale : scale;
+    best_fit = max(fit, best_fit);
+  }
+  return best_scale;
+}
+
+template <int Bits>
+void encode(Quantised<Bits>, const Columns& columns, std::byte* group, int place, Ints owned) {
+  using F = Quantised<Bits>;
+  std::byte* scales = group + F::kCodeBytes + 2 * place;
+  store_owned_f16(scales, choose_scale<Bits>(columns), owned);
+  const Floats inverse = reciprocal_or_zero(load_f16(scales));
+  Words words[kSteps / F::kStepsPerWord] = {};
+  unroll<kGroupSize>([&](auto column) TREADLE_LAMBDA {
+    constexpr int kStep = column / 4;
+    const Words code = Words(round_to_ints(nearest_level<Bits>(columns[column] * inverse))) + F::kZeroPoint;
+    words[kStep / F::kStepsPerWord] |= code << (column % 4 * 8 + kStep % F::kStepsPerWord * Bits);
+  });
+  for (int word = 0; word < kSteps / F::kStepsPerWord; ++word)
+    store_owned(group + word * kStepBytes + 4 * place, words[word], owned);
+}
+
+inline void pack(const PackArgs& args, int panel) {
+  for (int place = 0; place < kPanelRows; place += kLanes) {
+    int rows[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int row = args.matrix.row_at(panel * kPanelRows + place + lane) - args.first_row;
+      rows[lane] = row < args.num_rows ? row : -1;
+    }
+    const Ints owned = load<Ints>(rows) >= 0;
+    if (!any(owned)) continue;
+    std::byte* group = args.matrix.panel(panel);
+    for (int first = 0; first < args.matrix.inputs; first += kGroupSize, group += group_bytes(args.matrix.format)) {
+      Columns columns;
+      if (args.source_format == Format::f32)
+        gather<float>(args, rows, first, columns);
+      else
+        gather<uint16_t>(args, rows, first, columns);
+      with_format(args.matrix.format, [&](auto format) { encode(format, columns, group, place, owned); });
+    }
+  }
+}
+
+TREADLE_INLINE float read_f16(const std::byte* from) {
+  const uint16_t halves[kLanes] = {load<uint16_t>(from)};
+  return load_f16(halves)[0];
+}
+
+template <Format kFormat>
+void decode(Dense<kFormat>, const std::byte* group, int place, float* output) {
+  for (int column = 0; column < kGroupSize; ++column) {
+    if constexpr (kFormat == Format::f32) {
+      output[column] = load<float>(group + column * kStepBytes + 4 * place);
+    } else if constexpr (kFormat == Format::f16) {
+      output[column] = read_f16(group + column * kStepBytes / 2 + 2 * place);
+    } else {
+      const uint32_t half = load<uint16_t>(group + column / 2 * kStepBytes + 4 * place + column % 2 * 2);
+      output[column] = std::bit_cast<float>(half << 16);
+    }
+  }
+}
+
+template <int Bits>
+void decode(Quantised<Bits>, const std::byte* group, int place, float* output) {
+  using F = Quantised<Bits>;
+  const float scale = read_f16(group + F::kCodeBytes + 2 * place);
+  for (int column = 0; column < kGroupSize; ++column) {
+    const int step = column / 4, byte = int(group[step / F::kStepsPerWord * kStepBytes + 4 * place + column % 4]);
+    output[column] = ((byte >> (step % F::kStepsPerWord * Bits) & ((1 << Bits) - 1)) - F::kZeroPoint) * scale;
+  }
+}
+
+// Writes whole groups, so `output` is a padded row.
+inline void unpack_row(const MatrixView& matrix, int row, float* output) {
+  const int place = matrix.place_of(row);
+  const std::byte* group = matrix.panel(place / kPanelRows);
+  for (int first = 0; first < matrix.inputs; first += kGroupSize, group += group_bytes(matrix.format))
+    with_format(matrix.format, [&](auto format) { decode(format, group, place % kPanelRows, output + first); });
+}
+
+}  // namespace treadle::TREADLE_ISA

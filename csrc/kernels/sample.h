@@ -1,0 +1,186 @@
+// Scores and samples one row of logits. A draw is the argmax of the processed logits plus Gumbel noise
+// that depends only on the row's key and the token, so nothing else in the batch can change it.
+#pragma once
+
+#include <algorithm>
+
+#include "math.h"
+
+namespace treadle::TREADLE_ISA {
+
+constexpr float kMaxLogit = 1e30f;
+
+// A row of logits, padded to whole vectors with minus infinity.
+struct Logits {
+  float* values;
+  int size;
+
+  Floats at(int index) const { return load(values + index); }
+  float top() const { return greatest(values, size); }
+
+  int count_above(float value) const {
+    Ints count{};
+    for (int index = 0; index < size; index += kLanes) count -= at(index) > value;
+    return reduce(count, add);
+  }
+
+  // The sum of exp(logit - shift) over the logits greater than `floor`.
+  float mass_above(float floor, float shift = 0) const {
+    return ordered_sum(size,
+                       [&](int index) TREADLE_LAMBDA { return at(index) > floor ? exp(at(index) - shift) : Floats{}; });
+  }
+
+  // Removes the ids from `count` on, and NaN; bounds the rest, so that differences are never NaN.
+  void clean(int count) const {
+    for (int index = 0; index < size; index += kLanes) {
+      const Floats bounded = min(splat(kMaxLogit), max(at(index), splat(-kInfinity)));
+      store(values + index, lane_indices() + index < count ? bounded : splat(-kInfinity));
+    }
+  }
+};
+
+struct Entry {
+  float value;
+  int id;
+
+  bool operator<(const Entry& other) const { return value > other.value || (value == other.value && id < other.id); }
+};
+
+// Puts the best `count` finite logits in `entries` (which has room for a whole row), best first, lower
+// ids winning ties. Returns how many there are.
+inline int select_best(Logits logits, int count, Entry* entries) {
+  if (count == 0) return 0;
+  int size = 0;
+  float floor = -kInfinity;
+  for (int index = 0; index < logits.size; index += kLanes) {
+    if (!any(logits.at(index) > floor)) continue;
+    for (int id = index; id < index + kLanes; ++id)
+      if (logits.values[id] > floor) entries[size++] = {logits.values[id], id};
+    if (size >= 2 * count) {
+      std::nth_element(entries, entries + count - 1, entries + size);
+      size = count;
+      floor = entries[count - 1].value;
+    }
+  }
+  std::sort(entries, entries + size);
+  return min(size, count);
+}
+
+// `seen` is scratch of one integer for each logit.
+inline void apply_penalties(const SampleArgs& args, Logits logits, int* seen) {
+  const int* history = args.history;
+  for (int index = 0; index < args.history_length; ++index) seen[history[index]] = 0;
+  for (int index = args.prompt_length; index < args.history_length; ++index) ++seen[history[index]];
+  for (int index = 0; index < args.history_length; ++index) {
+    const int count = std::exchange(seen[history[index]], -1);
+    if (count < 0) continue;
+    float& logit = logits.values[history[index]];
+    logit = logit > 0 ? logit / args.repetition_penalty : logit * args.repetition_penalty;
+    if (count > 0) logit -= args.frequency_penalty * count + args.presence_penalty;
+  }
+}
+
+inline void apply_rules(const SampleArgs& args, Logits logits, int* scratch) {
+  if (args.mask) {
+    for (int index = 0; index < args.vocab_size; index += kLanes) {
+      const Words allowed = (Words{} + args.mask[index / 32]) >> Words(lane_indices() + index % 32) & 1;
+      store(logits.values + index, allowed != 0 ? logits.at(index) : splat(-kInfinity));
+    }
+  }
+  for (int index = 0; index < args.num_biases; ++index) logits.values[args.bias_ids[index]] += args.bias_values[index];
+  apply_penalties(args, logits, scratch);
+  logits.clean(args.vocab_size);
+}
+
+// The finalisers of MurmurHash3, for 64 and 32 bits.
+TREADLE_INLINE uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 33) * 0xff51afd7ed558ccd;
+  x = (x ^ x >> 33) * 0xc4ceb9fe1a85ec53;
+  return x ^ x >> 33;
+}
+TREADLE_INLINE Words mix(Words x) {
+  x = (x ^ x >> 16) * 0x85ebca6b;
+  x = (x ^ x >> 13) * 0xc2b2ae35;
+  return x ^ x >> 16;
+}
+
+// The uniform has 23 bits and lies strictly inside (0, 1), which bounds the noise on both sides.
+constexpr float kNoiseRange = 19.5f;
+TREADLE_INLINE Floats gumbel_noise(uint64_t key, Ints ids) {
+  const Words bits = mix(mix(Words(ids) + uint32_t(key)) ^ uint32_t(key >> 32));
+  return -log(-log((to_floats(Ints(bits >> 9)) + 0.5f) * 0x1p-23f));
+}
+
+// The id with the greatest logit plus noise, among logits greater than `floor`. The best logit is 0.
+inline int noisy_argmax(Logits logits, float floor, uint64_t key) {
+  floor = max(floor, -kNoiseRange);
+  Floats best = splat(-kInfinity);
+  Ints best_ids{};
+  for (int index = 0; index < logits.size; index += kLanes) {
+    const Ints eligible = logits.at(index) > floor, ids = lane_indices() + index;
+    if (!any(eligible)) continue;
+    const Floats noisy = eligible ? logits.at(index) + gumbel_noise(key, ids) : splat(-kInfinity);
+    best_ids = noisy > best ? ids : best_ids;
+    best = max(noisy, best);
+  }
+  return reduce(best == reduce(best, max) ? best_ids : splat(logits.size), min);
+}
+
+// Returns -1 if no token is allowed.
+inline int draw(const SampleArgs& args, Logits logits, Entry* entries) {
+  if (select_best(logits, 1, entries) == 0) return -1;
+  if (args.temperature == 0 || args.top_k == 1) return entries[0].id;
+
+  const float top = entries[0].value, temperature = args.temperature;
+  for (int index = 0; index < logits.size; index += kLanes)
+    store(logits.values + index, (logits.at(index) - top) / temperature);
+  float lowest = args.min_p > 1e-30f ? min(0.0f, log(args.min_p)) : -kInfinity;
+  if (args.top_k > 0 && args.top_k < args.vocab_size && select_best(logits, args.top_k, entries) == args.top_k)
+    lowest = max(lowest, entries[args.top_k - 1].value);
+  const float floor = __builtin_nextafterf(lowest, -kInfinity);
+
+  const uint64_t key = mix(args.noise_key);
+  int id = noisy_argmax(logits, floor, key);
+  if (args.top_p >= 1) return id;
+  // A winner outside the nucleus rules out itself and all below it, and the rest compete again with
+  // the same noise. That finds the nucleus's winner in a few passes, with no sort.
+  const float nucleus = args.top_p * logits.mass_above(floor);
+  while (logits.values[id] < 0 && logits.mass_above(logits.values[id]) >= nucleus)
+    id = noisy_argmax(logits, logits.values[id], key);
+  return id;
+}
+
+inline void sample(const SampleArgs& args, float* row, int width, float* scratch) {
+  const int size = round_up(width, kGroupSize);
+  const Logits raw{row, size}, processed{scratch, size};
+  auto* entries = reinterpret_cast<Entry*>(scratch + size);
+  auto* seen = reinterpret_cast<int*>(scratch + 3 * size);
+
+  raw.clean(width);
+  const float top = max(raw.top(), -kMaxLogit), log_total = log(max(1.0f, raw.mass_above(-kInfinity, top)));
+  const auto logprob = [&](auto logit) { return logit - top - log_total; };
+  constexpr ScoredToken kNoToken{-1, -kInfinity, 0, -kInfinity};
+  const auto scored = [&](int id, float score = 0) {
+    return id < 0 ? kNoToken : ScoredToken{id, logprob(row[id]), 1 + raw.count_above(row[id]), score};
+  };
+
+  const int num_top = select_best(raw, args.num_top, entries);
+  for (int index = 0; index < args.num_top; ++index)
+    args.top[index] =
+        index < num_top ? ScoredToken{entries[index].id, logprob(entries[index].value), index + 1, 0} : kNoToken;
+  if (args.forced_id >= 0) {
+    *args.chosen = scored(args.forced_id);
+    return;
+  }
+
+  // Beam search applies its rules to log-probabilities, as transformers does.
+  for (int index = 0; index < size; index += kLanes)
+    store(scratch + index, args.num_candidates ? logprob(raw.at(index)) : raw.at(index));
+  apply_rules(args, processed, seen);
+  const int num_candidates = select_best(processed, args.num_candidates, entries);
+  for (int index = 0; index < args.num_candidates; ++index)
+    args.candidates[index] = index < num_candidates ? scored(entries[index].id, entries[index].value) : kNoToken;
+  *args.chosen = scored(draw(args, processed, entries));
+}
+
+}  // namespace treadle::TREADLE_ISA

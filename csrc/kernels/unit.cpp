@@ -1,0 +1,13 @@
+// Compiled once for each ISA, into a namespace of its own.
+#include "attention.h"
+#include "matmul.h"
+#include "norm.h"
+#include "pack.h"
+#include "sample.h"
+
+namespace treadle::TREADLE_ISA {
+
+extern const Kernels kKernels = {pack,   unpack_row,  stage, matmul, add_norm, rotate_and_cache,
+                                 attend, merge_spans, sample};
+
+}  // namespace treadle::TREADLE_ISA

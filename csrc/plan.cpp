@@ -1,0 +1,239 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <chrono>
+#include <climits>
+#include <cmath>
+#include <cstring>
+
+#include "require.h"
+
+namespace treadle {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kPollInterval = std::chrono::milliseconds(50);
+// Logit rows computed at a time. It bounds the widest buffer, and costs one pass over the head each.
+constexpr int kHeadRows = kMaxBlockRows;
+// Rows in a work item of a small op: handing fewer to another core costs more than doing them.
+constexpr int kItemRows = 4;
+
+size_t bytes_of(RowsView rows, int count) { return size_t(count) * rows.stride() * sizeof(float); }
+
+}  // namespace
+
+template <class Work>
+void Plan::parallel(Kind kind, int num_items, const Work& work) {
+  Pool& pool = device_->pool;
+  const auto start = Clock::now();
+  const double waited_before = pool.seconds_waited();
+  pool.run(num_items, work);
+  const double waited = pool.seconds_waited() - waited_before;
+  seconds_[kind] += std::chrono::duration<double>(Clock::now() - start).count() - waited;
+  seconds_waiting_ += waited;
+  fewest_items_[kind] = std::min(fewest_items_[kind], num_items);
+}
+
+template <class Work>
+void Plan::for_rows(int count, const Work& work) {
+  parallel(kSmallOps, ceil_div(count, kItemRows), [&](int item, int) {
+    for (int row = item * kItemRows; row < std::min(count, (item + 1) * kItemRows); ++row) work(row);
+  });
+}
+
+float* Plan::thread_scratch(size_t floats_each) {
+  scratch_.reserve(floats_each * device_->pool.size() * sizeof(float));
+  return scratch_.data<float>();
+}
+
+int Plan::add_buffer(int width) {
+  const ExclusiveUse guard(in_use_);
+  require(width > 0 && width <= kMaxDimension, "a buffer's width is out of range");
+  buffers_.push_back({width, {}});
+  return buffers_.size() - 1;
+}
+
+int Plan::width(int buffer) const {
+  require(buffer >= 0 && buffer < int(buffers_.size()), "no such buffer");
+  return buffers_[buffer].width;
+}
+
+void Plan::record(std::initializer_list<int> buffers, Call call) {
+  const ExclusiveUse guard(in_use_);
+  require(logit_width_ == 0, "the plan has ended");
+  std::vector<int>& used = recording_head_ ? head_buffers_ : body_buffers_;
+  for (int buffer : buffers)
+    if (std::ranges::find(used, buffer) == used.end()) used.push_back(buffer);
+  (recording_head_ ? head_ : body_).push_back(std::move(call));
+}
+
+void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int output) {
+  require(!recording_head_ && width(output) == table->view().inputs, "the embedding does not fit its buffer");
+  record({output}, [=, this](const Step& step, Rows rows) {
+    const std::vector<int>& ids = by_position ? step.batch.positions : step.batch.token_ids;
+    for (int id : ids) require(id >= 0 && id < table->view().rows(), "an id or a position is outside its embedding");
+    for_rows(rows.count, [&](int row) { device_->kernels.unpack_row(table->view(), ids[row], view(output)[row]); });
+  });
+}
+
+void Plan::add_norm(int input, std::optional<int> residual, std::shared_ptr<Vector> weight,
+                    std::shared_ptr<Vector> bias, float epsilon, bool centered, int output, int sum) {
+  const int size = width(input);
+  require(width(residual.value_or(input)) == size && width(output) == size && width(sum) == size &&
+              weight->fits(size, false) && (!bias || bias->fits(size, false)),
+          "a norm's operands differ in width");
+  record({input, residual.value_or(input), output, sum}, [=, this](const Step&, Rows rows) {
+    const NormArgs args{view(input),    residual ? view(*residual) : RowsView{}, view(output), view(sum),
+                        weight->data(), bias ? bias->data() : nullptr,           epsilon,      centered};
+    for_rows(rows.count, [&](int row) { device_->kernels.add_norm(args, row); });
+  });
+}
+
+void Plan::linear(int input, std::shared_ptr<Matrix> matrix, std::shared_ptr<Vector> bias, Activation activation,
+                  int output) {
+  const MatrixView& shape = matrix->view();
+  require(width(input) == shape.inputs && width(output) == shape.outputs &&
+              (!bias || bias->fits(shape.outputs, shape.gated)),
+          "a matrix does not fit its operands");
+  record({input, output}, [=, this](const Step&, Rows rows) {
+    const Kernels& kernels = device_->kernels;
+    const MatrixView& weights = matrix->view();
+    const int block_rows = rows.count <= kMaxBlockRows
+                               ? rows.count
+                               : round_up(ceil_div(rows.count, ceil_div(rows.count, kMaxBlockRows)), kItemRows);
+    const int blocks = ceil_div(rows.count, block_rows);
+    staged_.reserve(size_t(blocks) * block_rows * view(input).stride() * kStagedBytesPerInput);
+    const MatmulArgs args{
+        weights,       bias ? bias->data() : nullptr, activation, view(input), view(output), rows.count, block_rows,
+        staged_.data()};
+    for_rows(rows.count, [&](int row) { kernels.stage(args, row); });
+
+    // Whole panels are faster, unless they are too few to share out evenly.
+    const bool halve = !weights.gated && blocks * weights.panels() < 4 * device_->pool.size();
+    const int places = halve ? kHalfPanel : kPanelRows, per_block = weights.panels() * kPanelRows / places;
+    parallel(kMatmul, blocks * per_block,
+             [&](int item, int) { kernels.matmul(args, item / per_block, item % per_block * places, places); });
+  });
+}
+
+void Plan::rotation(std::vector<float> frequencies, float magnitude, int output) {
+  require(!recording_head_ && size_t(width(output)) == 2 * frequencies.size(), "a rotation does not fit its buffer");
+  record({output}, [=, this](const Step& step, Rows rows) {
+    for_rows(rows.count, [&](int row) {
+      float *cosines = view(output)[row], *sines = cosines + frequencies.size();
+      for (size_t index = 0; index < frequencies.size(); ++index) {
+        // The angle is rounded to float32, as it was when the model was trained.
+        const double angle = float(step.batch.positions[row]) * frequencies[index];
+        cosines[index] = float(std::cos(angle)) * magnitude;
+        sines[index] = float(std::sin(angle)) * magnitude;
+      }
+    });
+  });
+}
+
+void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, int output) {
+  const int qkv_width = width(qkv), output_width = width(output), rotation_width = rotation ? width(*rotation) : 0;
+  require(!recording_head_ && heads > 0 && output_width % heads == 0 && rotation_width <= output_width / heads,
+          "attention's heads do not fit its operands");
+  record({qkv, rotation.value_or(qkv), output}, [=, this](const Step& step, Rows rows) {
+    const Kernels& kernels = device_->kernels;
+    const Batch& batch = step.batch;
+    require(cache >= 0 && cache < int(step.caches.size()) && step.caches[cache], "a layer has no cache");
+    const CacheView& kv = step.caches[cache]->view();
+    require(heads % kv.heads == 0 && kv.head_size == output_width / heads &&
+                qkv_width == output_width + 2 * kv.heads * kv.head_size,
+            "a cache does not fit its layer");
+    require(batch.slots_needed <= step.caches[cache]->num_slots(), "a block or a slot is outside the cache");
+
+    AttentionArgs args{kv,
+                       heads,
+                       scale,
+                       view(qkv),
+                       rotation ? view(*rotation) : RowsView{},
+                       {nullptr, output_width},
+                       view(output),
+                       batch.slots.data(),
+                       batch.visible.data(),
+                       batch.first_partial.data(),
+                       nullptr};
+    queries_.reserve(bytes_of(args.queries, rows.count));
+    partials_.reserve(size_t(batch.num_partials) * heads * args.record_size() * sizeof(float));
+    args.queries.data = queries_.data<float>();
+    args.partials = partials_.data<float>();
+    float* scratch = thread_scratch(args.scratch_floats());
+
+    for_rows(rows.count, [&](int row) { kernels.rotate_and_cache(args, row); });
+    const int num_tasks = batch.tasks.size(), num_split = batch.split_rows.size();
+    parallel(kAttention, kv.heads * num_tasks, [&](int item, int thread) {
+      kernels.attend(args, batch.tasks[item % num_tasks], item / num_tasks, scratch + thread * args.scratch_floats());
+    });
+    parallel(kSmallOps, kv.heads * num_split,
+             [&](int item, int) { kernels.merge_spans(args, batch.split_rows[item % num_split], item / num_split); });
+  });
+}
+
+void Plan::take_rows(int input, int output) {
+  require(width(input) == width(output) && std::ranges::find(body_buffers_, input) != body_buffers_.end(),
+          "rows are taken from a buffer of the body, into one as wide");
+  recording_head_ = true;
+  record({output}, [=, this](const Step& step, Rows rows) {
+    for_rows(rows.count, [&](int row) {
+      std::memmove(view(output)[row], view(input)[step.batch.logit_rows[rows.first + row]], bytes_of(view(input), 1));
+    });
+  });
+}
+
+void Plan::sample(int logits) {
+  const int size = width(logits);
+  require(recording_head_, "sampling belongs to the head");
+  record({logits}, [=, this](const Step& step, Rows rows) {
+    const size_t floats = size_t(view(logits).stride()) * kSampleScratchPerLogit;
+    float* scratch = thread_scratch(floats);
+    parallel(kSampling, rows.count, [&](int row, int thread) {
+      if (step.sampling)
+        device_->kernels.sample(step.sampling->rows[rows.first + row], view(logits)[row], size,
+                                scratch + thread * floats);
+      else
+        std::copy_n(view(logits)[row], size, step.logits + size_t(rows.first + row) * size);
+    });
+  });
+  logit_width_ = size;
+}
+
+void Plan::run(const Step& step) {
+  const ExclusiveUse guard(in_use_);
+  const int num_rows = step.batch.num_rows(), num_logit_rows = step.batch.logit_rows.size();
+  // Buffers grow to the largest step so far, so a warm engine never allocates them.
+  for (int buffer : body_buffers_) buffers_[buffer].pages.reserve(bytes_of(view(buffer), num_rows));
+  for (int buffer : head_buffers_)
+    buffers_[buffer].pages.reserve(bytes_of(view(buffer), std::min(num_logit_rows, kHeadRows)));
+  std::ranges::fill(fewest_items_, INT_MAX);
+
+  auto next_poll = Clock::now() + kPollInterval;
+  const auto replay = [&](const std::vector<Call>& calls, Rows rows) {
+    for (const Call& call : calls) {
+      call(step, rows);
+      if (step.poll && Clock::now() > next_poll) {
+        step.poll();
+        next_poll = Clock::now() + kPollInterval;
+      }
+    }
+  };
+  replay(body_, {0, num_rows});
+  for (int first = 0; first < num_logit_rows; first += kHeadRows)
+    replay(head_, {first, std::min(kHeadRows, num_logit_rows - first)});
+}
+
+Profile Plan::profile() {
+  const ExclusiveUse guard(in_use_);
+  Profile profile{{{"barriers", seconds_waiting_}}, {}};
+  const char* names[kNumKinds] = {"matmul", "attention", "small ops", "sampling"};
+  for (int kind = 0; kind < kNumKinds; ++kind) {
+    profile.seconds[names[kind]] = seconds_[kind];
+    profile.fewest_items[names[kind]] = fewest_items_[kind];
+  }
+  return profile;
+}
+
+}  // namespace treadle

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+namespace treadle {
+
+// Runs work items on persistent threads, the caller's among them.
+//
+// Each thread starts on its own run of neighbouring items, so that it streams through memory, and then
+// takes from the ends of the others' runs. A job is over when its items are, not when every thread has
+// checked in: a thread that the system has put aside delays nobody unless it holds an item.
+class Pool {
+ public:
+  explicit Pool(int num_threads);
+  ~Pool();
+
+  int size() const { return size_; }
+  // How long the calling thread has waited for the others to finish their last items, in all.
+  double seconds_waited() const { return seconds_waited_; }
+
+  // Calls work(item, thread) for every item, and returns when all are done. `work` must not throw.
+  template <class Work>
+  void run(int num_items, const Work& work) {
+    dispatch(num_items, &work,
+             [](const void* context, int item, int thread) { (*static_cast<const Work*>(context))(item, thread); });
+  }
+
+ private:
+  using Function = void (*)(const void* context, int item, int thread);
+  class Crew;
+
+  void dispatch(int num_items, const void* context, Function function);
+  void forget_crew_after_fork();
+
+  const int size_;
+  std::unique_ptr<Crew> crew_;
+  std::atomic<bool> in_use_{false};
+  std::atomic<double> seconds_waited_{0};
+};
+
+}  // namespace treadle

@@ -1,0 +1,80 @@
+// The memory that outlives a step: weights and the KV cache.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels.h"
+#include "pages.h"
+#include "pool.h"
+
+namespace treadle {
+
+// The threads and the ISA that do the work.
+struct Device {
+  Device(const std::string& isa, int num_threads) : kernels(kernels_for(isa)), pool(num_threads) {}
+
+  const Kernels& kernels;
+  Pool pool;
+};
+
+// One mapping for all of a model's matrices, so that small ones share huge pages too.
+class Arena {
+ public:
+  explicit Arena(size_t bytes) : pages_(bytes) {}
+  std::byte* take(size_t bytes);
+
+ private:
+  Pages pages_;
+  size_t used_ = 0;
+};
+
+class Matrix {
+ public:
+  Matrix(std::shared_ptr<Arena> arena, Format format, int outputs, int inputs, bool gated);
+  static size_t bytes_for(Format format, int outputs, int inputs, bool gated);
+
+  const MatrixView& view() const { return view_; }
+  // Strides are in elements.
+  void pack(Device& device, int first_row, const void* source, Format source_format, int64_t rows, int64_t columns,
+            ptrdiff_t row_stride, ptrdiff_t column_stride);
+  std::vector<float> unpack(Device& device) const;
+
+ private:
+  std::shared_ptr<Arena> arena_;
+  MatrixView view_;
+};
+
+// A norm's weight or a bias, padded with zeros. A gated bias is interleaved as its matrix is.
+class Vector {
+ public:
+  Vector(int outputs, bool gated);
+
+  bool fits(int outputs, bool gated) const { return shape_.outputs == outputs && shape_.gated == gated; }
+  const float* data() const { return values_.data(); }
+  void write(int first, std::span<const float> values);
+  std::vector<float> read() const;
+
+ private:
+  MatrixView shape_;
+  std::vector<float> values_;
+};
+
+// One layer's keys and values.
+class Cache {
+ public:
+  Cache(Format format, int num_slots, int heads, int head_size);
+  static size_t bytes_per_slot(Format format, int heads, int head_size);
+
+  const CacheView& view() const { return view_; }
+  int num_slots() const { return num_slots_; }
+  void copy(int from_slot, int to_slot, int count);
+
+ private:
+  CacheView view_;
+  int num_slots_;
+  Pages pages_;
+};
+
+}  // namespace treadle

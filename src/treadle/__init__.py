@@ -1,0 +1,63 @@
+"""Treadle: fast, exact LLM inference on the CPU. These names are its public interface."""
+
+from treadle.api.async_llm import AsyncLLM, AsyncLLMEngine
+from treadle.api.llm import LLM
+from treadle.api.llm_engine import LLMEngine
+from treadle.api.token_generator import TokenGenerator
+from treadle.config import AsyncEngineArgs, CacheConfig, DistConfig, EngineArgs, ModelConfig
+from treadle.engine.handle import GenerationHandle
+from treadle.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError, TreadleError
+from treadle.executor.infer_engine import InferEngine
+from treadle.inputs import PromptType, TextPrompt, TokensPrompt
+from treadle.ops import ModelInputs, SampledTokens, SamplingInputs
+from treadle.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    GenerationStatus,
+    Logprob,
+    RequestMetrics,
+    RequestOutput,
+)
+from treadle.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from treadle.text.processor import Processor, register_processor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
+    "CacheConfig",
+    "CheckpointError",
+    "CompletionOutput",
+    "ConfigError",
+    "DistConfig",
+    "EngineArgs",
+    "EngineStateError",
+    "GenerationHandle",
+    "GenerationStatus",
+    "InferEngine",
+    "InvalidRequestError",
+    "LLMEngine",
+    "Logprob",
+    "ModelConfig",
+    "ModelInputs",
+    "Processor",
+    "PromptType",
+    "RequestMetrics",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SampledTokens",
+    "SamplingInputs",
+    "SamplingParams",
+    "TextPrompt",
+    "TokenGenerator",
+    "TokensPrompt",
+    "TreadleError",
+    "register_processor",
+]

@@ -1,0 +1,147 @@
+"""An engine that steps on a thread of its own, for asyncio programs."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterable
+from typing import Self
+
+from treadle.api.llm_engine import LLMEngine
+from treadle.config import EngineArgs
+from treadle.engine.handle import GenerationHandle
+from treadle.errors import EngineStateError
+from treadle.inputs import PromptType
+from treadle.outputs import GenerationStatus, RequestOutput
+from treadle.sampling_params import SamplingParams
+from treadle.sequence import SequenceGroup
+from treadle.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("treadle")
+
+
+def _set_all(events: list[asyncio.Event]) -> None:
+    for event in events:
+        event.set()
+
+
+class _Stepper:
+    """Steps while there is work and sleeps otherwise. It only signals: readers fetch their own news."""
+
+    def __init__(self, engine: LLMEngine) -> None:
+        self.engine = engine
+        self.failure: BaseException | None = None
+        self.listeners: dict[GenerationHandle, tuple[asyncio.AbstractEventLoop, asyncio.Event]] = {}
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="treadle-engine", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.engine._engine.work_arrived.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        work_arrived = self.engine._engine.work_arrived
+        try:
+            while True:
+                work_arrived.clear()
+                if self._stopping:
+                    return
+                handles = self.engine._run_batch(paced=True)
+                if handles is None:
+                    work_arrived.wait()
+                else:
+                    self._signal(
+                        handle
+                        for handle in handles
+                        if handle._wants_every_step or handle.status is not GenerationStatus.RUNNING
+                    )
+        except Exception as error:
+            logger.exception("the engine failed")
+            self.failure = error
+        finally:
+            self.engine.close()
+            self._signal(list(self.listeners))
+
+    def _signal(self, handles: Iterable[GenerationHandle]) -> None:
+        events = defaultdict(list)
+        with self.engine._engine.lock:
+            for loop, event in filter(None, map(self.listeners.get, handles)):
+                events[loop].append(event)
+        for loop, waiting in events.items():
+            # A loop may have been closed with its requests in flight.
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(_set_all, waiting)
+
+
+class AsyncLLM:
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self.llm_engine = LLMEngine(engine_args)
+        self._stepper = _Stepper(self.llm_engine)
+        # Also on garbage collection and at exit.
+        self._stop = weakref.finalize(self, self._stepper.stop)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(engine_args)
+
+    @property
+    def errored(self) -> bool:
+        return self._stepper.failure is not None
+
+    async def generate(
+        self, prompt: PromptType, sampling_params: SamplingParams, request_id: str, *, priority: int = 0
+    ) -> AsyncGenerator[RequestOutput]:
+        """Leaving the iterator aborts the request. A reader that falls behind gets its news in fewer, larger pieces."""
+        group = await asyncio.to_thread(self.llm_engine._requests.make, request_id, prompt, sampling_params, priority)
+        async with contextlib.aclosing(self._stream([group])) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """The request's iterator ends with a last output whose finish reason is "abort"."""
+        for each in [request_id] if isinstance(request_id, str) else request_id:
+            if group := self.llm_engine._engine.requests.get(each):
+                self.llm_engine._engine.end(group, GenerationStatus.STOP)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.llm_engine.get_tokenizer()
+
+    def shutdown(self) -> None:
+        self._stop()
+
+    async def _stream(self, groups: list[SequenceGroup]) -> AsyncGenerator[RequestOutput]:
+        """Runs requests that arrive together, and yields the outputs of them all as they come."""
+        news, handles = asyncio.Event(), []
+        try:
+            with self.llm_engine._engine.lock:
+                for group in groups:
+                    self._raise_if_failed()
+                    handles.append(self.llm_engine._submit(group))
+                    self._stepper.listeners[handles[-1]] = asyncio.get_running_loop(), news
+            unfinished = handles.copy()
+            while unfinished:
+                await news.wait()
+                news.clear()
+                self._raise_if_failed()
+                for handle in unfinished.copy():
+                    output = handle._next_output()
+                    if handle.status is GenerationStatus.CANCEL or (output and output.finished):
+                        unfinished.remove(handle)
+                    if output:
+                        yield output
+        finally:
+            for handle in handles:
+                handle.cancel()
+                self._stepper.listeners.pop(handle, None)
+
+    def _raise_if_failed(self) -> None:
+        if failure := self._stepper.failure:
+            raise EngineStateError(f"the engine failed: {failure}") from failure
+
+
+AsyncLLMEngine = AsyncLLM

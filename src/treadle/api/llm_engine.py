@@ -1,0 +1,159 @@
+"""The engine with its tokenizer, stepped by the caller."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from typing import Any, Self
+
+from treadle.api.requests import RequestMaker
+from treadle.config import CacheConfig, EngineArgs
+from treadle.decoding.rules import ModelTraits
+from treadle.engine.core import Engine, EngineStats
+from treadle.engine.handle import GenerationHandle
+from treadle.errors import CheckpointError, EngineStateError, InvalidRequestError
+from treadle.executor.infer_engine import InferEngine, repository_of
+from treadle.inputs import PromptType
+from treadle.models import build_model
+from treadle.outputs import GenerationStatus, RequestOutput
+from treadle.sampling_params import SamplingParams
+from treadle.sequence import SequenceGroup
+from treadle.text.processor import make_processor
+from treadle.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("treadle")
+
+_DRAW_DEFAULTS = ("temperature", "top_p", "top_k", "min_p")
+
+
+def _eos_ids(tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> set[int]:
+    declared = [tokenizer.eos_token_id, *(config.get("eos_token_id") for config in configs)]
+    return {each for ids in declared for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)}
+
+
+def _sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {name: generation_config.get(name) for name in (*_DRAW_DEFAULTS, "repetition_penalty")}
+    defaults["max_tokens"] = generation_config.get("max_new_tokens")
+    defaults = {name: value for name, value in defaults.items() if value is not None}
+    try:
+        SamplingParams(**defaults)
+    except InvalidRequestError as error:
+        raise CheckpointError(f"in generation_config.json, {error}") from None
+    return defaults
+
+
+class LLMEngine:
+    def __init__(self, args: EngineArgs) -> None:
+        self.args = args = args.replace()
+        repository = repository_of(args)
+        hf_config = {**repository.config, **(args.hf_overrides or {})}
+        # The quick checks come before the weights, which may have to be downloaded.
+        build_model(hf_config)
+        self._defaults = _sampling_defaults(repository.generation_config)
+        tokenizer_source = (
+            replace(repository, name=str(args.tokenizer), revision=None) if args.tokenizer else repository
+        )
+        tokenizer = Tokenizer.from_folder(tokenizer_source.folder_with("tokenizer.json"))
+        self.processor = make_processor(hf_config["model_type"], tokenizer)
+
+        self.infer_engine = InferEngine.from_pretrained(**asdict(args))
+        vocab_size = min(len(tokenizer), self.infer_engine.vocab_size)
+        eos_ids = frozenset(
+            each for each in _eos_ids(tokenizer, hf_config, repository.generation_config) if 0 <= each < vocab_size
+        )
+        traits = ModelTraits(tokenizer, vocab_size, eos_ids, args.max_logprobs)
+        self._engine = Engine(self.infer_engine, traits, args.scheduler_config())
+        self._requests = RequestMaker(self._engine, self.processor, args)
+        self._handles: dict[SequenceGroup, GenerationHandle] = {}
+        self._closed = False
+        logger.info("%s: %s", args.model, self.infer_engine.describe())
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(engine_args)
+
+    @property
+    def max_model_len(self) -> int:
+        return self.infer_engine.max_model_len
+
+    @property
+    def stats(self) -> EngineStats:
+        return replace(self._engine.stats)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.processor.get_tokenizer()
+
+    def get_default_sampling_params(self, /, **values: Any) -> SamplingParams:
+        """The model's own defaults, from generation_config.json, under the values given."""
+        is_beam_search = values.get("num_beams") not in (None, 1)
+        defaults = {
+            name: each for name, each in self._defaults.items() if not (is_beam_search and name in _DRAW_DEFAULTS)
+        }
+        given = {name: value for name, value in values.items() if value is not None or name == "max_tokens"}
+        return SamplingParams(**{**defaults, **given})
+
+    def add_request(
+        self, request_id: str, prompt: PromptType, params: SamplingParams, priority: int = 0
+    ) -> GenerationHandle:
+        return self._submit(self._requests.make(request_id, prompt, params, priority))
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Unknown and finished ids are passed over."""
+        for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
+            if group := self._engine.requests.get(request_id):
+                self._engine.end(group, GenerationStatus.CANCEL)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._engine.requests)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._engine.requests)
+
+    def step(self) -> list[RequestOutput]:
+        """Runs batches until some request has news, or nothing can be scheduled."""
+        while (handles := self._run_batch()) is not None:
+            if outputs := [output for handle in handles if (output := handle._next_output())]:
+                return outputs
+        return []
+
+    def load_weights(self, weights: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> None:
+        """Replaces tensors by their checkpoint names, and clears the prefix cache."""
+        with self._engine.idle("load weights"):
+            for name, tensor in weights.items() if isinstance(weights, Mapping) else weights:
+                self.infer_engine.load_param(name, tensor)
+
+    def reset_cache(self, config: CacheConfig) -> None:
+        with self._engine.idle("reset the cache"):
+            self.infer_engine.reset_cache(config)
+
+    def reset_prefix_cache(self) -> bool:
+        """As in vLLM, this returns False and does nothing while requests are unfinished."""
+        try:
+            with self._engine.idle("reset the prefix cache"):
+                return True
+        except EngineStateError:
+            return False
+
+    def close(self) -> None:
+        """Stops unfinished requests, and frees the weights, the cache and the threads."""
+        self._closed = True
+        self._engine.close()
+
+    def _submit(self, group: SequenceGroup) -> GenerationHandle:
+        with self._engine.lock:
+            if self._closed:
+                raise EngineStateError("the engine is closed")
+            self._engine.add(group)
+            self._handles[group] = handle = GenerationHandle(self._engine, group)
+        return handle
+
+    def _run_batch(self, paced: bool = False) -> list[GenerationHandle] | None:
+        """One batch. Returns the handles that may have news, or None if there was nothing to do."""
+        groups = self._engine.step(paced)
+        if groups is None:
+            return None
+        with self._engine.lock:
+            running = GenerationStatus.RUNNING
+            handles = [
+                self._handles.get(each) if each.status is running else self._handles.pop(each, None) for each in groups
+            ]
+        return [handle for handle in handles if handle]

@@ -1,0 +1,142 @@
+"""Checks what a caller asks for, and makes of it a request that the engine can trust."""
+
+import itertools
+import operator
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from treadle import sequence
+from treadle.config import EngineArgs
+from treadle.decoding.rules import resolve_rules
+from treadle.engine.core import Engine
+from treadle.errors import InvalidRequestError
+from treadle.inputs import PromptType, TokensPrompt
+from treadle.outputs import RequestMetrics
+from treadle.sampling_params import SamplingParams
+from treadle.text.detokenizer import Detokenizer
+from treadle.text.processor import Processor
+from treadle.text.stream import TextStream
+from treadle.text.tokenizer import Conversation
+
+# Text with fewer characters than this for each token of context is tokenised without a second thought.
+_USUAL_TOKEN_LENGTH = 8
+_RESERVED_TEMPLATE_KEYS = frozenset(
+    {"conversation", "tokenize", "return_tensors", "return_dict", "self", "chat_template"}
+)
+
+
+class RequestMaker:
+    def __init__(self, engine: Engine, processor: Processor, args: EngineArgs) -> None:
+        self._engine, self._processor, self._args = engine, processor, args
+        self._arrivals = itertools.count()
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        limit = self._engine.executor.max_model_len
+        if len(text) > limit * _USUAL_TOKEN_LENGTH and len(text) > limit * self._longest_token:
+            raise InvalidRequestError(
+                f"the prompt has {len(text)} characters, too many for a context of {limit} tokens", "prompt"
+            )
+        return list(self._processor(text, add_special_tokens=add_special_tokens)["input_ids"])
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._processor.get_tokenizer().get_vocab()))
+
+    def chat_prompt(
+        self, messages: Conversation, template_kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> TokensPrompt:
+        """`options` are those of `apply_chat_template`."""
+        if not isinstance(template_kwargs, Mapping | None):
+            raise InvalidRequestError("chat_template_kwargs must be an object", "chat_template_kwargs")
+        variables = {"add_generation_prompt": True, **options, **(template_kwargs or {})}
+        if reserved := _RESERVED_TEMPLATE_KEYS.intersection(template_kwargs or ()):
+            raise InvalidRequestError(f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
+        text = self._processor.apply_chat_template(messages, tokenize=False, **variables)
+        if not isinstance(text, str):
+            raise InvalidRequestError("each message must be an object with a role", "messages")
+        # The template has written BOS already.
+        return TokensPrompt(prompt_token_ids=self.encode(text, add_special_tokens=False), prompt=text)
+
+    def make(
+        self, request_id: str, prompt: PromptType, params: SamplingParams, priority: int = 0
+    ) -> sequence.SequenceGroup:
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequestError(f"sampling parameters must be SamplingParams, not {type(params).__name__}")
+        # A private copy, checked again: its fields can be assigned to.
+        params = params.replace()
+        text, token_ids, salt = self._read_prompt(prompt)
+        self._check_fits(len(token_ids), params, priority)
+        engine, arrival = self._engine, next(self._arrivals)
+        engine.model.check_ids("prompt", token_ids)
+        default_seed = None if self._args.seed is None else (self._args.seed, arrival)
+        rules = resolve_rules(params, engine.model, engine.executor.max_model_len - len(token_ids), default_seed)
+
+        stream = None
+        if params.detokenize:
+            detokenizer = Detokenizer(engine.vocabulary, token_ids, params.skip_special_tokens)
+            stream = TextStream(detokenizer, params.stop or (), params.include_stop_str_in_output)
+        logprobs: list[Any] | None = None if rules.num_logprobs is None else []
+        first = sequence.Sequence(sequence.token_array(token_ids), len(token_ids), stream, logprobs)
+        return sequence.SequenceGroup(
+            request_id,
+            text,
+            token_ids,
+            params,
+            rules,
+            RequestMetrics(time.time()),
+            rank=(priority, arrival),
+            # Without prefix caching, a request's own sequences still find each other's blocks.
+            cache_scope=salt if engine.executor.cache_config.enable_prefix_caching else arrival,
+            live=[first],
+            results=[] if params.num_beams > 1 else [first],
+            prompt_logprobs=None if rules.num_prompt_logprobs is None else [None],
+        )
+
+    def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int], str | None]:
+        if isinstance(prompt, str):
+            prompt = {"prompt": prompt}
+        elif is_token_list(prompt):
+            prompt = {"prompt_token_ids": prompt}
+        if not isinstance(prompt, Mapping):
+            raise InvalidRequestError("a prompt is a string, a TextPrompt or a TokensPrompt", "prompt")
+        for key, value in prompt.items():
+            if key not in ("prompt", "prompt_token_ids", "cache_salt") and value:
+                raise InvalidRequestError(f"the prompt field {key!r} is not supported", "prompt")
+        text, salt = prompt.get("prompt"), prompt.get("cache_salt")
+        if not isinstance(salt, str | None):
+            raise InvalidRequestError("cache_salt must be a string", "cache_salt")
+        if prompt.get("prompt_token_ids") is not None:
+            try:
+                return text, list(map(operator.index, prompt["prompt_token_ids"])), salt
+            except TypeError:
+                raise InvalidRequestError("prompt_token_ids must be a list of integers", "prompt") from None
+        if not isinstance(text, str):
+            raise InvalidRequestError("a prompt is a string, a TextPrompt or a TokensPrompt", "prompt")
+        return text, self.encode(text, add_special_tokens=True) if text else [], salt
+
+    def _check_fits(self, num_tokens: int, params: SamplingParams, priority: int) -> None:
+        executor = self._engine.executor
+        if num_tokens == 0:
+            raise InvalidRequestError("the prompt is empty", "prompt")
+        if num_tokens + (params.max_tokens != 0) > executor.max_model_len:
+            raise InvalidRequestError(
+                f"the prompt has {num_tokens} tokens, but the context holds {executor.max_model_len}, answer included",
+                "prompt",
+            )
+        for name in ("n", "num_beams"):
+            if executor.cache_config.cache_type == "static" and getattr(params, name) > 1:
+                raise InvalidRequestError(f"{name} above 1 needs the paged cache, and cache_type is 'static'", name)
+        if params.num_beams > (budget := self._args.max_num_batched_tokens):
+            raise InvalidRequestError(
+                f"num_beams={params.num_beams} exceeds max_num_batched_tokens={budget}", "num_beams"
+            )
+        if not isinstance(priority, int):
+            raise InvalidRequestError("priority must be an integer", "priority")
+        if priority and self._args.scheduling_policy != "priority":
+            raise InvalidRequestError("a priority needs scheduling_policy='priority'", "priority")
+
+
+def is_token_list(prompt: Any) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], int)

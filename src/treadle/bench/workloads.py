@@ -1,0 +1,55 @@
+"""The five workloads by which Treadle is measured. Decoding is greedy, with a fixed length."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+# Gives the next stretch of token ids, so that no two prompts share a prefix by accident.
+Take = Callable[[int], list[int]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    # (prompt ids, tokens to generate)
+    requests: list[tuple[list[int], int]]
+    concurrency: int = 1
+    rates_prompt: bool = False
+
+    @property
+    def num_rated_tokens(self) -> int:
+        return sum(len(prompt) if self.rates_prompt else count for prompt, count in self.requests)
+
+    @property
+    def longest(self) -> int:
+        return max(len(prompt) + count for prompt, count in self.requests)
+
+
+def batch(take: Take, concurrency: int = 16) -> Workload:
+    return Workload([(take(16), 128) for _ in range(concurrency)], concurrency)
+
+
+def _serve(take: Take) -> Workload:
+    """Eight clients of a small assistant, whose 24 turns share one system prompt."""
+    lengths, system = random.Random(0), take(512)
+    return Workload([(system + take(lengths.randint(32, 160)), lengths.randint(32, 128)) for _ in range(24)], 8)
+
+
+def warm_up(take: Take) -> Workload:
+    return Workload([(take(32), 4)])
+
+
+WORKLOADS: dict[str, Callable[[Take], Workload]] = {
+    "decode": lambda take: Workload([(take(8), 128)]),
+    "prefill": lambda take: Workload([(take(512), 1)], rates_prompt=True),
+    "long": lambda take: Workload([(take(4096), 1)], rates_prompt=True),
+    "batch": batch,
+    "serve": _serve,
+}
+
+
+def token_source(text_ids: list[int], vocab_size: int) -> Take:
+    """The text's ids and then, when they run out, random ones. Speed does not depend on which."""
+    generator = random.Random()
+    ids: Iterator[int] = itertools.chain(text_ids, (generator.randrange(vocab_size) for _ in itertools.count()))
+    return lambda count: list(itertools.islice(ids, count))

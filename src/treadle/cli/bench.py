@@ -1,0 +1,76 @@
+"""`treadle bench`"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from treadle.api.llm_engine import LLMEngine
+from treadle.bench.divergence import kl_divergence
+from treadle.bench.run import Measurement, run_in_process
+from treadle.bench.workloads import WORKLOADS, token_source, warm_up
+from treadle.config import EngineArgs
+from treadle.errors import ConfigError
+
+
+def bench(
+    args: EngineArgs,
+    only: Annotated[str, typer.Option(help="What to measure, with commas between.")] = ",".join([*WORKLOADS, "kl"]),
+    repeat: Annotated[int, typer.Option(min=1, help="Runs of each workload; the median is printed.")] = 3,
+    text: Annotated[Path | None, typer.Option(help="Take prompts from this file, and measure KL on it.")] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Also print where the time went.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+) -> None:
+    """Measure speed, and the accuracy of a weight format."""
+    names = only.split(",")
+    if unknown := set(names) - {*WORKLOADS, "kl"}:
+        raise ConfigError(f"--only has {min(unknown)!r}; choose from {', '.join(WORKLOADS)}, kl")
+    if names == ["kl"] and not text:
+        raise ConfigError("--only kl needs --text")
+    corpus = text.read_text(encoding="utf-8-sig", errors="replace") if text else ""
+    engine = LLMEngine(args)
+    text_ids = engine.get_tokenizer().encode(corpus, add_special_tokens=False)
+    take = token_source(text_ids, engine._engine.model.vocab_size)
+    run_in_process(engine, warm_up(take))
+    for name in filter(WORKLOADS.__contains__, names):
+        workloads = [WORKLOADS[name](take) for _ in range(repeat)]
+        if workloads[0].longest > engine.max_model_len:
+            print(f"{name}: skipped, as it needs a context of {workloads[0].longest} tokens", file=sys.stderr)
+            continue
+        figures = _figures([run_in_process(engine, workload) for workload in workloads], profile)
+        print(json.dumps({"workload": name, **figures}) if as_json else _format(name, figures), flush=True)
+    if text and "kl" in names:
+        engine.close()
+        divergence = kl_divergence(args, text_ids)
+        print(json.dumps({"kl": divergence}) if as_json else f"KL divergence from float32: {divergence:.5f}")
+
+
+def _figures(runs: list[Measurement], with_profile: bool) -> dict[str, Any]:
+    median = sorted(runs, key=lambda run: run.tokens_per_second)[len(runs) // 2]
+    figures: dict[str, Any] = {"tok_s": round(median.tokens_per_second, 1)}
+    if median.weight_bytes_per_second:
+        figures["gb_s"] = round(median.weight_bytes_per_second / 1e9, 1)
+    for name, samples in (
+        ("first_token_ms", median.first_token_seconds),
+        ("between_tokens_ms", median.between_token_seconds),
+    ):
+        if samples:
+            figures[name] = {f"p{rank}": round(1e3 * float(np.percentile(samples, rank)), 1) for rank in (50, 90, 99)}
+    if with_profile:
+        figures["profile"] = {kind: round(seconds / median.seconds, 4) for kind, seconds in median.profile.items()}
+    return figures
+
+
+def _format(name: str, figures: dict[str, Any]) -> str:
+    line = f"{name:8}{figures['tok_s']:9.1f} tokens/s"
+    if "gb_s" in figures:
+        line += f"{figures['gb_s']:7.1f} GB/s"
+    for key, label in (("first_token_ms", "first token"), ("between_tokens_ms", "between tokens")):
+        if key in figures:
+            line += f"   {label} p50/p90/p99 {'/'.join(f'{value:.0f}' for value in figures[key].values())} ms"
+    if "profile" in figures:
+        line += "\n" + " " * 10 + ", ".join(f"{kind} {share:.1%}" for kind, share in figures["profile"].items())
+    return line

@@ -1,0 +1,67 @@
+"""`treadle chat`"""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from treadle.api.llm_engine import LLMEngine
+from treadle.cli.streaming import params_from_flags, print_answer, print_summary, refuse_logprobs
+from treadle.config import EngineArgs
+from treadle.errors import InvalidRequestError
+
+
+def chat(
+    args: EngineArgs,
+    sampling: dict[str, Any],
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+) -> None:
+    """Talk with a model. Ctrl-C ends an answer, /clear forgets the conversation, and Ctrl-D leaves."""
+    refuse_logprobs(sampling)
+    engine = LLMEngine(args)
+    params = params_from_flags(engine, sampling)
+    opening = [{"role": "system", "content": system}] if system else []
+    # A model that cannot chat should say so before the user has typed anything.
+    engine._requests.chat_prompt([*opening, {"role": "user", "content": "Hello"}])
+    messages = opening
+    for line in _user_lines():
+        if line == "/clear":
+            messages = opening
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            with _catching_ctrl_c() as interrupted:
+                result = print_answer(engine, engine._requests.chat_prompt(asked), params, interrupted)
+        except InvalidRequestError as error:
+            print(f"error: {error} (/clear starts a new conversation)", file=sys.stderr)
+            continue
+        print_summary(result)
+        messages = [*asked, {"role": "assistant", "content": result.outputs[0].text}]
+
+
+def _user_lines() -> Iterator[str]:
+    # Line editing writes its prompt to standard output, so it needs that to be the terminal too.
+    editing = sys.stdin.isatty() and sys.stdout.isatty()
+    if editing:
+        import readline  # noqa: F401
+    with contextlib.suppress(EOFError):
+        while True:
+            if not editing and sys.stdin.isatty():
+                print("> ", end="", file=sys.stderr, flush=True)
+            if line := input("> " if editing else "").strip():
+                yield line
+
+
+@contextlib.contextmanager
+def _catching_ctrl_c() -> Iterator[threading.Event]:
+    """A KeyboardInterrupt would abandon the step, and with it the conversation's cache."""
+    interrupted = threading.Event()
+    previous = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,33 @@
+"""`treadle generate`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from treadle.api.llm_engine import LLMEngine
+from treadle.cli.bulk import run_bulk
+from treadle.cli.streaming import params_from_flags, print_answer, print_summary, refuse_logprobs
+from treadle.config import EngineArgs
+from treadle.errors import InvalidRequestError
+
+
+def generate(
+    args: EngineArgs,
+    sampling: dict[str, Any],
+    prompt: Annotated[str | None, typer.Argument(help="The text to continue.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
+    input: Annotated[Path | None, typer.Option(help="Requests in bulk, as JSON Lines.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Where their results go. A rerun continues it.")] = None,
+) -> None:
+    """Continue one prompt, or run a file of requests."""
+    if input and output and prompt is None and not chat:
+        raise typer.Exit(run_bulk(args, sampling, input, output))
+    if input or output or prompt is None:
+        raise InvalidRequestError("give either a PROMPT (with --chat if you like), or both --input and --output")
+    if not prompt:
+        raise InvalidRequestError("the prompt is empty")
+    refuse_logprobs(sampling)
+    engine = LLMEngine(args)
+    request = engine._requests.chat_prompt([{"role": "user", "content": prompt}]) if chat else prompt
+    print_summary(print_answer(engine, request, params_from_flags(engine, sampling)))

@@ -1,0 +1,43 @@
+"""The `treadle` command. Generated text goes to standard output, and all else to standard error."""
+
+import logging
+import sys
+
+import typer
+
+from treadle import __version__
+from treadle.cli.bench import bench
+from treadle.cli.chat import chat
+from treadle.cli.generate import generate
+from treadle.cli.options import with_flags
+from treadle.errors import TreadleError
+
+_INTERRUPTED = 130
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+for _command in (generate, chat, bench):
+    app.command()(with_flags(_command))
+
+
+@app.callback(invoke_without_command=True)
+def _root(context: typer.Context, version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    """Fast, exact LLM inference on the CPU."""
+    if context.invoked_subcommand is None:
+        print(f"treadle {__version__}" if version else context.get_help())
+
+
+def main() -> None:
+    logger = logging.getLogger("treadle")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        sys.exit(app(standalone_mode=False))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(_INTERRUPTED)
+    except typer.TyperException as error:
+        message = getattr(error, "format_message", error.__str__)()
+    except (TreadleError, OSError) as error:
+        message = str(error)
+    except MemoryError:
+        message = "out of memory; try -q q4, or a smaller --kv-cache-memory-bytes"
+    sys.exit("error: " + " ".join(message.split()))

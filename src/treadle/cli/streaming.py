@@ -1,0 +1,52 @@
+"""Prints an answer as it is generated."""
+
+import sys
+import threading
+from typing import Any
+
+from treadle.api.llm_engine import LLMEngine
+from treadle.errors import InvalidRequestError
+from treadle.inputs import PromptType
+from treadle.outputs import GenerationStatus, RequestOutput
+from treadle.sampling_params import SamplingParams
+
+
+def params_from_flags(engine: LLMEngine, sampling: dict[str, Any]) -> SamplingParams:
+    """An answer may fill the context, unless a flag says otherwise."""
+    return engine.get_default_sampling_params(**{"max_tokens": None, "seed": engine.args.seed, **sampling})
+
+
+def refuse_logprobs(sampling: dict[str, Any]) -> None:
+    if "logprobs" in sampling or "prompt_logprobs" in sampling or sampling.get("max_tokens") == 0:
+        raise InvalidRequestError("log-probabilities are written only to a results file: use --input and --output")
+
+
+def print_answer(
+    engine: LLMEngine, prompt: PromptType, params: SamplingParams, interrupted: threading.Event | None = None
+) -> RequestOutput:
+    """Streams the first sequence, and prints any others when they are whole."""
+    handle = engine.add_request("answer", prompt, params)
+    while handle.status is GenerationStatus.RUNNING:
+        engine._run_batch(paced=interrupted is not None)
+        if interrupted and interrupted.is_set():
+            handle.stop()
+        if delta := handle.read().get(0):
+            print(delta.text, end="", flush=True)
+    print(flush=True)
+    result = handle._whole_output()
+    for other in result.outputs[1:]:
+        print(f"--- {other.index + 1} of {len(result.outputs)}", file=sys.stderr)
+        print(other.text, flush=True)
+    return result
+
+
+def print_summary(result: RequestOutput) -> None:
+    answer, metrics = result.outputs[0], result.metrics
+    summary = (
+        f"{len(result.prompt_token_ids)} tokens in ({result.num_cached_tokens} cached), {len(answer.token_ids)} out"
+    )
+    if metrics.first_token_time and metrics.last_token_time and metrics.last_token_time > metrics.first_token_time:
+        summary += (
+            f", {(len(answer.token_ids) - 1) / (metrics.last_token_time - metrics.first_token_time):.1f} tokens/s"
+        )
+    print(f"[{summary}, {answer.finish_reason}]", file=sys.stderr)

@@ -1,0 +1,201 @@
+"""The engine's arguments, and the narrower configurations that its parts take."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self, get_args, get_origin
+
+from treadle.errors import ConfigError
+
+WeightFormat = Literal["f32", "f16", "bf16", "q8", "q4"]
+CacheFormat = Literal["f32", "f16"]
+CacheType = Literal["paged", "static"]
+
+# vLLM's keywords that cannot change a result here.
+IGNORED_VLLM_ARGS = frozenset(
+    {
+        "compilation_config",
+        "disable_custom_all_reduce",
+        "disable_log_requests",
+        "disable_log_stats",
+        "enable_log_requests",
+        "enforce_eager",
+        "max_seq_len_to_capture",
+        "swap_space",
+        "trust_remote_code",
+        "use_tqdm_on_load",
+    }
+)
+_MAX_THREADS = 1024
+
+
+def _require_positive(config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if value is not None and (type(value) is not int or value < 1):
+            raise ConfigError(f"{name} must be a positive integer, not {value!r}")
+
+
+def _require_choices(config: Any) -> None:
+    for declared in fields(config):
+        value = getattr(config, declared.name)
+        if get_origin(declared.type) is Literal and value not in get_args(declared.type):
+            choices = ", ".join(map(repr, get_args(declared.type)))
+            raise ConfigError(f"{declared.name}={value!r} is not supported; choose from {choices}")
+
+
+def _parse_count(name: str, value: int | str | None) -> int | None:
+    """Reads "8k" as 8000 and "8K" as 8192, as vLLM does."""
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", value.strip())
+    if not match:
+        raise ConfigError(f"{name} must be a number such as 4096 or 8k, not {value!r}")
+    digits, unit = match.groups()
+    return round(float(digits) * float(1024 if unit.isupper() else 1000) ** " kmg".index(unit.lower() or " "))
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A model's config.json, and the format in which its matrices are kept."""
+
+    hf_config: Mapping[str, Any]
+    weight_format: WeightFormat = "bf16"
+
+    def __post_init__(self) -> None:
+        _require_choices(self)
+
+
+@dataclass(frozen=True)
+class DistConfig:
+    """How the work is laid out over ranks and threads."""
+
+    tensor_parallel_size: Literal[1] = 1
+    pipeline_parallel_size: Literal[1] = 1
+    num_threads: int | None = None
+
+    def __post_init__(self) -> None:
+        _require_choices(self)
+        _require_positive(self, "num_threads")
+        if (self.num_threads or 0) > _MAX_THREADS:
+            raise ConfigError(f"num_threads is at most {_MAX_THREADS}, not {self.num_threads}")
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    """The KV cache. Its size is the first given of `num_blocks`, `memory_bytes` and `memory_utilization`."""
+
+    cache_type: CacheType = "paged"
+    block_size: int = 16
+    num_blocks: int | None = None
+    memory_bytes: int | None = None
+    memory_utilization: float | None = None
+    # None keeps the format of the cache that this one replaces, and is float16 for the first.
+    kv_format: Literal[CacheFormat, None] = None
+    enable_prefix_caching: bool = True
+
+    def __post_init__(self) -> None:
+        _require_choices(self)
+        _require_positive(self, "block_size", "num_blocks", "memory_bytes")
+        if self.block_size % 16 or self.block_size > 4096:
+            raise ConfigError(f"block_size must be a multiple of 16 up to 4096, not {self.block_size}")
+        if self.memory_utilization is not None and not 0 < self.memory_utilization <= 1:
+            raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {self.memory_utilization}")
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    max_num_batched_tokens: int = 512
+    max_num_seqs: int = 256
+    enable_chunked_prefill: bool = True
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "max_num_batched_tokens", "max_num_seqs")
+
+
+def _option(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(init=False)
+class EngineArgs:
+    """Everything that configures an engine. These are also the keywords of `LLM` and the command line's flags."""
+
+    model: str
+    revision: str | None = _option(None, "A branch, tag or commit of a Hub model.")
+    tokenizer: str | None = _option(None, "Take the tokenizer from this Hub name or folder.")
+    download_dir: str | None = _option(None, "Where Hub models are kept.")
+    hf_token: str | None = field(default=None, repr=False, metadata={"help": "A token for gated Hub models."})
+    hf_overrides: dict[str, Any] | None = _option(None, "Values that replace those of config.json.")
+    quantization: Literal["q8", "q4", None] = _option(None, "Quantise the weights at load.")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32"] = _option(
+        "auto", "float32 keeps everything in float32; the others keep the checkpoint's weights."
+    )
+    kv_cache_dtype: Literal["auto", "float16", "float32"] = _option("auto", "auto is float16, unless dtype is float32.")
+    max_model_len: int | str | None = _option(None, "The most tokens in a prompt and its answer, such as 8k.")
+    cache_type: CacheType = _option("paged", "static serves one sequence at a time.")
+    block_size: int = _option(CacheConfig.block_size, "Tokens in a cache block, a multiple of 16.")
+    kv_cache_memory_bytes: int | str | None = _option(None, "The cache's size in bytes, such as 4G.")
+    num_kv_blocks: int | None = _option(None, "The cache's size in blocks.")
+    gpu_memory_utilization: float | None = _option(None, "The share of memory for weights and cache together.")
+    max_num_batched_tokens: int = _option(SchedulerConfig.max_num_batched_tokens, "The most tokens in a step.")
+    max_num_seqs: int = _option(SchedulerConfig.max_num_seqs, "The most sequences that run at once.")
+    enable_prefix_caching: bool = _option(True, "Reuse the cache of earlier requests.")
+    enable_chunked_prefill: bool = _option(True, "Spread a long prompt over several steps.")
+    scheduling_policy: Literal["fcfs", "priority"] = _option("fcfs", "priority serves lower numbers first.")
+    num_threads: int | None = _option(None, "The default is one for each usable physical core.")
+    device: Literal["cpu", "auto"] = _option("cpu", "Where the model runs.")
+    backend: Literal["auto", "native"] = _option("auto", "What runs the model.")
+    tensor_parallel_size: int = _option(1, "Ranks that share each layer.")
+    pipeline_parallel_size: int = _option(1, "Stages that the layers are split into.")
+    seed: int | None = _option(None, "Makes requests without a seed of their own repeatable.")
+    max_logprobs: int = _option(20, "The most log-probabilities that a request may ask for; -1 is no limit.")
+
+    def __init__(self, model: str, **options: Any) -> None:
+        self.model = str(model)
+        known = {declared.name for declared in fields(self)}
+        for name, value in options.items():
+            # None asks for the default, whatever the option.
+            if value is None or name in IGNORED_VLLM_ARGS:
+                continue
+            if name not in known:
+                raise ConfigError(f"the engine argument {name!r} is not supported")
+            setattr(self, name, value)
+        _require_choices(self)
+        self.max_model_len = _parse_count("max_model_len", self.max_model_len)
+        self.kv_cache_memory_bytes = _parse_count("kv_cache_memory_bytes", self.kv_cache_memory_bytes)
+        _require_positive(self, "max_model_len", "kv_cache_memory_bytes", "num_kv_blocks")
+        if self.dtype == "float32" and self.quantization:
+            raise ConfigError("dtype='float32' keeps the weights unquantised, so it cannot go with a quantization")
+        if not isinstance(self.hf_overrides, dict | None):
+            raise ConfigError("hf_overrides must be a dictionary")
+        # The parts check their own fields, and a mistake should show before any download.
+        self.dist_config(), self.cache_config(), self.scheduler_config()
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**{**vars(self), **changes})
+
+    @property
+    def context_limit(self) -> int | None:
+        return _parse_count("max_model_len", self.max_model_len)
+
+    def dist_config(self) -> DistConfig:
+        return DistConfig(self.tensor_parallel_size, self.pipeline_parallel_size, self.num_threads)  # type: ignore[arg-type]
+
+    def cache_config(self) -> CacheConfig:
+        kv_dtype = self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+        return CacheConfig(
+            self.cache_type,
+            self.block_size,
+            self.num_kv_blocks,
+            _parse_count("kv_cache_memory_bytes", self.kv_cache_memory_bytes),
+            self.gpu_memory_utilization,
+            "f32" if kv_dtype == "float32" else "f16",
+            self.enable_prefix_caching,
+        )
+
+    def scheduler_config(self) -> SchedulerConfig:
+        return SchedulerConfig(self.max_num_batched_tokens, self.max_num_seqs, self.enable_chunked_prefill)
+
+
+AsyncEngineArgs = EngineArgs

@@ -1,0 +1,177 @@
+"""The step loop: schedule, forward, decode, record."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import cast
+
+from treadle.cache.paged import PagedCache
+from treadle.cache.static import StaticCache
+from treadle.cache.table import BlockTable
+from treadle.config import SchedulerConfig
+from treadle.decoding.decoder import accept_rows, cut_short
+from treadle.decoding.rows import RowResult, row_results
+from treadle.decoding.rules import ModelTraits
+from treadle.engine.batch import build_model_inputs
+from treadle.engine.pacer import Pacer
+from treadle.engine.scheduler import Scheduler, SchedulerOutput
+from treadle.errors import EngineStateError, InvalidRequestError
+from treadle.executor.infer_engine import InferEngine
+from treadle.ops import SampledTokens, SamplingInputs
+from treadle.outputs import FinishReason, GenerationStatus
+from treadle.sequence import SequenceGroup
+from treadle.text.detokenizer import Vocabulary
+
+logger = logging.getLogger("treadle")
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """Totals since the engine was made."""
+
+    num_steps: int = 0
+    num_computed_tokens: int = 0
+    num_generated_tokens: int = 0
+    num_preemptions: int = 0
+    num_block_copies: int = 0
+
+
+class Engine:
+    """`lock` guards requests and blocks. It is not held while the model runs, so callers never wait for that."""
+
+    def __init__(self, executor: InferEngine, model: ModelTraits, config: SchedulerConfig) -> None:
+        self.executor, self.model = executor, model
+        self.vocabulary = Vocabulary(model.tokenizer)
+        self.stats = EngineStats()
+        self.lock = threading.RLock()
+        self.work_arrived = threading.Event()
+        self.requests: dict[str, SequenceGroup] = {}
+        self._config = config
+        self._stepping = threading.RLock()
+        self._pacer = Pacer()
+        self._news: dict[SequenceGroup, None] = {}
+        self._start_afresh()
+
+    def add(self, group: SequenceGroup) -> None:
+        with self.lock:
+            if group.request_id in self.requests:
+                raise InvalidRequestError(f"the request id {group.request_id!r} is already in use", "request_id")
+            self.requests[group.request_id] = group
+            self.scheduler.add(group)
+        self.work_arrived.set()
+
+    def set_paused(self, group: SequenceGroup, paused: bool) -> None:
+        with self.lock:
+            group.paused = paused
+        self.work_arrived.set()
+
+    def end(self, group: SequenceGroup, status: GenerationStatus, reason: FinishReason = "abort") -> None:
+        """Its blocks are free at once: only the next schedule can hand them on, and that follows any step in flight."""
+        with self.lock:
+            if group.status is GenerationStatus.RUNNING:
+                cut_short(group, reason, self.scheduler.cache)
+                self._retire(group, status)
+        self.work_arrived.set()
+
+    def step(self, paced: bool = False) -> list[SequenceGroup] | None:
+        """Runs one batch. Returns the requests that may have news, or None if there was nothing to do."""
+        with self._stepping:
+            try:
+                ran = self._run_batch(paced)
+            except BaseException:
+                # An interrupted step leaves blocks that claim tokens which were never computed.
+                self._start_afresh()
+                raise
+            with self.lock:
+                news, self._news = list(self._news), {}
+            return news if ran or news else None
+
+    @contextmanager
+    def idle(self, action: str) -> Iterator[None]:
+        """For changes to the weights or the cache, after which nothing cached is valid."""
+        with self._stepping, self.lock:
+            if self.requests:
+                raise EngineStateError(f"cannot {action} while {len(self.requests)} requests are unfinished")
+            try:
+                yield
+            finally:
+                self._start_afresh()
+
+    def close(self) -> None:
+        with self._stepping, self.lock:
+            for group in list(self.requests.values()):
+                self.end(group, GenerationStatus.STOP)
+            self.executor.close()
+
+    def _run_batch(self, paced: bool) -> bool:
+        with self.lock:
+            schedule = self.scheduler.schedule(self._target_tokens() if paced else None)
+            if not schedule.groups:
+                self._drop_outgrown(schedule)
+                return False
+            inputs = build_model_inputs(schedule, self.model.vocab_size)
+        started, clock = time.time(), time.perf_counter()
+        self.executor.copy_blocks(schedule.copies)
+        sampled = cast(SampledTokens, self.executor.forward(inputs))
+        self._pacer.observe(schedule.num_tokens, len(inputs.past_kv_lengths), time.perf_counter() - clock)
+        with self.lock:
+            self._record(schedule, row_results(cast(SamplingInputs, inputs.sampling), sampled), started)
+            self._drop_outgrown(schedule)
+        return True
+
+    def _target_tokens(self) -> int:
+        running = self.scheduler.running
+        return self._pacer.target_tokens(any(group.live[0].num_generated and not group.paused for group in running))
+
+    def _record(self, schedule: SchedulerOutput, rows: list[RowResult], started: float) -> None:
+        stats, now, end = self.stats, time.time(), 0
+        for (group, sequences, _), num_rows in zip(schedule.groups, schedule.num_logit_rows, strict=True):
+            end += num_rows
+            if group.status is not GenerationStatus.RUNNING:
+                continue
+            metrics = group.metrics
+            metrics.first_scheduled_time = metrics.first_scheduled_time or started
+            if generated := accept_rows(
+                group, sequences, rows[end - num_rows : end], self.scheduler.cache, self.vocabulary
+            ):
+                metrics.first_token_time, metrics.last_token_time = metrics.first_token_time or now, now
+                stats.num_generated_tokens += generated
+            self._news[group] = None
+            if not group.live:
+                self._retire(group, GenerationStatus.FINISHED)
+        stats.num_steps += 1
+        stats.num_computed_tokens += schedule.num_tokens
+        stats.num_preemptions += len(schedule.preempted)
+        stats.num_block_copies += len(schedule.copies)
+
+    def _drop_outgrown(self, schedule: SchedulerOutput) -> None:
+        if schedule.outgrown and schedule.outgrown.status is GenerationStatus.RUNNING:
+            logger.warning("request %s outgrew the whole KV cache and was cut short", schedule.outgrown.request_id)
+            self.end(schedule.outgrown, GenerationStatus.IGNORED, "length")
+
+    def _retire(self, group: SequenceGroup, status: GenerationStatus) -> None:
+        group.metrics.finished_time = time.time()
+        group.metrics.num_generation_tokens = sum(sequence.num_generated for sequence in group.results)
+        group.status = status
+        self.scheduler.remove(group)
+        del self.requests[group.request_id]
+        self._news[group] = None
+
+    def _start_afresh(self) -> None:
+        """Forgets all that is cached. Unfinished requests keep their tokens, and compute them again."""
+        with self.lock:
+            cache, blocks, config = self.executor.cache_config, self.executor.num_kv_blocks, self._config
+            if cache.cache_type == "static":
+                self.scheduler = Scheduler(replace(config, max_num_seqs=1), StaticCache(blocks, cache.block_size))
+            else:
+                self.scheduler = Scheduler(config, PagedCache(blocks, cache.block_size, cache.enable_prefix_caching))
+            for group in list(self.requests.values()):
+                for sequence in group.live:
+                    sequence.table = BlockTable()
+                if group.live:
+                    self.scheduler.add(group)
+                else:
+                    self._retire(group, GenerationStatus.FINISHED)

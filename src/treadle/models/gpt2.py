@@ -1,0 +1,69 @@
+"""GPT-2: learned positions, LayerNorm, and matrices stored transposed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from treadle.errors import CheckpointError
+from treadle.models.config import activation_named, layer_range, read_config
+from treadle.models.layers import Attention, DecoderLayer, FeedForward, layer_norm, linear, vocabulary
+from treadle.models.model import Model
+from treadle.ops import AttentionSpec
+from treadle.weights import Source, Split, Weight
+
+_conv1d = partial(linear, bias=True, transposed=True)
+
+
+@dataclass(frozen=True)
+class GPT2Config:
+    vocab_size: int = 50257
+    n_positions: int = 1024
+    n_embd: int = 768
+    n_layer: int = 12
+    n_head: int = 12
+    n_inner: int | None = None
+    layer_norm_epsilon: float = 1e-5
+    activation_function: str = "gelu_new"
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+
+
+def _layer(config: GPT2Config, index: int) -> DecoderLayer:
+    name, width, heads = f"transformer.h.{index}", config.n_embd, config.n_head
+    inner = config.n_inner or 4 * width
+    scale = (width // heads) ** -0.5 if config.scale_attn_weights else 1.0
+    if config.scale_attn_by_inverse_layer_idx:
+        scale /= index + 1
+    return DecoderLayer(
+        layer_norm(f"{name}.ln_1", width, config.layer_norm_epsilon),
+        Attention(
+            _conv1d({f"{name}.attn.c_attn": (width, width, width)}, width, Split("outputs", heads)),
+            AttentionSpec(heads, heads, width // heads, scale),
+            _conv1d({f"{name}.attn.c_proj": width}, width, Split("inputs", heads)),
+        ),
+        layer_norm(f"{name}.ln_2", width, config.layer_norm_epsilon),
+        FeedForward(
+            _conv1d({f"{name}.mlp.c_fc": inner}, width, Split("outputs")),
+            activation_named(config.activation_function),
+            _conv1d({f"{name}.mlp.c_proj": width}, inner, Split("inputs")),
+        ),
+    )
+
+
+def build(hf_config: Mapping[str, Any]) -> Model:
+    config = read_config(GPT2Config, hf_config)
+    if config.n_embd % config.n_head:
+        raise CheckpointError(f"config.json's n_head ({config.n_head}) does not divide n_embd ({config.n_embd})")
+    embedding = vocabulary("transformer.wte", config.vocab_size, config.n_embd)
+    positions = Source("transformer.wpe.weight", (config.n_positions,))
+    return Model(
+        embedding,
+        tuple(_layer(config, index) for index in layer_range(config.n_layer)),
+        layer_norm("transformer.ln_f", config.n_embd, config.layer_norm_epsilon),
+        embedding if config.tie_word_embeddings else vocabulary("lm_head", config.vocab_size, config.n_embd),
+        config.n_positions,
+        base_prefix="transformer.",
+        position_embedding=Weight((positions,), config.n_embd, role="positions"),
+    )

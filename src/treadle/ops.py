@@ -1,0 +1,137 @@
+"""The contract between models and back ends: the operations, and the arrays that go into and come out of a step."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.weights import Weight
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Activation = Literal["none", "silu", "gelu_tanh"]
+
+# A back end's activations, one row for each token. Models pass them on and never look inside.
+Rows = TypeVar("Rows")
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Weight
+    bias: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Weight
+    epsilon: float
+    bias: Weight | None = None
+    # LayerNorm rather than RMSNorm.
+    centered: bool = False
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns dimensions i and i + len(frequencies) of each query and key by position * frequencies[i]."""
+
+    frequencies: tuple[float, ...]
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionSpec:
+    """One layer's attention, and with it the shape of that layer's cache."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rope: Rope | None = None
+
+
+class Ops(Protocol[Rows]):
+    """The fused operations that models are written in, bound to one step's inputs."""
+
+    def embed(self, table: Weight) -> Rows:
+        """Looks up each row's token or, in a table of positions, its position."""
+
+    def add_norm(self, rows: Rows, residual: Rows | None, norm: Norm) -> tuple[Rows, Rows]:
+        """Returns the norm of `rows + residual`, and that sum."""
+
+    def linear(self, rows: Rows, linear: Linear, activation: Activation = "none") -> Rows: ...
+
+    def gated_linear(self, rows: Rows, linear: Linear, activation: Activation) -> Rows:
+        """activation(gate(rows)) * up(rows)"""
+
+    def attention(self, qkv: Rows, spec: AttentionSpec) -> Rows:
+        """Applies rope, writes keys and values to the cache, and attends causally over the cache."""
+
+    def all_reduce(self, rows: Rows) -> Rows:
+        """Sums the ranks' partial results."""
+
+    def take_rows(self, rows: Rows) -> Rows:
+        """Keeps the rows that need logits."""
+
+    def sample(self, logits: Rows) -> None:
+        """Ends the step with its sampled tokens or, if it has no sampling inputs, with the logits."""
+
+
+@dataclass(slots=True)
+class SamplingInputs:
+    """What to do with each logit row. Ragged fields come as running offsets into flat arrays."""
+
+    # Ids from here on are never chosen.
+    vocab_size: int
+    # The token to score in place of a draw, or -1.
+    forced_ids: Ints
+    temperature: Floats
+    top_k: Ints
+    top_p: Floats
+    min_p: Floats
+    noise_keys: NDArray[np.uint64]
+    # How many of the model's likeliest tokens to report, and how many of the best after the rules below.
+    num_top: Ints
+    num_candidates: Ints
+    # A row of `masks`, which has a bit for each allowed id, or -1.
+    mask_rows: Ints
+    masks: NDArray[np.uint32]
+    # Added to logits; minus infinity bans a token.
+    bias_offsets: Ints
+    bias_ids: Ints
+    bias_values: Floats
+    # Penalties apply to the tokens of a row's history, whose first `prompt_lengths` are its prompt.
+    repetition_penalty: Floats
+    frequency_penalty: Floats
+    presence_penalty: Floats
+    prompt_lengths: Ints
+    history_offsets: Ints
+    history_ids: Ints
+
+
+@dataclass(slots=True)
+class ModelInputs:
+    """One step, flat. Each sequence has c tokens in the cache and t in all."""
+
+    input_ids: Ints  # the t - c new tokens of each sequence, joined
+    position_ids: Ints
+    past_kv_lengths: Ints  # c
+    total_kv_lengths: Ints  # t
+    input_offsets: Ints  # running sums of t - c, from 0
+    cu_seqlens: Ints  # running sums of t, from 0
+    block_tables: Ints | None = None  # padded with -1; the static cache needs none
+    slot_mapping: Ints | None = None  # the cache slot of each new token
+    sampling: SamplingInputs | None = None
+    logit_rows: Ints | None = None  # the rows that need logits, repeats allowed; None is all of them
+
+
+# `id` is -1 where no token qualifies. `score` is a candidate's log-probability after its row's rules.
+SCORED_TOKEN = np.dtype([("id", np.int32), ("logprob", np.float32), ("rank", np.int32), ("score", np.float32)])
+
+
+class SampledTokens(NamedTuple):
+    """Arrays of SCORED_TOKEN: one for each logit row, then all rows' `num_top`, then their `num_candidates`."""
+
+    chosen: NDArray[np.void]
+    top: NDArray[np.void]
+    candidates: NDArray[np.void]

@@ -1,0 +1,90 @@
+"""What a request returns."""
+
+import enum
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class GenerationStatus(enum.Enum):
+    RUNNING = enum.auto()
+    FINISHED = enum.auto()
+    IGNORED = enum.auto()  # it outgrew the whole cache
+    STOP = enum.auto()  # ended by the caller, who keeps the output
+    CANCEL = enum.auto()  # ended by the caller, who drops the output
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+# The token at a position, first, and then the likeliest others.
+PositionLogprobs = dict[int, Logprob]
+
+
+@dataclass(slots=True)
+class RequestMetrics:
+    """Times are seconds since the epoch, and None until the event has happened."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    last_token_time: float | None = None
+    finished_time: float | None = None
+    num_preemptions: int = 0
+    # Of the sequences that are returned, an echoed prompt aside. It is set when the request ends.
+    num_generation_tokens: int = 0
+
+    @property
+    def time_in_queue(self) -> float | None:
+        return None if self.first_scheduled_time is None else self.first_scheduled_time - self.arrival_time
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float
+    # The only None entry is that of an echoed prompt's first token.
+    logprobs: list[PositionLogprobs | None] | None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    score: float | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[PositionLogprobs | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+    metrics: RequestMetrics
+
+
+@dataclass(slots=True)
+class BeamSearchSequence:
+    """One result of `LLM.beam_search`. As in vLLM, `tokens` and `text` include the prompt."""
+
+    tokens: list[int]
+    logprobs: list[PositionLogprobs]
+    cum_logprob: float
+    text: str
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None
+    score: float | None
+
+
+@dataclass(slots=True)
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]

@@ -1,0 +1,195 @@
+"""How one request is sampled and when it stops."""
+
+import copy
+import enum
+import math
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, Literal, NoReturn, Self
+
+from treadle.errors import InvalidRequestError
+
+MAX_SAMPLES = 1024
+MAX_BEAMS = 256
+MAX_STOP_STRINGS = 256
+MAX_BAD_WORDS = 4096
+MAX_STRING_LENGTH = 1024
+_MAX_INT = 2**31 - 1
+
+# name: (type, least, greatest)
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (int, 1, MAX_SAMPLES),
+    "temperature": (float, 0, 1e6),
+    "top_p": (float, 0, 1),
+    "top_k": (int, -1, _MAX_INT),
+    "min_p": (float, 0, 1),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 1e-6, 1e6),
+    "max_tokens": (int, 0, _MAX_INT),
+    "min_tokens": (int, 0, _MAX_INT),
+    "logprobs": (int, -1, _MAX_INT),
+    "prompt_logprobs": (int, -1, _MAX_INT),
+    "no_repeat_ngram_size": (int, 0, 1024),
+    "num_beams": (int, 1, MAX_BEAMS),
+    "num_beam_groups": (int, 1, MAX_BEAMS),
+    "diversity_penalty": (float, 0, 1e6),
+    "length_penalty": (float, -20, 20),
+}
+_FLAGS = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize", "echo")
+
+
+class RequestOutputKind(enum.Enum):
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+def _refuse(name: str, problem: str) -> NoReturn:
+    raise InvalidRequestError(f"{name} {problem}", name)
+
+
+def _number(name: str, value: Any, kind: type, least: float, greatest: float) -> Any:
+    is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+    if not is_number or not least <= value <= greatest:
+        noun = "an integer" if kind is int else "a number"
+        _refuse(name, f"must be {noun} from {least} to {greatest}, not {reprlib.repr(value)}")
+    return kind(value)
+
+
+def _strings(name: str, value: Any, limit: int) -> list[str]:
+    strings = [value] if isinstance(value, str) else value or []
+    if not isinstance(strings, list | tuple) or not all(isinstance(string, str) and string for string in strings):
+        _refuse(name, "must be a list of strings, none of them empty")
+    if len(strings) > limit or any(len(string) > MAX_STRING_LENGTH for string in strings):
+        _refuse(name, f"takes at most {limit} strings of at most {MAX_STRING_LENGTH} characters")
+    return list(strings)
+
+
+def _token_ids(name: str, value: Any) -> list[int]:
+    if not isinstance(value, Iterable) or isinstance(value, str | Mapping):
+        _refuse(name, "must be a list of token ids")
+    return [_number(name, token_id, int, 0, _MAX_INT) for token_id in value]
+
+
+def _biases(value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        _refuse("logit_bias", "must map token ids to numbers")
+    # JSON's keys are strings.
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key for key in value]
+    biases = [_number("logit_bias", bias, float, -math.inf, math.inf) for bias in value.values()]
+    return {
+        key: max(-100.0, min(100.0, bias)) for key, bias in zip(_token_ids("logit_bias", keys), biases, strict=True)
+    }
+
+
+@dataclass(init=False)
+class SamplingParams:
+    """vLLM's fields, and beyond them `echo`, `no_repeat_ngram_size` and beam search. See docs/sampling.md."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    echo: bool = False
+    no_repeat_ngram_size: int = 0
+    num_beams: int = 1
+    num_beam_groups: int = 1
+    diversity_penalty: float = 0.0
+    length_penalty: float = 1.0
+    stop_criteria: Literal["early", "heuristic", "never"] = "heuristic"
+
+    def __init__(self, /, **values: Any) -> None:
+        for name, value in values.items():
+            # None asks for the default, except that max_tokens=None lifts the limit.
+            if value is None and name != "max_tokens":
+                continue
+            if name not in _FIELD_NAMES:
+                _refuse(name, "is not a supported sampling parameter")
+            setattr(self, name, value)
+        self._check_fields()
+        self._check_combinations()
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some fields changed."""
+        return type(self)(**{**vars(self), **changes})
+
+    def _check_fields(self) -> None:
+        for name, value in list(vars(self).items()):
+            if name in _RANGES and value is not None:
+                setattr(self, name, _number(name, value, *_RANGES[name]))
+            elif name in _FLAGS and value not in (True, False):
+                _refuse(name, f"must be true or false, not {reprlib.repr(value)}")
+        self.stop = _strings("stop", self.stop, MAX_STOP_STRINGS)
+        self.bad_words = _strings("bad_words", self.bad_words, MAX_BAD_WORDS)
+        self.stop_token_ids = [] if self.stop_token_ids is None else _token_ids("stop_token_ids", self.stop_token_ids)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                _refuse("allowed_token_ids", "must not be empty")
+        if self.logit_bias is not None:
+            self.logit_bias = _biases(self.logit_bias)
+        if self.top_p == 0:
+            _refuse("top_p", "must be above 0")
+        if not isinstance(self.output_kind, RequestOutputKind):
+            _refuse("output_kind", "must be a RequestOutputKind")
+        if self.stop_criteria not in ("early", "heuristic", "never"):
+            _refuse("stop_criteria", "must be 'early', 'heuristic' or 'never'")
+
+    def _check_combinations(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            _refuse("min_tokens", f"({self.min_tokens}) exceeds max_tokens ({self.max_tokens})")
+        if self.stop and not self.detokenize:
+            _refuse("stop", "strings need detokenize=True")
+        if self.num_beams % self.num_beam_groups:
+            _refuse("num_beam_groups", f"({self.num_beam_groups}) must divide num_beams ({self.num_beams})")
+        if self.diversity_penalty and self.num_beam_groups == 1:
+            _refuse("diversity_penalty", "needs num_beam_groups above 1")
+        if self.num_beams == 1:
+            return
+        if self.n > self.num_beams:
+            _refuse("n", f"({self.n}) exceeds num_beams ({self.num_beams})")
+        draws = {"temperature": self.temperature not in (0, 1), "top_p": self.top_p < 1, "top_k": self.top_k > 0}
+        for name, is_set in {**draws, "min_p": self.min_p > 0}.items():
+            if is_set:
+                _refuse(name, "cannot be used with beam search, which does not sample")
+
+
+_FIELD_NAMES = frozenset(declared.name for declared in fields(SamplingParams))
+
+
+@dataclass
+class BeamSearchParams:
+    """The arguments of `LLM.beam_search`."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False

@@ -1,0 +1,184 @@
+"""A tokenizer that answers the everyday calls as one from transformers does."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import tokenizers
+
+from treadle.checkpoint.hub import read_json, read_text
+from treadle.errors import CheckpointError, InvalidRequestError
+
+TensorType = Literal["np", "pt"] | None
+Conversation = Sequence[Mapping[str, Any]]
+
+_SPECIAL_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+
+
+class Encoding(dict[str, Any]):
+    """`input_ids` and `attention_mask`, as keys and as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def _as_list(ids: Any) -> list[int]:
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    return [ids] if isinstance(ids, int) else list(ids)
+
+
+def _read_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    stored = config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template") or []
+    if isinstance(stored, str):
+        stored = [{"name": "default", "template": stored}]
+    templates = {each.get("name", ""): each.get("template", "") for each in stored if isinstance(each, dict)}
+    if (folder / "chat_template.jinja").exists():
+        templates["default"] = read_text(folder / "chat_template.jinja")
+    return templates | {path.stem: read_text(path) for path in folder.glob("additional_chat_templates/*.jinja")}
+
+
+class Tokenizer:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str], chat_templates: Mapping[str, str]
+    ) -> None:
+        # A prompt is never cut or padded silently.
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend_tokenizer = backend
+        self.special_tokens_map = dict(special_tokens)
+        self.chat_template: str | None = chat_templates.get("default")
+        self._chat_templates = chat_templates
+        self.bos_token, self.eos_token, self.pad_token, self.unk_token = map(special_tokens.get, _SPECIAL_ROLES[:4])
+        self.bos_token_id, self.eos_token_id, self.pad_token_id, self.unk_token_id = (
+            backend.token_to_id(special_tokens[role]) if role in special_tokens else None for role in _SPECIAL_ROLES[:4]
+        )
+        self.all_special_ids = [index for index, token in backend.get_added_tokens_decoder().items() if token.special]
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> Self:
+        source = read_text(folder / "tokenizer.json")
+        try:
+            backend = tokenizers.Tokenizer.from_str(source)
+        # The library raises plain exceptions.
+        except Exception as error:
+            raise CheckpointError(f"{folder / 'tokenizer.json'} is not a valid tokenizer: {error}") from None
+        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        model_config = read_json(folder / "config.json")
+        special_tokens = {}
+        for role in _SPECIAL_ROLES:
+            token = config.get(role)
+            # Old checkpoints leave their special tokens to transformers' classes, and have only the ids.
+            if role not in config and isinstance(index := model_config.get(f"{role}_id"), int) and 0 <= index < 2**31:
+                token = backend.id_to_token(index)
+            token = token.get("content") if isinstance(token, dict) else token
+            if isinstance(token, str):
+                special_tokens[role] = token
+        return cls(backend, special_tokens, _read_templates(folder, config))
+
+    def __len__(self) -> int:
+        return self._size
+
+    @cached_property
+    def _size(self) -> int:
+        # The library would build the whole vocabulary to count it.
+        return max([self.vocab_size, *(index + 1 for index in self.backend_tokenizer.get_added_tokens_decoder())])
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.backend_tokenizer.get_vocab_size(with_added_tokens=False))
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self.backend_tokenizer.get_vocab())
+
+    def __call__(
+        self, text: str | Sequence[str], add_special_tokens: bool = True, return_tensors: TensorType = None
+    ) -> Encoding:
+        rows = [self.encode(each, add_special_tokens) for each in ([text] if isinstance(text, str) else text)]
+        columns = {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
+        if return_tensors is None:
+            return Encoding({name: value[0] if isinstance(text, str) else value for name, value in columns.items()})
+        if return_tensors == "np":
+            return Encoding({name: np.array(value, np.int64) for name, value in columns.items()})
+        if return_tensors == "pt":
+            import torch
+
+            return Encoding({name: torch.tensor(value, dtype=torch.int64) for name, value in columns.items()})
+        raise ValueError(f"return_tensors must be None, 'np' or 'pt', not {return_tensors!r}")
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"the text is not valid Unicode at character {error.start}", "prompt") from None
+        # The batch call releases the GIL, so a long prompt does not stall the engine's thread.
+        return list(self.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
+        return list(self.convert_ids_to_tokens(self.encode(text, add_special_tokens)))
+
+    def decode(self, token_ids: Any, skip_special_tokens: bool = False) -> str:
+        return str(self.backend_tokenizer.decode(_as_list(token_ids), skip_special_tokens))
+
+    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(token_ids, skip_special_tokens) for token_ids in sequences]
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        if not isinstance(tokens, str):
+            return [self.convert_tokens_to_ids(token) for token in tokens]
+        index = self.backend_tokenizer.token_to_id(tokens)
+        return self.unk_token_id if index is None else index
+
+    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
+        if isinstance(ids, int | np.integer):
+            return self.backend_tokenizer.id_to_token(int(ids))
+        skipped = set(self.all_special_ids if skip_special_tokens else ())
+        return [self.backend_tokenizer.id_to_token(index) for index in _as_list(ids) if index not in skipped]
+
+    def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
+        return self.decode(self.convert_tokens_to_ids(tokens))
+
+    def apply_chat_template(
+        self,
+        conversation: Conversation | Sequence[Conversation],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        return_tensors: TensorType = None,
+        return_dict: bool = True,
+        **variables: Any,
+    ) -> Any:
+        """Returns the text or, tokenised, an `Encoding` (only its ids with `return_dict=False`)."""
+        from treadle.text.chat_template import render_chat
+
+        source = self._choose_template(chat_template, bool(tools))
+        variables = {"documents": None, **self.special_tokens_map, **variables}
+        variables.update(tools=tools, add_generation_prompt=add_generation_prompt)
+
+        def render(messages: Any) -> str:
+            return render_chat(source, messages, continue_final_message, variables)
+
+        text = [render(each) for each in conversation] if is_batch(conversation) else render(conversation)
+        if not tokenize:
+            return text
+        # The template has written BOS already.
+        encoding = self(text, add_special_tokens=False, return_tensors=return_tensors)
+        return encoding if return_dict else encoding["input_ids"]
+
+    def _choose_template(self, requested: str | None, has_tools: bool) -> str:
+        if requested is not None:
+            return self._chat_templates.get(requested, requested)
+        template = self._chat_templates.get("tool_use", self.chat_template) if has_tools else self.chat_template
+        if template is None:
+            raise InvalidRequestError("this model has no chat template; give one, or send a plain prompt", "messages")
+        return template
+
+
+def is_batch(conversation: Any) -> bool:
+    return isinstance(conversation, list | tuple) and bool(conversation) and isinstance(conversation[0], list | tuple)

@@ -1,0 +1,55 @@
+"""How a model declares its weights. A declaration holds no values: each back end stores those its own way."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from treadle.config import WeightFormat
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint tensor, which fills the next rows of a weight."""
+
+    name: str
+    # Its rows, as the sizes of the projections that it holds: Q, K and V may come as one tensor.
+    sections: tuple[int, ...]
+    transposed: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(self.sections)
+
+
+@dataclass(frozen=True)
+class Split:
+    """The axis along which ranks share a weight: in whole KV-head groups, if their number is given."""
+
+    axis: Literal["outputs", "inputs"]
+    kv_heads: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A matrix of `inputs` columns or, if that is None, a vector."""
+
+    sources: tuple[Source, ...]
+    inputs: int | None = None
+    split: Split | None = None
+    # The first half of the rows is a gate for the second.
+    gated: bool = False
+    role: Literal["layer", "vocabulary", "positions"] = "layer"
+
+    @property
+    def outputs(self) -> int:
+        return sum(source.rows for source in self.sources) // (2 if self.gated else 1)
+
+    def shape_of(self, source: Source) -> tuple[int, ...]:
+        if self.inputs is None:
+            return (source.rows,)
+        return (self.inputs, source.rows) if source.transposed else (source.rows, self.inputs)
+
+    def format_in(self, model_format: WeightFormat) -> WeightFormat:
+        """The head and the embeddings lose too much at the precision that suits the layers."""
+        if self.inputs is None or self.role == "positions":
+            return "f32"
+        return "q8" if self.role == "vocabulary" and model_format == "q4" else model_format
