@@ -99,8 +99,8 @@ class CacheConfig:
         _require_positive(self, "block_size", "num_blocks", "memory_bytes")
         if self.block_size % 16 or self.block_size > 4096:
             raise ConfigError(f"block_size must be a multiple of 16 up to 4096, not {self.block_size}")
-        if self.memory_utilization is not None and not 0 < self.memory_utilization <= 1:
-            raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {self.memory_utilization}")
+        if (share := self.memory_utilization) is not None and not (isinstance(share, int | float) and 0 < share <= 1):
+            raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
 
 
 @dataclass(frozen=True)
@@ -165,6 +165,10 @@ class EngineArgs:
         self.max_model_len = _parse_count("max_model_len", self.max_model_len)
         self.kv_cache_memory_bytes = _parse_count("kv_cache_memory_bytes", self.kv_cache_memory_bytes)
         _require_positive(self, "max_model_len", "kv_cache_memory_bytes", "num_kv_blocks")
+        if not isinstance(self.max_logprobs, int) or self.max_logprobs < -1:
+            raise ConfigError(f"max_logprobs must be an integer from -1 up, not {self.max_logprobs!r}")
+        if not isinstance(self.seed, int | None):
+            raise ConfigError(f"seed must be an integer, not {self.seed!r}")
         if self.dtype == "float32" and self.quantization:
             raise ConfigError("dtype='float32' keeps the weights unquantised, so it cannot go with a quantization")
         if not isinstance(self.hf_overrides, dict | None):

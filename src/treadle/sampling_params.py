@@ -61,7 +61,7 @@ def _number(name: str, value: Any, kind: type, least: float, greatest: float) ->
 
 
 def _strings(name: str, value: Any, limit: int) -> list[str]:
-    strings = [value] if isinstance(value, str) else value or []
+    strings = [value] if isinstance(value, str) else [] if value is None else value
     if not isinstance(strings, list | tuple) or not all(isinstance(string, str) and string for string in strings):
         _refuse(name, "must be a list of strings, none of them empty")
     if len(strings) > limit or any(len(string) > MAX_STRING_LENGTH for string in strings):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.errors import CheckpointError
 from treadle.models.config import activation_named, layer_range, read_config
 from treadle.models.layers import Attention, DecoderLayer, FeedForward, linear, rms_norm, vocabulary
 from treadle.models.model import Model
@@ -30,6 +31,8 @@ class LlamaConfig:
 
     @property
     def head_size(self) -> int:
+        if not self.head_dim and self.hidden_size < self.num_attention_heads:
+            raise CheckpointError("config.json has more attention heads than hidden dimensions")
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 

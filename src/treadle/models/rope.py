@@ -52,10 +52,11 @@ _SCALINGS: dict[str, Callable[[Floats, Mapping[str, Any]], Floats]] = {
 
 def read_rope(hf_config: Mapping[str, Any], head_size: int) -> Rope:
     """Accepts `rope_parameters`, and the older `rope_theta` with `rope_scaling`."""
-    nested = hf_config.get("rope_scaling") or hf_config.get("rope_parameters") or {}
-    if not isinstance(nested, Mapping):
-        raise CheckpointError(f"config.json has unusable rope parameters: {nested!r}")
-    parameters = {**hf_config, **(hf_config.get("rope_parameters") or {}), "rope_type": nested.get("type"), **nested}
+    parameters = dict(hf_config)
+    for nested in filter(None, map(hf_config.get, ("rope_parameters", "rope_scaling"))):
+        if not isinstance(nested, Mapping):
+            raise CheckpointError(f"config.json has unusable rope parameters: {nested!r}")
+        parameters |= {"rope_type": nested.get("type"), **nested}
     base = read_config(_Base, parameters)
     if base.rope_type not in _SCALINGS:
         raise CheckpointError(f"the rope kind {base.rope_type!r} is not supported; these are: {', '.join(_SCALINGS)}")

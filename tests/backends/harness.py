@@ -1,0 +1,49 @@
+"""Runs single ops on the native back end. Their input arrives through a float32 table, one row for each token."""
+
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tests.support import step_inputs
+from treadle.backends.cpu import _native
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.weights import Source, Weight
+
+ISAS = _native.supported_isas()
+FORMATS = ["f32", "f16", "bf16", "q8", "q4"]
+every_isa = pytest.mark.parametrize("isa", ISAS)
+
+
+def declare(values, **options):
+    return Weight((Source("weight", (len(values),)),), values.shape[1] if values.ndim == 2 else None, **options)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+class Harness:
+    def __init__(self, isa, rows, body, weights=(), weight_format="f32", specs=(), num_threads=2):
+        table = declare(rows, role="positions" if weight_format != "f32" else "layer")
+        values = {table: rows, **dict(weights)}
+
+        def forward(ops):
+            ops.sample(ops.take_rows(body(ops, ops.embed(table))))
+
+        with mock.patch.dict(os.environ, TREADLE_ISA=isa):
+            self.backend = CpuBackend(forward, list(values), specs, weight_format, num_threads)
+        for weight, value in values.items():
+            self.backend.weights.write(weight, 0, value)
+        self.backend.allocate_cache("f32", 1, 16)
+        self.num_rows = len(rows)
+
+    def inputs(self, picks=None, **fields):
+        picks = range(self.num_rows) if picks is None else picks
+        inputs = step_inputs([(picks, 0, [0] * -(-len(picks) // 16))], **fields)
+        inputs.position_ids = inputs.input_ids
+        return inputs
+
+    def run(self, picks=None, **fields):
+        return self.backend.forward(self.inputs(picks, **fields))

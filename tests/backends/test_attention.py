@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+
+from tests.backends.harness import ISAS, Harness, every_isa, normal
+from tests.support import step_inputs
+from treadle.ops import AttentionSpec, Rope
+
+NUM_BLOCKS = 128
+
+
+def make_spec(heads, kv_heads, size, rotated):
+    rope = Rope(tuple((0.7 ** np.arange(rotated // 2, dtype=np.float32)).tolist()), 1.1) if rotated else None
+    return AttentionSpec(heads, kv_heads, size, size**-0.5, rope)
+
+
+def make_backend(isa, spec, qkv, kv_format, **options):
+    backend = Harness(isa, qkv, lambda ops, rows: ops.attention(rows, spec), specs=[spec], **options).backend
+    backend.allocate_cache(kv_format, NUM_BLOCKS, 16)
+    return backend
+
+
+def random_qkv(spec, length):
+    return normal(length, (spec.heads + 2 * spec.kv_heads) * spec.head_size)
+
+
+def plain_attention(spec, qkv, kv_format):
+    vectors = qkv.reshape(len(qkv), -1, spec.head_size).copy()
+    if spec.rope:
+        half, turned = len(spec.rope.frequencies), spec.heads + spec.kv_heads
+        angles = (np.arange(len(qkv), dtype=np.float32)[:, None, None] * np.float32(spec.rope.frequencies)).astype(
+            float
+        )
+        cos, sin = (np.float32(turn(angles)) * np.float32(spec.rope.magnitude) for turn in (np.cos, np.sin))
+        low, high = vectors[:, :turned, :half].copy(), vectors[:, :turned, half : 2 * half].copy()
+        vectors[:, :turned, : 2 * half] = np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=2)
+    queries, cached = np.split(vectors, [spec.heads], axis=1)
+    if kv_format == "f16":
+        cached = np.clip(cached, -65504, 65504).astype(np.float16)
+    keys, values = (np.repeat(each, spec.heads // spec.kv_heads, 1) for each in np.split(cached.astype(float), 2, 1))
+    scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale
+    scores = np.where(np.tri(len(qkv), dtype=bool), scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+    return (
+        (weights / weights.sum(axis=2, keepdims=True) @ values.transpose(1, 0, 2))
+        .transpose(1, 0, 2)
+        .reshape(len(qkv), -1)
+    )
+
+
+def in_chunks(backend, ends, blocks):
+    starts = [0, *ends[:-1]]
+    return np.vstack(
+        [backend.forward(step_inputs([(range(a, b), a, blocks)])) for a, b in zip(starts, ends, strict=True)]
+    )
+
+
+@every_isa
+@pytest.mark.parametrize("kv_format", ["f32", "f16"])
+@pytest.mark.parametrize(("shape", "length"), [((1, 1, 2, 2), 1), ((6, 2, 20, 12), 531), ((7, 1, 80, 0), 270)])
+def test_attention_matches_numpy(isa, kv_format, shape, length):
+    spec = make_spec(*shape)
+    qkv = random_qkv(spec, length)
+    blocks = np.random.default_rng(0).permutation(NUM_BLOCKS)
+    result = in_chunks(make_backend(isa, spec, qkv, kv_format), [length], blocks)
+    np.testing.assert_allclose(result, plain_attention(spec, qkv, kv_format), atol=1e-5)
+
+
+@every_isa
+def test_huge_scores_and_values_stay_finite_in_f16(isa):
+    spec = make_spec(2, 1, 16, 0)
+    qkv = random_qkv(spec, 300) * 1e5
+    result = in_chunks(make_backend(isa, spec, qkv, "f16"), [300], range(19))
+    np.testing.assert_allclose(result, plain_attention(spec, qkv, "f16"), rtol=1e-6)
+
+
+@every_isa
+def test_nan_left_in_a_block_or_in_a_later_token_is_never_read(isa):
+    spec = make_spec(3, 1, 24, 24)
+    qkv = np.vstack([random_qkv(spec, 21), np.full((1, 120), np.nan, np.float32)])
+    backend = make_backend(isa, spec, qkv, "f16")
+    clean = in_chunks(backend, [21], [0, 1])
+    backend.forward(step_inputs([([21] * 32, 0, [0, 1])]))
+    np.testing.assert_array_equal(in_chunks(backend, [5, 6, 22], [0, 1])[:21], clean)
+
+
+def test_any_chunks_threads_and_isa_give_the_same_bits():
+    spec = make_spec(6, 2, 40, 40)
+    qkv = random_qkv(spec, 560)
+    expected = in_chunks(make_backend("portable", spec, qkv, "f16", num_threads=1), [560], range(35))
+    for isa in ISAS:
+        backend = make_backend(isa, spec, qkv, "f16", num_threads=3)
+        ends = [1, 18, 250, 255, 256, 257, 260, 510, 515, 516, 559, 560]
+        np.testing.assert_array_equal(in_chunks(backend, ends, range(100, 30, -2)), expected)
+
+
+@every_isa
+def test_sequences_that_share_a_prefix_get_what_each_gets_alone(isa):
+    spec = make_spec(4, 2, 16, 16)
+    backend = make_backend(isa, spec, random_qkv(spec, 600), "f16")
+    prefix = list(range(33))
+    in_chunks(backend, [33 * 16], prefix)
+    chunks = [(range(560 + index, 561 + index + index % 3), 33 * 16, [*prefix, 40 + index]) for index in range(20)]
+    alone = [backend.forward(step_inputs([chunk])) for chunk in chunks]
+    np.testing.assert_array_equal(backend.forward(step_inputs(chunks)), np.vstack(alone))

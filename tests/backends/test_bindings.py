@@ -1,0 +1,130 @@
+"""No call from Python may crash the process: what is out of bounds has to raise."""
+
+import contextlib
+import os
+import random
+import time
+from dataclasses import fields, replace
+
+import numpy as np
+import pytest
+
+from tests.backends.harness import ISAS
+from tests.backends.test_sampler import sampling_for
+from tests.support import TINY_VOCAB, all_logits, ints, random_ids, step_inputs
+from treadle import ConfigError, InferEngine
+from treadle.backends.cpu import _native
+
+REFUSALS = (ValueError, TypeError, RuntimeError, MemoryError)
+HOSTILE = [-(2**31), -2, -1, 0, 1, 15, 16, 17, 128, TINY_VOCAB, 2**24, 2**30, 2**31 - 1]
+
+
+@pytest.fixture
+def engine(tiny_folder):
+    return InferEngine.from_pretrained(tiny_folder, num_kv_blocks=8, num_threads=2)
+
+
+def good_inputs():
+    sampling = sampling_for(2, TINY_VOCAB, {5: 1.0}, [7, 8], num_top=2, masks=np.ones((1, 9), np.uint32))
+    return step_inputs([(random_ids(20), 0, [3, 1]), ([9], 0, [2])], logit_rows=ints([19, 20]), sampling=sampling)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"input_ids": ints([TINY_VOCAB] * 21)}, "outside its embedding"),
+        ({"slot_mapping": ints([128] * 21)}, "outside the cache"),
+        ({"block_tables": ints([[3, 8], [2, -1]])}, "outside the cache"),
+        ({"block_tables": ints([[3, -1], [2, -1]])}, "outside the cache"),
+        ({"past_kv_lengths": ints([20, 0])}, "longer than its block table"),
+        ({"input_offsets": ints([0, 22, 21])}, "offsets"),
+        ({"logit_rows": ints([19, 21])}, "logit row"),
+        ({"position_ids": ints([0])}, "position"),
+        ({"input_ids": ints([])}, "at least one token"),
+        ({"block_tables": ints([3, 1])}, "block_tables"),
+    ],
+)
+def test_a_bad_step_is_refused_by_name(engine, change, message):
+    with pytest.raises(ValueError, match=message):
+        engine.forward(replace(good_inputs(), **change))
+
+
+def test_steps_with_any_field_spoiled_raise_or_run(engine):
+    generator, expected, refused = random.Random(0), engine.forward(good_inputs()).chosen, 0
+    for _ in range(3000):
+        inputs = good_inputs()
+        target = generator.choice([inputs, inputs.sampling])
+        name = generator.choice([each.name for each in fields(target) if each.name != "sampling"])
+        value = getattr(target, name)
+        if not isinstance(value, np.ndarray):
+            value = generator.choice(HOSTILE)
+        elif generator.random() < 0.3:
+            value = generator.choice([value[:-1], value[:0], np.concatenate([value, value]), value[None], "text"])
+        else:
+            spoiled = generator.choice([np.nan, np.inf, -np.inf, -1, 0] if value.dtype.kind == "f" else HOSTILE)
+            value.flat[generator.randrange(value.size)] = np.array(spoiled).astype(value.dtype)
+        setattr(target, name, value)
+        try:
+            engine.forward(inputs)
+        except REFUSALS:
+            refused += 1
+    assert 500 < refused < 2500
+    assert engine.forward(good_inputs()).chosen.tobytes() == expected.tobytes()
+
+
+def test_plans_and_storage_made_at_random_raise_or_run():
+    generator, device, runs = random.Random(1), _native.Device(ISAS[-1], 2), 0
+    pick = generator.choice
+    for _ in range(400):
+        arena, plan = _native.Arena(1 << 20), _native.Plan(device)
+        sizes = [pick([1, 4, 12, 33]) for _ in range(2)]
+        buffers = [*(plan.add_buffer(size) for size in sizes * 2), -1, 9]
+        shapes = [(pick(list(_native.Format)), pick(sizes), pick(sizes), pick([False, True])) for _ in range(3)]
+        matrices = [None, *(_native.Matrix(arena, *shape) for shape in shapes)]
+        vectors = [None, *(_native.Vector(size, False) for size in sizes)]
+        caches = [pick([None, _native.Cache(_native.Format.f16, 16, pick([1, 2]), pick([1, 4]))])]
+        formats = list(_native.Format)
+        calls = [
+            (plan.embed, matrices, [False, True], buffers),
+            (plan.add_norm, buffers, [None, *buffers], vectors, vectors, [0.0], [True], buffers, buffers),
+            (plan.linear, buffers, matrices, vectors, list(_native.Activation), buffers),
+            (plan.rotation, [[], [1.0, 2.0]], [1.0], buffers),
+            (plan.attention, buffers, [None, *buffers], [-1, 0, 1], [-1, 0, 1, 2], [1.0], buffers),
+            (matrices[1].pack, [device], HOSTILE, [np.ones((n, n), np.float32)[::-1] for n in (0, *sizes)], formats),
+            (vectors[1].write, HOSTILE, [np.ones(n, np.float32) for n in (0, 4, 100)]),
+            (_native.Matrix, [arena, None], formats, HOSTILE, HOSTILE, [False, True]),
+            (_native.Cache(_native.Format.f32, 32, 1, 1).copy, HOSTILE, HOSTILE, HOSTILE),
+            (_native.Cache, formats, HOSTILE, HOSTILE, HOSTILE),
+        ]
+        ending = [(plan.take_rows, buffers, buffers)] * 6 + calls[1:3] + [(plan.sample, buffers)]
+        for call, *choices in generator.choices(calls, k=40) + ending:
+            with contextlib.suppress(*REFUSALS):
+                call(*map(pick, choices))
+        with contextlib.suppress(*REFUSALS):
+            plan.run_to_logits(step_inputs([([0] * 5, 0, [0])]), caches, 16, False)
+            runs += 1
+    assert runs > 50
+
+
+def test_an_isa_that_cannot_run_is_refused(tiny_folder, monkeypatch):
+    monkeypatch.setenv("TREADLE_ISA", "mmx")
+    with pytest.raises(ConfigError, match=r"TREADLE_ISA=mmx.*portable"):
+        InferEngine.from_pretrained(tiny_folder)
+
+
+def test_an_idle_pool_uses_no_cpu(engine):
+    all_logits(engine, random_ids(100))
+    time.sleep(0.3)
+    before = time.process_time()
+    time.sleep(0.5)
+    assert time.process_time() - before < 0.05
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_gets_threads_of_its_own(engine):
+    expected = all_logits(engine, random_ids(100))
+    if (child := os.fork()) == 0:
+        same = np.array_equal(all_logits(engine, random_ids(100)), expected)
+        engine.close()
+        os._exit(0 if same else 1)
+    assert os.waitpid(child, 0)[1] == 0

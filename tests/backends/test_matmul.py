@@ -1,0 +1,127 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.backends.harness import FORMATS, ISAS, Harness, declare, every_isa, normal
+from treadle.ops import Linear, Norm
+
+every_format = pytest.mark.parametrize("weight_format", FORMATS)
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+}
+
+
+def product(isa, rows, matrix, weight_format, bias=None, activation="none", gated=False, **options):
+    linear = Linear(declare(matrix, gated=gated), None if bias is None else declare(bias, gated=gated))
+    weights = {linear.weight: matrix} | ({} if bias is None else {linear.bias: bias})
+
+    def body(ops, x):
+        return (ops.gated_linear if gated else ops.linear)(x, linear, activation)
+
+    harness = Harness(isa, rows, body, weights, weight_format, **options)
+    return harness, harness.backend.weights.read(linear.weight)
+
+
+def as_the_kernel_reads(rows, weight_format):
+    if weight_format == "bf16":
+        return rows.astype(ml_dtypes.bfloat16).astype(np.float64)
+    if weight_format in ("f32", "f16"):
+        return rows.astype(np.float64)
+    groups = np.pad(rows, [(0, 0), (0, -rows.shape[1] % 32)]).reshape(len(rows), -1, 32)
+    largest = np.abs(groups).max(axis=2, keepdims=True)
+    codes = np.rint(groups * (np.float32(127) / np.where(largest > 0, largest, 1)))
+    return (codes * largest.astype(np.float64) / 127).reshape(len(rows), -1)[:, : rows.shape[1]]
+
+
+def assert_is_product(result, rows, weights, weight_format):
+    # Each addition rounds by at most 2**-24 of the terms' total size; the errors add like a random walk.
+    inputs = as_the_kernel_reads(rows, weight_format)
+    bound = (4 + np.sqrt(rows.shape[1])) * 2.0**-24 * (np.abs(inputs) @ np.abs(weights.T))
+    assert (np.abs(result - inputs @ weights.T) <= bound).all()
+
+
+@every_isa
+@every_format
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (3, 17, 33), (7, 130, 95), (131, 300, 64)])
+def test_product_matches_numpy(isa, weight_format, rows, outputs, inputs):
+    x = normal(rows, inputs)
+    harness, weights = product(isa, x, normal(outputs, inputs, seed=1), weight_format)
+    assert_is_product(harness.run(), x, weights, weight_format)
+
+
+@every_isa
+@every_format
+def test_extreme_values_neither_saturate_nor_leak(isa, weight_format):
+    signs = np.sign(normal(2, 96))
+    x = np.float32([np.ones(96), -np.ones(96), signs[0], np.zeros(96), 1e18 * signs[1], 1e-18 * signs[1]])
+    x = np.vstack([x, np.full((2, 96), [[np.nan], [np.inf]], np.float32)])
+    matrix = np.float32([np.ones(96), -np.ones(96), signs[0], np.zeros(96), 6e4 * signs[1], 1e-4 * signs[0]])
+    harness, weights = product(isa, x, matrix, weight_format)
+    result = harness.run()
+    assert_is_product(result[:6], x[:6], weights, weight_format)
+    assert not np.isfinite(result[6:]).any()
+    np.testing.assert_allclose(weights[:5], matrix[:5], rtol=2**-8)
+
+
+@every_isa
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_bias_activation_and_gate(isa, activation, gated):
+    x, matrix, bias = normal(5, 19) * np.float32([[1e-3], [1], [1], [30], [1e4]]), normal(74, 19), normal(74)
+    harness, _ = product(isa, x, matrix, "f32", bias, activation, gated)
+    sums = x.astype(np.float64) @ matrix.T + bias
+    expected = ACTIVATIONS[activation](sums[:, :37]) * sums[:, 37:] if gated else ACTIVATIONS[activation](sums)
+    assert (np.abs(harness.run() - expected) <= 2e-6 * np.abs(expected).max(axis=1, keepdims=True)).all()
+
+
+@every_format
+def test_a_row_has_the_same_bits_in_any_batch_on_any_isa_and_threads(weight_format):
+    x, matrix = normal(150, 200), normal(90, 200)
+    expected = product("portable", x, matrix, weight_format, activation="silu", num_threads=1)[0].run()
+    for isa, num_threads in zip(ISAS, [3, 2, 1, 5, 2, 4], strict=False):
+        harness, _ = product(isa, x, matrix, weight_format, activation="silu", num_threads=num_threads)
+        for picks in ([5], [9, 2], range(7), range(3, 70), range(150)):
+            np.testing.assert_array_equal(harness.run(picks), expected[picks])
+
+
+@every_isa
+@pytest.mark.parametrize(
+    ("weight_format", "dtype"), [("f32", np.float32), ("f16", np.float16), ("bf16", ml_dtypes.bfloat16)]
+)
+def test_unquantised_weights_round_as_numpy_does_and_survive_whole(isa, weight_format, dtype):
+    matrix = normal(37, 45) * np.float32(10) ** np.linspace(-9, 4, 45, dtype=np.float32)
+    for source in (matrix, matrix.astype(dtype), np.asfortranarray(matrix.astype(dtype))):
+        _, weights = product(isa, normal(1, 45), source, weight_format)
+        np.testing.assert_array_equal(weights, matrix.astype(dtype).astype(np.float32))
+
+
+@every_isa
+@pytest.mark.parametrize(("weight_format", "levels"), [("q8", 128), ("q4", 8)])
+def test_quantising_beats_plain_rounding(isa, weight_format, levels):
+    matrix = normal(50, 128) ** 3
+    _, weights = product(isa, normal(1, 128), matrix, weight_format)
+    groups = matrix.reshape(-1, 32)
+    scales = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], 1) / -levels
+    plain = np.clip(np.rint(groups / scales), -levels, levels - 1) * scales
+    assert np.square(weights - matrix).sum() < np.square(plain - groups).sum()
+
+
+@every_isa
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("width", [1, 31, 100])
+def test_add_norm_matches_numpy(isa, centered, width):
+    x = normal(5, width) * np.float32([[1], [0], [1e-12], [1e15], [3]]) + np.float32([[0], [0], [0], [0], [5]])
+    weight, bias = normal(width, seed=1), normal(width, seed=2)
+    norm = Norm(declare(weight), 1e-5, declare(bias), centered)
+    normed, total = (
+        Harness(
+            isa, x, lambda ops, rows, at=at: ops.add_norm(rows, rows, norm)[at], {norm.weight: weight, norm.bias: bias}
+        ).run()
+        for at in (0, 1)
+    )
+    np.testing.assert_array_equal(total, x + x)
+    deviations = total.astype(np.float64) - (total.mean(axis=1, keepdims=True, dtype=np.float64) if centered else 0)
+    expected = deviations / np.sqrt(np.square(deviations).mean(axis=1, keepdims=True) + 1e-5) * weight + bias
+    np.testing.assert_allclose(normed, expected, atol=3e-6)

@@ -1,0 +1,97 @@
+import huggingface_hub
+import pytest
+
+from tests.support import SMOL, copy_model, edit_json, edit_tensors, generate_one, greedy, ids_prompt, save_tiny_model
+from treadle import LLM, CheckpointError, SamplingParams
+from treadle.checkpoint.hub import Repository
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    return copy_model(tiny_folder, tmp_path)
+
+
+def answer(folder):
+    return generate_one(LLM(folder), "hello", greedy(logprobs=0)).outputs
+
+
+def without(name):
+    return lambda tensors: {key: value for key, value in tensors.items() if key != name}
+
+
+def test_a_tied_head_may_be_absent_or_present_twice(tmp_path):
+    save_tiny_model(tmp_path, tie_word_embeddings=True)
+    expected, path = answer(tmp_path), tmp_path / "model.safetensors"
+    edit_tensors(path, lambda tensors: {**tensors, "lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
+    assert answer(tmp_path) == expected
+    edit_tensors(path, without("model.embed_tokens.weight"))
+    assert answer(tmp_path) == expected
+
+
+def test_an_untied_head_may_not_be_absent(folder):
+    edit_tensors(folder / "model.safetensors", without("lm_head.weight"))
+    with pytest.raises(CheckpointError, match=r"no tensor lm_head\.weight"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_truncated_file_is_named(folder, kept):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(CheckpointError, match=r"model\.safetensors is truncated"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "bert"}, "'bert' is not supported; these are: gpt2, llama"),
+        ({"hidden_size": 96}, r"has shape \(259, 72\), but the model needs \(259, 96\)"),
+        ({"hidden_size": "72"}, "unusable hidden_size"),
+        ({"num_attention_heads": 0}, "unusable num_attention_heads"),
+        ({"num_key_value_heads": 4}, "6 heads"),
+        ({"head_dim": None, "num_attention_heads": 100}, "head"),
+        ({"num_hidden_layers": 10**7}, "layers"),
+        ({"vocab_size": None}, "no vocab_size"),
+        ({"hidden_act": "relu2"}, "'relu2' is not supported"),
+        ({"rope_parameters": 3, "rope_scaling": {"type": "linear"}}, "rope"),
+        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+    ],
+)
+def test_a_bad_config_is_explained(folder, change, message):
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(CheckpointError, match=message):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_missing_or_garbled_file_is_named(folder, name):
+    (folder / name).write_text("{ not it")
+    with pytest.raises(CheckpointError, match=name):
+        LLM(folder)
+    (folder / name).unlink()
+    with pytest.raises(CheckpointError, match=f"has no {name}"):
+        LLM(folder)
+
+
+def test_files_saved_with_a_bom_and_crlf_read_like_clean_ones(folder):
+    expected = answer(folder)
+    for path in folder.glob("*.json"):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert answer(folder) == expected
+
+
+def test_a_cached_model_opens_without_the_network(smol, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    assert [path.name for path in Repository(SMOL).weight_files()] == ["model.safetensors"]
+
+
+def test_only_the_needed_files_are_downloaded(tmp_path):
+    assert Repository(SMOL, download_dir=str(tmp_path)).config["model_type"] == "llama"
+    assert {path.suffix for path in tmp_path.glob("*/snapshots/*/*")} == {".json"}
+
+
+def test_ids_past_the_tokenizer_are_never_sampled(tmp_path):
+    save_tiny_model(tmp_path, vocab_size=600)
+    params = SamplingParams(temperature=5, max_tokens=200, ignore_eos=True)
+    assert max(generate_one(LLM(tmp_path), ids_prompt([5]), params).outputs[0].token_ids) < 259

@@ -1,0 +1,101 @@
+import json
+import re
+import signal
+import subprocess
+
+import pytest
+
+from tests.support import SMOL, TREADLE, copy_model, edit_json, generate_one, greedy, run_cli, samples
+
+
+def test_text_goes_to_standard_output_and_the_rest_to_standard_error(smol):
+    result = run_cli("generate", SMOL, "Once upon a time", "--dtype", "float32", "--temperature", 0, "--max-tokens", 8)
+    assert result.stdout == generate_one(smol, "Once upon a time", greedy(8)).outputs[0].text + "\n"
+    assert re.search(r"\w+, \d+ threads, f32 weights .* cache for", result.stderr)
+
+
+def assert_one_line(result, message):
+    *notices, last = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (1, "")
+    assert last.startswith("error: ")
+    assert message in last
+    assert all("threads" in line for line in notices)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([""], "the prompt is empty"),
+        (["x" * 2000], "2001 tokens, but the context holds 1024"),
+        (["hi", "--hf-overrides", '{"model_type": "t5"}'], "'t5' is not supported"),
+        (["hi", "--hf-overrides", '{"hidden_size": 9000000, "intermediate_size": 900000}'], "of memory"),
+        (["hi", "--hf-overrides", "{"], "not valid JSON"),
+        (["hi", "--temperature", "-1"], "temperature must be"),
+        (["hi", "--max-tokens", "many"], "--max-tokens"),
+        (["hi", "-q", "q3"], "quantization='q3'"),
+        (["hi", "--colour"], "--colour"),
+        ([], "give either a PROMPT"),
+    ],
+)
+def test_a_mistake_gives_one_line(tiny_folder, arguments, message):
+    assert_one_line(run_cli("generate", tiny_folder, *arguments), message)
+
+
+def test_a_model_that_cannot_be_used_gives_one_line(tiny_folder, tmp_path):
+    assert_one_line(run_cli("generate", "HuggingFaceTB/no-such-model", "hi"), "could not be fetched")
+    assert_one_line(run_cli("generate", tmp_path / "absent", "hi"), "neither a folder nor")
+    folder = copy_model(tiny_folder, tmp_path)
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    assert_one_line(run_cli("chat", folder, input=""), "no chat template")
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
+    assert_one_line(run_cli("generate", folder, "hi"), "truncated")
+
+
+def start(*arguments):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    # A test runner in the background ignores SIGINT, and its children would inherit that.
+    return subprocess.Popen(
+        [TREADLE, *arguments], text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **pipes
+    )
+
+
+def test_ctrl_c_ends_a_step_that_would_take_minutes(smol, monkeypatch):
+    monkeypatch.setenv("TREADLE_ISA", "portable")
+    process = start("generate", SMOL, "word " * 8000, "--max-num-batched-tokens", "8192")
+    process.stderr.readline()
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(0.5)
+    process.send_signal(signal.SIGINT)
+    assert process.communicate(timeout=60) == ("", "")
+    assert process.returncode == 130
+
+
+def test_ctrl_c_ends_an_answer_but_not_the_chat_whose_cache_is_reused(smol):
+    process = start("chat", SMOL, "--temperature", "0", "--ignore-eos", "--stop", "Paris")
+    print("Write a long story about a weaver.", file=process.stdin, flush=True)
+    assert len(process.stdout.read(100)) == 100
+    process.send_signal(signal.SIGINT)
+    _, errors = process.communicate("\nWhat is the capital of France?\n", timeout=60)
+    first, second = re.findall(r"\[(\d+) tokens in \((\d+) cached\), (\d+) out.* (\w+)\]", errors)
+    assert (process.returncode, first[3], second[3]) == (0, "abort", "stop")
+    assert int(second[1]) > int(first[0]) + int(first[2]) - 18
+
+
+def test_bench_prints_rates_and_skips_what_does_not_fit(tiny_folder):
+    result = run_cli("bench", tiny_folder, "--repeat", 1, "--profile")
+    assert re.findall(r"^(\w+) .* tokens/s .* GB/s", result.stdout, re.MULTILINE) == [
+        "decode",
+        "prefill",
+        "batch",
+        "serve",
+    ]
+    assert "attention" in result.stdout
+    assert "long: skipped" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "least", "most"), [([], 0, 1e-4), (["-q", "q8"], 1e-4, 0.006), (["-q", "q4"], 0.006, 0.25)]
+)
+def test_bench_measures_the_divergence_of_a_format(smol, flags, least, most):
+    result = run_cli("bench", SMOL, "--only", "kl", "--json", "--text", samples("wikitext-2-test-head.txt"), *flags)
+    assert least < json.loads(result.stdout)["kl"] < most

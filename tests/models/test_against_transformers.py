@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import (
+    GPT2,
+    SMOL,
+    all_logits,
+    edit_json,
+    generate_one,
+    greedy,
+    random_ids,
+    reference_logits,
+    save_tiny_model,
+)
+from treadle import CheckpointError, InferEngine
+
+TEXT = "The treadle of a loom is worked by the foot, which leaves both hands free for the shuttle. In 1733, 天気 😀 "
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+@pytest.fixture(params=[(SMOL, "smol"), (GPT2, "gpt2")], ids=["smol", "gpt2"])
+def pair(request, reference):
+    return request.getfixturevalue(request.param[1]), reference(request.param[0])
+
+
+def test_real_logits_match_at_every_position(pair):
+    llm, model = pair
+    token_ids = llm.get_tokenizer().encode(TEXT * 9)
+    assert len(token_ids) > 256
+    logits = all_logits(llm.llm_engine.infer_engine, token_ids)
+    llm.reset_prefix_cache()
+    np.testing.assert_allclose(logits, reference_logits(model, token_ids), atol=1e-3, rtol=0)
+
+
+def test_real_greedy_tokens_are_equal(pair):
+    llm, model = pair
+    result = generate_one(llm, "The history of weaving begins", greedy(64, min_tokens=64))
+    expected = model.generate(
+        torch.tensor([result.prompt_token_ids]), do_sample=False, min_new_tokens=64, max_new_tokens=64
+    )
+    assert result.outputs[0].token_ids == expected[0, -64:].tolist()
+
+
+def assert_matches(folder, model):
+    token_ids = random_ids(300)
+    logits = all_logits(InferEngine.from_pretrained(folder, dtype="float32"), token_ids)
+    np.testing.assert_allclose(logits, reference_logits(model, token_ids), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("llama", {"dtype": "bfloat16", "shard_size": "60KB"}),
+        ("llama", {"dtype": "float16", "tie_word_embeddings": True, "num_key_value_heads": 1}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 34, "hidden_act": "gelu_pytorch_tanh"}),
+        ("llama", {"rope_parameters": LLAMA3_ROPE}),
+        ("gpt2", {}),
+        ("gpt2", {"n_inner": 77, "scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
+        ("gpt2", {"dtype": "bfloat16", "scale_attn_weights": False, "n_head": 15}),
+    ],
+)
+def test_tiny_logits_match(tmp_path, model_type, options):
+    assert_matches(tmp_path, save_tiny_model(tmp_path, model_type, **options))
+
+
+def test_old_and_new_spellings_of_rope_agree(tmp_path):
+    model = save_tiny_model(tmp_path, rope_parameters={"rope_type": "linear", "factor": 3.0, "rope_theta": 700.0})
+    assert "rope_theta" not in json.loads((tmp_path / "config.json").read_text())
+    assert_matches(tmp_path, model)
+    edit_json(
+        tmp_path / "config.json", rope_parameters=None, rope_theta=700, rope_scaling={"type": "linear", "factor": 3}
+    )
+    assert_matches(tmp_path, model)
+    edit_json(tmp_path / "config.json", rope_scaling={"type": "dynamic", "factor": 3})
+    with pytest.raises(CheckpointError, match="rope kind 'dynamic'"):
+        InferEngine.from_pretrained(tmp_path)

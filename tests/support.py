@@ -1,0 +1,158 @@
+"""Helpers that tests share."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+
+from treadle import ModelInputs, SamplingParams
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+TREADLE = str(Path(sys.executable).with_name("treadle"))
+
+# The tiny tokenizer has three special tokens and then one token for each byte.
+TINY_BOS, TINY_EOS, TINY_VOCAB = 0, 1, 259
+TINY_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def samples(name):
+    """A file of other people's data, which the repository does not hold."""
+    if not os.environ.get("TREADLE_SAMPLES"):
+        pytest.skip("TREADLE_SAMPLES is not set")
+    return Path(os.environ["TREADLE_SAMPLES"]) / name
+
+
+def greedy(max_tokens=16, **fields):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **fields)
+
+
+def ids_prompt(token_ids, **fields):
+    return {"prompt_token_ids": [int(each) for each in token_ids], **fields}
+
+
+def random_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(3, TINY_VOCAB, count).tolist()
+
+
+def generate_one(llm, prompt, params):
+    return llm.generate(prompt, params, use_tqdm=False)[0]
+
+
+def run_to_end(engine):
+    """Returns each request's last output."""
+    outputs = {}
+    while engine.has_unfinished_requests():
+        outputs.update({output.request_id: output for output in engine.step()})
+    return outputs
+
+
+def assert_no_block_is_held(engine):
+    cache = engine._engine.scheduler.cache
+    assert cache.num_free == cache.num_blocks
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def step_inputs(chunks, block_size=16, **fields):
+    """`chunks` has, for each sequence, its new token ids, how many are already cached, and its blocks."""
+    past, total = [start for _, start, _ in chunks], [start + len(ids) for ids, start, _ in chunks]
+    places = [(blocks, start + offset) for ids, start, blocks in chunks for offset in range(len(ids))]
+    width = max(len(blocks) for _, _, blocks in chunks)
+    return ModelInputs(
+        input_ids=ints([token for ids, _, _ in chunks for token in ids]),
+        position_ids=ints([position for _, position in places]),
+        past_kv_lengths=ints(past),
+        total_kv_lengths=ints(total),
+        input_offsets=ints(np.cumsum([0, *(len(ids) for ids, _, _ in chunks)])),
+        cu_seqlens=ints(np.cumsum([0, *total])),
+        block_tables=ints([[*blocks, *[-1] * (width - len(blocks))] for _, _, blocks in chunks]),
+        slot_mapping=ints([blocks[at // block_size] * block_size + at % block_size for blocks, at in places]),
+        **{"logit_rows": ints(range(len(places))), **fields},
+    )
+
+
+def all_logits(infer_engine, token_ids):
+    return infer_engine.forward(step_inputs([(token_ids, 0, range(-(-len(token_ids) // 16)))]))
+
+
+def save_tiny_tokenizer(folder):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    specials = ["<|begin|>", "<|end|>", "<|pad|>"]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({each: i for i, each in enumerate(specials + alphabet)}, []))
+    backend.add_special_tokens(specials)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<|begin|> $A", None, [("<|begin|>", TINY_BOS)])
+    backend.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<|begin|>", "eos_token": "<|end|>", "chat_template": TINY_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **config}))
+
+
+TINY_CONFIGS = {
+    "llama": {
+        "hidden_size": 72,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+    },
+    "gpt2": {"n_embd": 60, "n_layer": 2, "n_head": 3, "n_positions": 1024},
+}
+
+
+def save_tiny_model(folder, model_type="llama", dtype="float32", shard_size="1GB", **overrides):
+    """Has transformers make and save a random model, with every weight large enough to matter. Returns the model."""
+    import torch
+    import transformers
+
+    settings = {"vocab_size": TINY_VOCAB, "bos_token_id": TINY_BOS, "eos_token_id": TINY_EOS, "pad_token_id": 2}
+    config = transformers.AutoConfig.for_model(model_type, **{**settings, **TINY_CONFIGS[model_type], **overrides})
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            is_norm_weight = weight.ndim == 1 and name.endswith("weight")
+            weight.copy_(weight.normal_(float(is_norm_weight), 0.2).to(getattr(torch, dtype)))
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    for path in folder.glob("*.safetensors"):
+        edit_tensors(path, lambda tensors: {name: each.to(getattr(torch, dtype)) for name, each in tensors.items()})
+    save_tiny_tokenizer(folder)
+    return model
+
+
+def edit_tensors(path, change):
+    from safetensors.torch import load, save_file
+
+    save_file(change(load(path.read_bytes())), path, {"format": "pt"})
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def copy_model(source, tmp_path):
+    return Path(shutil.copytree(source, tmp_path / "model"))
+
+
+def reference_logits(model, token_ids):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([token_ids])).logits[0].numpy()
+
+
+def run_cli(*arguments, **options):
+    return subprocess.run([TREADLE, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
