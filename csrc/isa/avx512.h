@@ -17,6 +17,7 @@ TREADLE_INLINE Floats load_f16(const void* from) { return _mm512_maskz_cvtph_ps(
 TREADLE_INLINE void store_f16(void* to, Floats value) {
   store(to, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
 }
+TREADLE_INLINE void store_int8(void* to, Ints value) { store(to, _mm512_maskz_cvtsepi32_epi8(0xffff, __m512i(value))); }
 
 template <int Bits>
 struct CodeDot {

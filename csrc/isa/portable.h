@@ -37,6 +37,11 @@ TREADLE_INLINE void store_f16(void* to, Floats value) {
   store(to, __builtin_convertvector(half | (Words(value) >> 16 & 0x8000), VectorOf<uint16_t, kLanes>::type));
 }
 
+// Each lane fits in a byte.
+TREADLE_INLINE void store_int8(void* to, Ints value) {
+  store(to, __builtin_convertvector(value, VectorOf<int8_t, kLanes>::type));
+}
+
 // Sums a group's products of unsigned weight codes and signed inputs, four in each lane at a step.
 // `correction` is what the codes' zero point takes away from that sum.
 template <int Bits>

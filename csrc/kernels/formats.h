@@ -77,8 +77,15 @@ struct Dense {
 
   template <int R, int V>
   static TREADLE_INLINE void multiply(const Weights* weights, const Input* inputs, float* totals) {
-    continue_sums<R, V>(totals, weights, inputs,
-                        [](Floats sum, Floats w, Floats x) TREADLE_LAMBDA { return fma(w, x, sum); });
+    const auto step = [](Floats sum, Floats w, Floats x) TREADLE_LAMBDA { return fma(w, x, sum); };
+    if constexpr (kFormat == Format::bf16) return continue_sums<R, V>(totals, weights, inputs, step);
+    // Where the inputs are not rounded, the additions are the main error. Short sums of their own lessen it.
+    Floats sums[R][V] = {};
+    run_steps(sums, weights, inputs, step);
+    for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA {
+      float* total = totals + r * kPanelRows + v * kLanes;
+      store(total, load(total) + sums[r][v]);
+    });
   }
 };
 
@@ -139,12 +146,12 @@ struct Quantised {
     for (int index = 0; index < kGroupSize; index += kLanes)
       magnitudes = max(magnitudes, load<Ints>(values + index) & 0x7fffffff);
     const float largest = std::bit_cast<float>(reduce(magnitudes, max));
-    const float inverse = largest > 1e-30f ? 127 / largest : 0;
+    const Floats inverse = splat(127 / max(largest, 1e-30f));
     Words sum{};
     for (int index = 0; index < kGroupSize; index += kLanes) {
       const Ints codes = round_to_ints(load(values + index) * inverse);
       sum += Words(codes);
-      store(staged->words + index / 4, __builtin_convertvector(codes, VectorOf<int8_t, kLanes>::type));
+      store_int8(staged->words + index / 4, codes);
     }
     staged->scale = largest * (1.0f / 127);
     staged->correction = -kZeroPoint * int16_t(reduce(sum, add));

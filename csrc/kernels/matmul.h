@@ -9,7 +9,7 @@ namespace treadle::TREADLE_ISA {
 
 // Rows in flight together: enough independent sums to hide the latency of a multiply-add.
 constexpr int kMatmulRows = 4;
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 6144;
 
 template <class F>
 int staged_groups(const MatmulArgs& args) {

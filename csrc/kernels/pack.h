@@ -62,7 +62,8 @@ TREADLE_INLINE Floats nearest_level(Floats scaled) {
 }
 
 // Tries a few scales that put the group's extreme weight near the lowest level, refits each by least
-// squares, and keeps the one with the least error.
+// squares, and keeps the one with the least error. Errors count by the square of their weight: an even
+// count shrinks the large weights, and that costs a model more than it saves.
 template <int Bits>
 Floats choose_scale(const Columns& columns) {
   Floats extreme{};
@@ -74,10 +75,11 @@ Floats choose_scale(const Columns& columns) {
     Floats correlation{}, energy{};
     for (const Floats& weight : columns) {
       const Floats level = nearest_level<Bits>(weight * inverse);
-      correlation = fma(level, weight, correlation);
-      energy = fma(level, level, energy);
+      const Floats stressed = level * (weight * unit) * (weight * unit);
+      correlation = fma(stressed, weight, correlation);
+      energy = fma(stressed, level, energy);
     }
-    // The squared error is the weights' own energy less `fit`.
+    // The squared error is a constant less `fit`.
     const Floats scale = correlation * reciprocal_or_zero(energy), fit = scale * correlation;
     best_scale = fit <= best_fit ? best_scale : scale;
     best_fit = max(fit, best_fit);

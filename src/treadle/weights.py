@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from treadle.config import WeightFormat
+
+# NumPy has no bfloat16, and the package that adds one takes over half a second to import.
+BFLOAT16 = np.dtype([("bfloat16_bits", np.uint16)])
 
 
 @dataclass(frozen=True)

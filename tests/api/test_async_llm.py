@@ -34,23 +34,26 @@ def test_concurrent_streams_join_to_the_plain_results(llm, tiny):
 def test_leaving_the_iterator_aborts_the_request(llm):
     async def main():
         async for output in llm.generate("hi", ENDLESS, "a"):
+            metrics = output.metrics
             break
         while llm.llm_engine.has_unfinished_requests():
             await asyncio.sleep(0.01)
-        return output
+        return metrics
 
-    assert asyncio.run(main()).metrics.num_generation_tokens < 64 * 1000
+    assert asyncio.run(main()).num_generation_tokens < 64 * 1000
     assert_no_block_is_held(llm.llm_engine)
 
 
 def test_abort_and_shutdown_end_the_stream(llm):
     async def main(end):
         async for output in llm.generate("hi", ENDLESS, "a"):
+            if output.finished:
+                return output.outputs[0].finish_reason
             await end()
-        return output.finished, output.outputs[0].finish_reason
+        return None
 
-    assert asyncio.run(main(lambda: llm.abort("a"))) == (True, "abort")
-    assert asyncio.run(main(lambda: asyncio.to_thread(llm.shutdown))) == (True, "abort")
+    assert asyncio.run(main(lambda: llm.abort("a"))) == "abort"
+    assert asyncio.run(main(lambda: asyncio.to_thread(llm.shutdown))) == "abort"
 
 
 def test_a_bad_request_fails_alone_and_a_dead_engine_fails_all(llm, monkeypatch):

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from tests.backends.harness import FORMATS, ISAS, Harness, declare, every_isa, normal
+from treadle.executor.parameters import to_numpy
 from treadle.ops import Linear, Norm
 
 every_format = pytest.mark.parametrize("weight_format", FORMATS)
@@ -93,7 +94,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_isa_and_threads(weight_form
 def test_unquantised_weights_round_as_numpy_does_and_survive_whole(isa, weight_format, dtype):
     matrix = normal(37, 45) * np.float32(10) ** np.linspace(-9, 4, 45, dtype=np.float32)
     for source in (matrix, matrix.astype(dtype), np.asfortranarray(matrix.astype(dtype))):
-        _, weights = product(isa, normal(1, 45), source, weight_format)
+        _, weights = product(isa, normal(1, 45), to_numpy("source", source), weight_format)
         np.testing.assert_array_equal(weights, matrix.astype(dtype).astype(np.float32))
 
 

@@ -1,6 +1,7 @@
 import json
 import math
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -159,7 +160,7 @@ def test_bad_words_and_repeated_ngrams_are_banned(smol):
     assert "young" in text
     assert "young man" not in text
     tokens = answer(smol, "a b a b", no_repeat_ngram_size=2, max_tokens=30).token_ids
-    assert len(set(zip(tokens, tokens[1:], strict=False))) == len(tokens) - 1
+    assert len(set(pairwise(tokens))) == len(tokens) - 1
 
 
 @pytest.mark.parametrize("beams", [1, 2])

@@ -33,13 +33,27 @@ def pair(request, reference):
     return request.getfixturevalue(request.param[1]), reference(request.param[0])
 
 
-def test_real_logits_match_at_every_position(pair):
-    llm, model = pair
-    token_ids = llm.get_tokenizer().encode(TEXT * 9)
-    assert len(token_ids) > 256
+def both_logits(llm, model, text):
+    token_ids = llm.get_tokenizer().encode(text)
     logits = all_logits(llm.llm_engine.infer_engine, token_ids)
+    # That went behind the scheduler's back, and overwrote cached blocks.
     llm.reset_prefix_cache()
-    np.testing.assert_allclose(logits, reference_logits(model, token_ids), atol=1e-3, rtol=0)
+    return torch.tensor(logits), torch.tensor(reference_logits(model, token_ids))
+
+
+def test_real_logits_match_at_every_position(pair):
+    torch.testing.assert_close(*both_logits(*pair, TEXT), atol=1e-3, rtol=0)
+
+
+def test_real_logits_match_over_several_spans(smol, reference):
+    torch.testing.assert_close(*both_logits(smol, reference(SMOL), TEXT * 9), atol=1e-3, rtol=0)
+
+
+def test_gpt2_log_probabilities_match_over_several_spans(gpt2, reference):
+    # GPT-2's logits share an offset near -100 that float32 cannot pin down: on this text transformers' own two
+    # attention paths differ by 1.6e-3, and it differs from its float64 result by 2.4e-3. The softmax removes it.
+    ours, theirs = both_logits(gpt2, reference(GPT2), TEXT * 9)
+    torch.testing.assert_close(ours.log_softmax(1), theirs.log_softmax(1), atol=1e-3, rtol=0)
 
 
 def test_real_greedy_tokens_are_equal(pair):

@@ -50,11 +50,13 @@ def test_everyday_calls_answer_as_transformers_does(request, name, fixture):
             "chat_template": "{% for m in messages %}[{{ m.content | trim }}]{% endfor %}",
         },
         {
-            "chat_template": "{{ strftime_now('%Y') }} {{ eos_token }} {{ tools | tojson }}{{ tools | tojson(indent=2) }}",
+            "chat_template": "{{ strftime_now('%Y') }} {{ eos_token }}"
+            " {{ tools | tojson }}{{ tools | tojson(indent=2) }}",
             "tools": [TOOL],
         },
         {
-            "chat_template": "{% for m in messages %}\n  {% generation %}{{ m.role }}{% endgeneration %}\n{% break %}{% endfor %}\n"
+            "chat_template": "{% for m in messages %}\n  {% generation %}{{ m.role }}{% endgeneration %}"
+            "\n{% break %}{% endfor %}\n"
         },
         {"chat_template": "{{ mood }}{{ tools is none }}{{ documents is none }}", "mood": "calm"},
     ],
@@ -82,7 +84,7 @@ def test_parts_null_content_and_replayed_tool_calls(both):
         {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
         {"role": "assistant", "content": None, "tool_calls": [call]},
     ]
-    template = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    template = "{{ messages | join(attribute='content') }}{{ messages[1].tool_calls[0].function.arguments | tojson }}"
     assert both[0].apply_chat_template(messages, chat_template=template, tokenize=False) == 'a\nb{"city": "天気"}'
 
 

@@ -89,13 +89,16 @@ class Repository:
     def _snapshot(self, patterns: list[str], missing: Callable[[Path], list[str]]) -> Path:
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
             raise CheckpointError(f"{self.name!r} is neither a folder nor the name of a Hub model")
-        from huggingface_hub import snapshot_download, try_to_load_from_cache
+        from huggingface_hub import try_to_load_from_cache
 
         try:
             for anchor in ("config.json", "tokenizer.json"):
                 cached = try_to_load_from_cache(self.name, anchor, cache_dir=self.download_dir, revision=self.revision)
                 if isinstance(cached, str) and not missing(Path(cached).parent):
                     return Path(cached).parent
+            # Importing the client takes a third of a second.
+            from huggingface_hub import snapshot_download
+
             options = {"revision": self.revision, "cache_dir": self.download_dir, "token": self.token}
             return Path(snapshot_download(self.name, allow_patterns=patterns, **options))  # type: ignore[call-overload]
         # The Hub's client raises its own errors, its HTTP library's and the system's.

@@ -50,7 +50,9 @@ class RowRequests:
         self._vocab_size = vocab_size
         self._rows: list[tuple[Any, ...]] = []
         self._masks: list[NDArray[np.uint32]] = []
-        self._bias_ids, self._bias_values, self._history = array("i"), array("f"), array("i")
+        self._bias_ids: list[int] = []
+        self._bias_values: list[float] = []
+        self._history = array("i")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -93,7 +95,7 @@ class RowRequests:
             masks=np.array(self._masks, np.uint32).reshape(len(self._masks), -(-self._vocab_size // 32)),
             bias_ids=np.array(self._bias_ids, np.int32),
             bias_values=np.array(self._bias_values, np.float32),
-            history_ids=np.array(self._history, np.int32),
+            history_ids=np.frombuffer(self._history, np.int32),
             **columns,
         )
 
@@ -104,5 +106,7 @@ def row_results(sampling: SamplingInputs, sampled: SampledTokens) -> list[RowRes
 
 
 def _split(tokens: NDArray[np.void], counts: Ints) -> list[list[ScoredToken]]:
+    if len(tokens) == 0:
+        return [[]] * len(counts)
     flat = tokens.tolist()
     return [flat[start:end] for start, end in pairwise(accumulate(counts.tolist(), initial=0))]

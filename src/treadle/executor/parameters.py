@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,7 +12,7 @@ from treadle.checkpoint.safetensors import StoredTensor
 from treadle.config import WeightFormat
 from treadle.errors import CheckpointError
 from treadle.models.model import Model
-from treadle.weights import Source, Weight
+from treadle.weights import BFLOAT16, Source, Weight
 
 _TIED_HEAD = "lm_head.weight"
 
@@ -80,6 +79,8 @@ def to_numpy(name: str, tensor: Any) -> NDArray[Any]:
     if hasattr(tensor, "detach"):
         tensor = tensor.detach().cpu().float().numpy()
     array = np.asarray(tensor)
-    if array.dtype.kind != "f" and array.dtype != ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
+        return array.view(BFLOAT16)
+    if array.dtype.kind != "f":
         raise CheckpointError(f"{name} must hold floating-point numbers, not {array.dtype}")
     return array

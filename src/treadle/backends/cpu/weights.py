@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.cpu import _native
 from treadle.config import WeightFormat
 from treadle.ops import Floats
-from treadle.weights import Weight
+from treadle.weights import BFLOAT16, Weight
 
-_HALF_FORMATS = {np.dtype(np.float16): _native.Format.f16, np.dtype(ml_dtypes.bfloat16): _native.Format.bf16}
+_HALF_FORMATS = {np.dtype(np.float16): _native.Format.f16, BFLOAT16: _native.Format.bf16}
 
 
 def _layout(weight: Weight, model_format: WeightFormat) -> tuple[_native.Format, int, int, bool]:
@@ -32,6 +31,8 @@ class PackedWeights:
 
     def write(self, weight: Weight, first_row: int, values: NDArray[Any]) -> None:
         if weight in self.vectors:
+            if values.dtype == BFLOAT16:
+                values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
             self.vectors[weight].write(first_row, np.ascontiguousarray(values, np.float32))
         elif values.dtype in _HALF_FORMATS:
             self.matrices[weight].pack(self._device, first_row, values.view(np.uint16), _HALF_FORMATS[values.dtype])
