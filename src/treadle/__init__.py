@@ -21,8 +21,7 @@ from treadle.outputs import (
 )
 from treadle.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from treadle.text.processor import Processor, register_processor
-
-__version__ = "0.1.0"
+from treadle.version import __version__
 
 __all__ = [
     "LLM",
@@ -59,5 +58,6 @@ __all__ = [
     "TokenGenerator",
     "TokensPrompt",
     "TreadleError",
+    "__version__",
     "register_processor",
 ]

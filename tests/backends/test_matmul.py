@@ -106,7 +106,8 @@ def test_quantising_beats_plain_rounding(isa, weight_format, levels):
     groups = matrix.reshape(-1, 32)
     scales = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], 1) / -levels
     plain = np.clip(np.rint(groups / scales), -levels, levels - 1) * scales
-    assert np.square(weights - matrix).sum() < np.square(plain - groups).sum()
+    # The quantiser counts an error by the size of its weight.
+    assert np.square((weights - matrix) * matrix).sum() < np.square((plain - groups) * groups).sum()
 
 
 @every_isa

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable
+from concurrent.futures import Future
 from typing import Self
 
 from treadle.api.llm_engine import LLMEngine
@@ -34,6 +35,8 @@ class _Stepper:
         self.engine = engine
         self.failure: BaseException | None = None
         self.listeners: dict[GenerationHandle, tuple[asyncio.AbstractEventLoop, asyncio.Event]] = {}
+        self.stopped: Future[None] = Future()
+        self.stopped.set_running_or_notify_cancel()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="treadle-engine", daemon=True)
         self._thread.start()
@@ -66,6 +69,7 @@ class _Stepper:
         finally:
             self.engine.close()
             self._signal(list(self.listeners))
+            self.stopped.set_result(None)
 
     def _signal(self, handles: Iterable[GenerationHandle]) -> None:
         events = defaultdict(list)

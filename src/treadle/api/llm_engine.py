@@ -25,6 +25,13 @@ logger = logging.getLogger("treadle")
 _DRAW_DEFAULTS = ("temperature", "top_p", "top_k", "min_p")
 
 
+def load_tokenizer(args: EngineArgs) -> Tokenizer:
+    repository = repository_of(args)
+    if args.tokenizer:
+        repository = replace(repository, name=str(args.tokenizer), revision=None)
+    return Tokenizer.from_folder(repository.folder_with("tokenizer.json"))
+
+
 def _eos_ids(tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> set[int]:
     declared = [tokenizer.eos_token_id, *(config.get("eos_token_id") for config in configs)]
     return {each for ids in declared for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)}
@@ -49,10 +56,7 @@ class LLMEngine:
         # The quick checks come before the weights, which may have to be downloaded.
         build_model(hf_config)
         self._defaults = _sampling_defaults(repository.generation_config)
-        tokenizer_source = (
-            replace(repository, name=str(args.tokenizer), revision=None) if args.tokenizer else repository
-        )
-        tokenizer = Tokenizer.from_folder(tokenizer_source.folder_with("tokenizer.json"))
+        tokenizer = load_tokenizer(args)
         self.processor = make_processor(hf_config["model_type"], tokenizer)
 
         self.infer_engine = InferEngine.from_pretrained(**asdict(args))

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # Gives the next stretch of token ids, so that no two prompts share a prefix by accident.
 Take = Callable[[int], list[int]]
@@ -23,6 +23,19 @@ class Workload:
     @property
     def longest(self) -> int:
         return max(len(prompt) + count for prompt, count in self.requests)
+
+
+@dataclass
+class Measurement:
+    seconds: float
+    tokens_per_second: float
+    # Each step reads the weights once.
+    weight_bytes_per_second: float | None = None
+    # Seconds by kind of work.
+    profile: dict[str, float] = field(default_factory=dict)
+    # For each request, the seconds to its first token, and the mean seconds between its later ones.
+    first_token_seconds: list[float] = field(default_factory=list)
+    between_token_seconds: list[float] = field(default_factory=list)
 
 
 def batch(take: Take, concurrency: int = 16) -> Workload:

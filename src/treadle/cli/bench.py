@@ -2,16 +2,18 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from treadle.api.llm_engine import LLMEngine
+from treadle.api.llm_engine import load_tokenizer
 from treadle.bench.divergence import kl_divergence
-from treadle.bench.run import Measurement, run_in_process
-from treadle.bench.workloads import WORKLOADS, token_source, warm_up
+from treadle.bench.local import LocalEngine
+from treadle.bench.remote import RemoteServer
+from treadle.bench.workloads import WORKLOADS, Measurement, Take, token_source, warm_up
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError
 
@@ -23,29 +25,42 @@ def bench(
     text: Annotated[Path | None, typer.Option(help="Take prompts from this file, and measure KL on it.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Also print where the time went.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+    base_url: Annotated[
+        str | None, typer.Option(help="Measure this server; MODEL then gives only the tokenizer.")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="TREADLE_API_KEY", help="That server's key.")] = None,
 ) -> None:
     """Measure speed, and the accuracy of a weight format."""
     names = only.split(",")
     if unknown := set(names) - {*WORKLOADS, "kl"}:
         raise ConfigError(f"--only has {min(unknown)!r}; choose from {', '.join(WORKLOADS)}, kl")
-    if names == ["kl"] and not text:
-        raise ConfigError("--only kl needs --text")
+    measures_kl = "kl" in names and text is not None and base_url is None
+    if (names == ["kl"] and not measures_kl) or (profile and base_url):
+        raise ConfigError("kl needs --text, and neither it nor --profile can go with --base-url")
     corpus = text.read_text(encoding="utf-8-sig", errors="replace") if text else ""
-    engine = LLMEngine(args)
-    text_ids = engine.get_tokenizer().encode(corpus, add_special_tokens=False)
-    take = token_source(text_ids, engine._engine.model.vocab_size)
-    run_in_process(engine, warm_up(take))
-    for name in filter(WORKLOADS.__contains__, names):
-        workloads = [WORKLOADS[name](take) for _ in range(repeat)]
-        if workloads[0].longest > engine.max_model_len:
-            print(f"{name}: skipped, as it needs a context of {workloads[0].longest} tokens", file=sys.stderr)
-            continue
-        figures = _figures([run_in_process(engine, workload) for workload in workloads], profile)
-        print(json.dumps({"workload": name, **figures}) if as_json else _format(name, figures), flush=True)
-    if text and "kl" in names:
-        engine.close()
+    tokenizer = load_tokenizer(args)
+    text_ids = tokenizer.encode(corpus, add_special_tokens=False)
+    if timed := [name for name in names if name in WORKLOADS]:
+        target = RemoteServer(base_url, api_key) if base_url else LocalEngine(args)
+        for name, runs in _measure(target, timed, repeat, token_source(text_ids, tokenizer.vocab_size)):
+            figures = _figures(runs, profile)
+            print(json.dumps({"workload": name, **figures}) if as_json else _format(name, figures), flush=True)
+        del target
+    if measures_kl:
         divergence = kl_divergence(args, text_ids)
         print(json.dumps({"kl": divergence}) if as_json else f"KL divergence from float32: {divergence:.5f}")
+
+
+def _measure(
+    target: LocalEngine | RemoteServer, names: list[str], repeat: int, take: Take
+) -> Iterator[tuple[str, list[Measurement]]]:
+    target.run(warm_up(take))
+    for name in names:
+        workloads = [WORKLOADS[name](take) for _ in range(repeat)]
+        if target.max_model_len and workloads[0].longest > target.max_model_len:
+            print(f"{name}: skipped, as it needs a context of {workloads[0].longest} tokens", file=sys.stderr)
+        else:
+            yield name, list(map(target.run, workloads))
 
 
 def _figures(runs: list[Measurement], with_profile: bool) -> dict[str, Any]:

@@ -5,17 +5,18 @@ import sys
 
 import typer
 
-from treadle import __version__
 from treadle.cli.bench import bench
 from treadle.cli.chat import chat
 from treadle.cli.generate import generate
 from treadle.cli.options import with_flags
+from treadle.cli.serve import serve
 from treadle.errors import TreadleError
+from treadle.version import __version__
 
 _INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (generate, chat, bench):
+for _command in (generate, chat, serve, bench):
     app.command()(with_flags(_command))
 
 

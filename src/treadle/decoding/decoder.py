@@ -42,7 +42,7 @@ def accept_rows(
     if not ready:
         return 0
     if group.rules.max_tokens == 0:
-        cut_short(group, "length", cache)
+        cut_short(group, cache, "length")
         return 0
     if group.params.num_beams > 1:
         beams.advance_beams(group, rows, cache, vocabulary)
@@ -67,14 +67,14 @@ def _fork_samples(group: SequenceGroup, cache: Cache) -> list[Sequence]:
     return group.results
 
 
-def cut_short(group: SequenceGroup, reason: FinishReason, cache: Cache) -> None:
+def cut_short(group: SequenceGroup, cache: Cache, reason: FinishReason, cause: str | None = None) -> None:
     """Ends all of a request's sequences where they stand."""
     if group.params.num_beams == 1 and len(group.results) < group.params.n:
         _fork_samples(group, cache)
     for sequence in group.live:
         cache.truncate(sequence.table, 0)
     if group.params.num_beams > 1:
-        beams.conclude_beams(group, reason)
+        beams.conclude_beams(group, reason, cause)
     for sequence in group.live:
-        sequence.finish(reason)
+        sequence.finish(reason, cause)
     group.live = []

@@ -16,13 +16,14 @@ from treadle.decoding.decoder import accept_rows, cut_short
 from treadle.decoding.rows import RowResult, row_results
 from treadle.decoding.rules import ModelTraits
 from treadle.engine.batch import build_model_inputs
+from treadle.engine.observer import Observer
 from treadle.engine.pacer import Pacer
 from treadle.engine.scheduler import Scheduler, SchedulerOutput
 from treadle.errors import EngineStateError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine
 from treadle.ops import SampledTokens, SamplingInputs
 from treadle.outputs import FinishReason, GenerationStatus
-from treadle.sequence import SequenceGroup
+from treadle.sequence import Sequence, SequenceGroup
 from treadle.text.detokenizer import Vocabulary
 
 logger = logging.getLogger("treadle")
@@ -46,6 +47,7 @@ class Engine:
         self.executor, self.model = executor, model
         self.vocabulary = Vocabulary(model.tokenizer)
         self.stats = EngineStats()
+        self.observer: Observer | None = None
         self.lock = threading.RLock()
         self.work_arrived = threading.Event()
         self.requests: dict[str, SequenceGroup] = {}
@@ -68,11 +70,13 @@ class Engine:
             group.paused = paused
         self.work_arrived.set()
 
-    def end(self, group: SequenceGroup, status: GenerationStatus, reason: FinishReason = "abort") -> None:
+    def end(
+        self, group: SequenceGroup, status: GenerationStatus, reason: FinishReason = "abort", cause: str | None = None
+    ) -> None:
         """Its blocks are free at once: only the next schedule can hand them on, and that follows any step in flight."""
         with self.lock:
             if group.status is GenerationStatus.RUNNING:
-                cut_short(group, reason, self.scheduler.cache)
+                cut_short(group, self.scheduler.cache, reason, cause)
                 self._retire(group, status)
         self.work_arrived.set()
 
@@ -130,22 +134,32 @@ class Engine:
         stats, now, end = self.stats, time.time(), 0
         for (group, sequences, _), num_rows in zip(schedule.groups, schedule.num_logit_rows, strict=True):
             end += num_rows
-            if group.status is not GenerationStatus.RUNNING:
-                continue
-            metrics = group.metrics
-            metrics.first_scheduled_time = metrics.first_scheduled_time or started
-            if generated := accept_rows(
-                group, sequences, rows[end - num_rows : end], self.scheduler.cache, self.vocabulary
-            ):
-                metrics.first_token_time, metrics.last_token_time = metrics.first_token_time or now, now
-                stats.num_generated_tokens += generated
-            self._news[group] = None
-            if not group.live:
-                self._retire(group, GenerationStatus.FINISHED)
+            if group.status is GenerationStatus.RUNNING:
+                group.metrics.first_scheduled_time = group.metrics.first_scheduled_time or started
+                self._advance(group, sequences, rows[end - num_rows : end], now)
         stats.num_steps += 1
         stats.num_computed_tokens += schedule.num_tokens
         stats.num_preemptions += len(schedule.preempted)
         stats.num_block_copies += len(schedule.copies)
+        if self.observer and schedule.preempted:
+            self.observer.requests_preempted(len(schedule.preempted))
+
+    def _advance(self, group: SequenceGroup, sequences: list[Sequence], rows: list[RowResult], now: float) -> None:
+        try:
+            generated = accept_rows(group, sequences, rows, self.scheduler.cache, self.vocabulary)
+        # Decoding runs a request's own parameters through the tokenizer. If that fails, the others go on.
+        except Exception as error:
+            logger.exception("request %s failed", group.request_id)
+            self.end(group, GenerationStatus.STOP, "abort", f"{type(error).__name__}: {error}")
+            return
+        if generated:
+            if self.observer:
+                self.observer.tokens_generated(group, generated, now)
+            group.metrics.first_token_time, group.metrics.last_token_time = group.metrics.first_token_time or now, now
+            self.stats.num_generated_tokens += generated
+        self._news[group] = None
+        if not group.live:
+            self._retire(group, GenerationStatus.FINISHED)
 
     def _drop_outgrown(self, schedule: SchedulerOutput) -> None:
         if schedule.outgrown and schedule.outgrown.status is GenerationStatus.RUNNING:
@@ -158,6 +172,8 @@ class Engine:
         group.status = status
         self.scheduler.remove(group)
         del self.requests[group.request_id]
+        if self.observer:
+            self.observer.request_ended(group)
         self._news[group] = None
 
     def _start_afresh(self) -> None:

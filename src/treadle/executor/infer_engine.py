@@ -1,5 +1,6 @@
 """A model on its ranks. It runs the steps that it is given, and knows nothing of requests."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
@@ -19,6 +20,7 @@ from treadle.executor.parameters import Parameter, match_tensors, parameters_by_
 from treadle.executor.rank_worker import RankWorker
 from treadle.models import build_model
 from treadle.ops import Floats, ModelInputs, SampledTokens
+from treadle.version import __version__
 
 
 def repository_of(args: EngineArgs) -> Repository:
@@ -42,6 +44,7 @@ class InferEngine:
         self.model_config = model_config
         self._model = build_model(model_config.hf_config)
         self._parameters = parameters_by_name(self._model)
+        self._weights_digest = hashlib.sha256(repr(model_config.hf_config).encode())
         self._demand = _demand or Demand()
         num_threads = dist_config.num_threads or machine.usable_cores()
         self._dist_config = replace(dist_config, num_threads=num_threads)
@@ -98,6 +101,11 @@ class InferEngine:
             f" {kv_format} cache for {tokens:,} tokens (up to {format_size(cache_bytes)})"
         )
 
+    def fingerprint(self) -> str:
+        """Identifies what answers depend on: the version, the formats and the weights."""
+        formats = f"{self.model_config.weight_format}-{self.cache_config.kv_format}"
+        return f"treadle-{__version__}-{formats}-{self._weights_digest.hexdigest()[:12]}"
+
     def load_param(self, name: str, tensor: Any) -> None:
         """Takes a whole NumPy or torch tensor under its checkpoint name. A wrong name or shape changes nothing."""
         parameter, array = self._parameters.get(name), to_numpy(name, tensor)
@@ -149,6 +157,8 @@ class InferEngine:
         return size_cache(self._model, self.model_config.weight_format, config, self._demand)
 
     def _load_rows(self, parameter: Parameter, first_row: int, rows: NDArray[Any]) -> None:
+        # Two rows of every tensor tell checkpoints apart, and cost nothing beside the packing.
+        self._weights_digest.update(rows[:1].tobytes() + rows[-1:].tobytes())
         for worker in self._open_workers():
             worker.load_rows(parameter, first_row, rows)
 

@@ -1,6 +1,7 @@
 """Turns tokens into text one at a time, at a cost that does not grow with the length of the text."""
 
 import copy
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Self
@@ -11,6 +12,11 @@ _INCOMPLETE = "\ufffd"
 # A character is at most four bytes, and so at most four tokens.
 _CHARACTER_TOKENS = 4
 _MAX_WINDOW = 16
+# Byte-level vocabularies spell the bytes that print as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
 
 
 class Vocabulary:
@@ -18,9 +24,19 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.decode = tokenizer.backend_tokenizer.decode
+        self._piece_of = tokenizer.backend_tokenizer.id_to_token
         self.special_ids = frozenset(tokenizer.all_special_ids)
         self._anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
         self.text_of = lru_cache(maxsize=None)(self._text_of)
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """These are exact also for a token that is part of a character."""
+        text, piece = self.text_of(token_id), self._piece_of(token_id) or ""
+        if _INCOMPLETE in text and re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        if _INCOMPLETE in text and _BYTE_OF_CHARACTER.keys() >= set(piece):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        return text.encode()
 
     def _text_of(self, token_id: int) -> str:
         """As it reads within a text: alone, SentencePiece would drop its leading space."""

@@ -1,0 +1,114 @@
+"""The routes."""
+
+import time
+from importlib import resources
+from typing import Any
+
+import jinja2
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import HTMLResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from treadle.errors import TreadleError
+from treadle.server.chat import ChatReply
+from treadle.server.completions import CompletionReply
+from treadle.server.errors import ApiError, as_api_error
+from treadle.server.exchange import Exchange
+from treadle.server.guard import Guard
+from treadle.server.metrics import Metrics
+from treadle.server.protocol import ChatRequest, CompletionRequest
+from treadle.server.service import Service
+from treadle.server.tokenizer_routes import tokenizer_routes
+from treadle.version import __version__
+
+# The pages load nothing, and talk to this server alone.
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline';"
+    " connect-src 'self'; img-src data:; frame-ancestors 'none'"
+}
+
+
+def _page(name: str) -> str:
+    return (resources.files("treadle.server") / "pages" / name).read_text(encoding="utf-8")
+
+
+def create_app(service: Service) -> FastAPI:
+    # FastAPI's own documentation pages load their scripts from a CDN.
+    app = FastAPI(title="Treadle", version=__version__, docs_url=None, redoc_url=None)
+    settings, started = service.settings, int(time.time())
+    service.engine._engine.observer = metrics = Metrics(service.engine._engine, settings.model_names[0])
+
+    def model_card(name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "treadle",
+            "max_model_len": service.engine.max_model_len,
+        }
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: ChatRequest) -> Response:
+        """Answers a conversation."""
+        return Exchange(ChatReply(service, request))
+
+    @app.post("/v1/completions")
+    async def completions(request: CompletionRequest) -> Response:
+        """Continues or scores one prompt or several, given as text or as ids."""
+        return Exchange(CompletionReply(service, request))
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        """The names that this server answers to."""
+        return {"object": "list", "data": list(map(model_card, settings.model_names))}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        """One of them."""
+        service.check_model(name)
+        return model_card(name or settings.model_names[0])
+
+    @app.post("/v1/responses", include_in_schema=False)
+    @app.post("/v1/messages", include_in_schema=False)
+    @app.post("/v1/messages/count_tokens", include_in_schema=False)
+    async def other_protocols(request: Request) -> Response:
+        raise ApiError(404, f"{request.url.path} is not supported; use /v1/chat/completions")
+
+    app.include_router(tokenizer_routes(service))
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        """200 while the server can take requests, and otherwise 503."""
+        if service.llm.errored or service.is_draining:
+            raise ApiError(503, "the engine has failed" if service.llm.errored else "the server is shutting down")
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def prometheus_metrics() -> Response:
+        """Prometheus metrics."""
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def chat_page() -> Response:
+        return HTMLResponse(_page("chat.html"), headers=_PAGE_HEADERS)
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs_page() -> Response:
+        return HTMLResponse(
+            jinja2.Template(_page("docs.html"), autoescape=True).render(app.openapi()), headers=_PAGE_HEADERS
+        )
+
+    async def report(_: Request, error: Exception) -> Response:
+        return as_api_error(error).response()
+
+    for kind in (ApiError, TreadleError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, report)
+    app.add_middleware(Guard, api_key=settings.api_key)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    return app

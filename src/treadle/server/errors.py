@@ -1,0 +1,56 @@
+"""Every failure leaves the server in OpenAI's shape."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from treadle.errors import EngineStateError, InvalidRequestError
+
+logger = logging.getLogger("treadle")
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, parameter: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.parameter, self.headers = status, parameter, headers
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.parameter, "code": self.status}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, self.headers)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case InvalidRequestError():
+            return ApiError(400, str(error), error.parameter)
+        case RequestValidationError():
+            return _describe_validation(error.errors()[0])
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+        case EngineStateError():
+            return ApiError(503, str(error))
+    logger.error("a request failed", exc_info=error)
+    return ApiError(500, "the server failed on this request; its log has the cause")
+
+
+def _describe_validation(problem: Mapping[str, Any]) -> ApiError:
+    path = [str(part) for part in problem["loc"][1:]]
+    if not path:
+        return ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json")
+    # Pydantic adds the name of the branch that it tried for a union.
+    field = ".".join(part for part in path if part not in ("str", "int") and "[" not in part) or path[0]
+    cause = "is not supported" if problem["type"] == "extra_forbidden" else f"is invalid: {problem['msg']}"
+    return ApiError(400, f"{field} {cause}".replace("is invalid: Value error, ", ""), path[0])

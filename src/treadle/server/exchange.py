@@ -1,0 +1,94 @@
+"""Carries one generation over one connection, until it ends, the client leaves, or the server runs out of time."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from typing import Any
+
+import pydantic_core
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from treadle.server.errors import ApiError, as_api_error
+from treadle.server.reply import Json, Reply
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    # Tells nginx not to hold the stream back.
+    (b"x-accel-buffering", b"no"),
+]
+_DONE = b"data: [DONE]\n\n"
+
+
+def _events(chunks: list[Json]) -> bytes:
+    return b"".join(b"data: " + pydantic_core.to_json(chunk) + b"\n\n" for chunk in chunks)
+
+
+async def _first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Cancels the others, and waits for them to clean up."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    next(task for task in tasks if task in done).result()
+
+
+class Exchange(Response):
+    def __init__(self, reply: Reply[Any]) -> None:
+        super().__init__()
+        self._reply, self._service = reply, reply.service
+        self._is_streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        try:
+            with self._service.admitted(self._reply.num_prompts):
+                await _first_of(
+                    self._answer(scope, receive), self._until_disconnect(receive), self._until_out_of_time()
+                )
+        except Exception as error:
+            failure = as_api_error(error)
+            if self._is_streaming:
+                await self._write(_events([failure.body()]) + _DONE, last=True)
+            else:
+                await failure.response()(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive) -> None:
+        reply = self._reply
+        groups = await asyncio.to_thread(reply.prepare)
+        async with contextlib.aclosing(self._service.llm._stream(groups)) as outputs:
+            if not reply.request.stream:
+                body = pydantic_core.to_json(reply.whole([output async for output in outputs]))
+                return await Response(body, media_type="application/json")(scope, receive, self._send)
+
+            async def forward_outputs() -> None:
+                # Writing waits for a slow reader. The engine goes on, and the next output covers all that it missed.
+                async for output in outputs:
+                    await self._write(_events(reply.chunks(output)))
+
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            self._is_streaming = True
+            await self._write(_events(reply.opening_chunks()))
+            await _first_of(forward_outputs(), self._keep_alive())
+            return await self._write(_events(reply.closing_chunks()) + _DONE, last=True)
+
+    async def _write(self, data: bytes, last: bool = False) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    async def _keep_alive(self) -> None:
+        """Proxies drop a stream that is silent through a long prompt or a long queue."""
+        while True:
+            await asyncio.sleep(self._service.settings.keep_alive_seconds)
+            await self._write(b": keep-alive\n\n")
+
+    async def _until_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    async def _until_out_of_time(self) -> None:
+        await self._service.out_of_time.wait()
+        raise ApiError(503, "the server shut down before this answer was complete")

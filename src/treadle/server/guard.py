@@ -1,0 +1,64 @@
+"""Checks the key and the body before any route sees a request.
+
+It is plain ASGI: Starlette's BaseHTTPMiddleware would hide a client's disconnection from the routes.
+"""
+
+import codecs
+import secrets
+
+import pydantic_core
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from treadle.server.errors import ApiError
+from treadle.server.settings import MAX_BODY_BYTES
+
+_OPEN_PATHS = ("/health", "/")
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app, self._api_key = app, api_key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        try:
+            if scope["path"] not in _OPEN_PATHS:
+                self._check_key(Headers(scope=scope))
+            unread: list[Message] = [{"type": "http.request", "body": await _read_json_body(Request(scope, receive))}]
+        except ApiError as error:
+            return await error.response()(scope, receive, send)
+        except ClientDisconnect:
+            return None
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, replay, send)
+
+    def _check_key(self, headers: Headers) -> None:
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if self._api_key and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), self._api_key.encode())
+        ):
+            raise ApiError(401, "the API key is missing or wrong", headers={"WWW-Authenticate": "Bearer"})
+
+
+async def _read_json_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    received = bytearray()
+    async for chunk in request.stream():
+        received += chunk
+        if len(received) > MAX_BODY_BYTES:
+            raise too_large
+    body = bytes(received.removeprefix(codecs.BOM_UTF8))
+    try:
+        # Unlike the standard parser, this one bounds nesting and refuses NaN and lone surrogates.
+        pydantic_core.from_json(body or b"null", allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    return body

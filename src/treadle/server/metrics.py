@@ -1,0 +1,73 @@
+"""Prometheus metrics, under vLLM's names."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from treadle.engine.core import Engine
+from treadle.outputs import GenerationStatus
+from treadle.sequence import SequenceGroup
+
+_SECONDS = [0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640]
+
+
+class Metrics:
+    """The engine's observer. It is called on the engine's thread."""
+
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._model_name = model_name
+
+        def gauge(name: str, text: str, read: Callable[[], float]) -> None:
+            Gauge(f"treadle:{name}", text, ["model_name"], registry=registry).labels(model_name).set_function(read)
+
+        def counter(name: str, text: str) -> Counter:
+            return Counter(f"treadle:{name}", text, ["model_name"], registry=registry).labels(model_name)
+
+        def histogram(name: str, text: str) -> Histogram:
+            family = Histogram(f"treadle:{name}_seconds", text, ["model_name"], registry=registry, buckets=_SECONDS)
+            return family.labels(model_name)
+
+        def cache_in_use() -> float:
+            return 1 - engine.scheduler.cache.num_free / engine.scheduler.cache.num_blocks
+
+        gauge("num_requests_running", "Requests that have been admitted.", lambda: len(engine.scheduler.running))
+        gauge("num_requests_waiting", "Requests in the queue.", lambda: len(engine.scheduler.waiting))
+        gauge("kv_cache_usage_perc", "The share of cache blocks in use, from 0 to 1.", cache_in_use)
+        self._prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have been read.")
+        self._generated = counter("generation_tokens", "Tokens generated.")
+        self._queries = counter("prefix_cache_queries", "Prompt tokens looked for in the prefix cache.")
+        self._hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self._preemptions = counter("num_preemptions", "Times that a request gave up blocks.")
+        self._first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
+        self._between_tokens = histogram("inter_token_latency", "Between a request's tokens.")
+        self._queued = histogram("request_queue_time", "From a request's arrival to its first step.")
+        self._latency = histogram("e2e_request_latency", "From a request's arrival to its end.")
+        labels = ["model_name", "finished_reason"]
+        self._ended = Counter("treadle:request_success", "Requests ended, by reason.", labels, registry=registry)
+
+    def tokens_generated(self, group: SequenceGroup, count: int, now: float) -> None:
+        self._generated.inc(count)
+        if group.metrics.last_token_time:
+            self._between_tokens.observe(now - group.metrics.last_token_time)
+        else:
+            self._first_token.observe(now - group.metrics.arrival_time)
+            self._count_prompt(group)
+
+    def requests_preempted(self, count: int) -> None:
+        self._preemptions.inc(count)
+
+    def request_ended(self, group: SequenceGroup) -> None:
+        metrics = group.metrics
+        if group.rules.max_tokens == 0 and group.status is GenerationStatus.FINISHED:
+            self._count_prompt(group)
+        if metrics.time_in_queue is not None:
+            self._queued.observe(metrics.time_in_queue)
+        self._latency.observe((metrics.finished_time or 0) - metrics.arrival_time)
+        self._ended.labels(self._model_name, group.results[0].finish_reason).inc()
+
+    def _count_prompt(self, group: SequenceGroup) -> None:
+        self._prompt_tokens.inc(len(group.prompt_token_ids))
+        self._queries.inc(len(group.prompt_token_ids))
+        self._hits.inc(group.num_cached_tokens)

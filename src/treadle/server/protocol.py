@@ -1,0 +1,164 @@
+"""The bodies that the routes accept. Ranges are left to SamplingParams, which the Python API shares."""
+
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from treadle.sampling_params import SamplingParams
+from treadle.server.settings import MAX_TOKENIZE_CHARACTERS
+
+# Stops at the first wrong entry, so that refusing a long list is quick.
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
+
+
+def _only(*harmless: Any) -> Any:
+    """For a field whose other values would change the answer in a way that is not supported."""
+
+    def check(value: Any) -> Any:
+        if value not in harmless:
+            raise ValueError("is not supported")
+        return value
+
+    return AfterValidator(check)
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    # They cannot change the answer.
+    ignored: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_absent(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {name: value for name, value in values.items() if value is not None and name not in cls.ignored}
+
+
+class StreamOptions(Body):
+    ignored = frozenset({"include_obfuscation"})
+
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = Field(default=None, description="Put the usage so far in every chunk.")
+
+
+class GenerationRequest(Body):
+    ignored = frozenset(
+        {
+            "cache_control",
+            "metadata",
+            "parallel_tool_calls",
+            "prediction",
+            "prompt_cache_key",
+            "prompt_cache_retention",
+            "safety_identifier",
+            "service_tier",
+            "store",
+            "user",
+        }
+    )
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = Field(
+        default=None, description="Add the prompt's and the answer's ids to each choice."
+    )
+    cache_salt: str | None = Field(
+        default=None, description="Share cached prefixes only with requests of the same salt."
+    )
+    priority: int | None = Field(default=None, description="Lower is sooner, under --scheduling-policy priority.")
+    response_format: Annotated[Any, _only({"type": "text"})] = Field(
+        default=None, description="Only text is supported."
+    )
+    max_completion_tokens: int | None = Field(default=None, description="Takes the place of max_tokens.")
+
+    max_tokens: int | None = Field(default=None, description="0 scores the prompt only.")
+    min_tokens: int | None = None
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
+    logit_bias: dict[str, float] | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: Strings | None = None
+    stop: str | Strings | None = None
+    stop_token_ids: TokenIds | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    detokenize: bool | None = None
+    echo: bool | None = None
+    prompt_logprobs: int | None = None
+    num_beams: int | None = None
+    num_beam_groups: int | None = None
+    diversity_penalty: float | None = None
+    length_penalty: float | None = None
+    stop_criteria: Literal["early", "heuristic", "never"] | None = None
+
+    def sampling_fields(self) -> dict[str, Any]:
+        """Those that the request gives."""
+        given = {
+            each.name: getattr(self, each.name) for each in fields(SamplingParams) if each.name in self.model_fields_set
+        }
+        return given if self.max_completion_tokens is None else given | {"max_tokens": self.max_completion_tokens}
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | TokenIds | Strings | Annotated[list[TokenIds], Field(fail_fast=True)]
+    logprobs: int | None = Field(
+        default=None, description="How many of the likeliest tokens to list beside the chosen one."
+    )
+    add_special_tokens: bool | None = Field(default=None, description="For text prompts; true by default.")
+    best_of: Annotated[Any, _only(1)] = Field(default=None, description="Only 1 is supported.")
+    suffix: Annotated[Any, _only("")] = Field(default=None, description="Not supported.")
+
+
+class Message(BaseModel):
+    """Other fields go to the chat template as they are."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    role: str
+    content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+
+
+Messages = Annotated[list[Message], Field(fail_fast=True)]
+
+
+class ChatOptions(Body):
+    add_generation_prompt: bool | None = Field(
+        default=None, description="True by default, unless a message is continued."
+    )
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = Field(default=None, description="Variables for the chat template.")
+    tools: Annotated[Any, _only([])] = Field(default=None, description="Not supported.")
+
+
+class ChatRequest(GenerationRequest, ChatOptions):
+    messages: Messages
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tool_choice: Annotated[Any, _only("none", "auto")] = Field(default=None, description="No tool can be forced.")
+    modalities: Annotated[Any, _only(["text"])] = Field(default=None, description="Only text is supported.")
+
+
+class TokenizeRequest(ChatOptions):
+    model: str | None = None
+    prompt: str | None = Field(default=None, max_length=MAX_TOKENIZE_CHARACTERS)
+    messages: Messages | None = None
+    add_special_tokens: bool | None = Field(default=None, description="For `prompt`; true by default.")
+    return_token_strs: bool | None = None
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: TokenIds

@@ -1,0 +1,124 @@
+"""What the two OpenAI generation routes have in common: the envelope, the usage, and choices by index."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, ClassVar, Generic, TypeVar
+
+from treadle.decoding.tokens import NO_TOKEN_ALLOWED
+from treadle.outputs import CompletionOutput, Logprob, RequestOutput
+from treadle.sequence import SequenceGroup
+from treadle.server.errors import ApiError
+from treadle.server.protocol import GenerationRequest, StreamOptions
+from treadle.server.service import Service
+
+Json = dict[str, Any]
+Request = TypeVar("Request", bound=GenerationRequest)
+
+# JSON has no infinity. This is what OpenAI sends for an impossible token.
+_LEAST_LOGPROB = -9999.0
+
+
+def finite(logprob: Logprob) -> float:
+    return max(_LEAST_LOGPROB, logprob.logprob)
+
+
+class Reply(ABC, Generic[Request]):
+    """Turns one request's outputs into a whole body, or into the chunks of a stream."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, service: Service, request: Request) -> None:
+        service.check_model(request.model)
+        self.service, self.request = service, request
+        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.vocabulary = service.engine._engine.vocabulary
+        self._envelope = {
+            "id": self.id,
+            "created": int(time.time()),
+            "model": request.model or service.settings.model_names[0],
+            "system_fingerprint": service.fingerprint,
+        }
+        self._options = request.stream_options or StreamOptions()
+        self._groups: list[SequenceGroup] = []
+        self._tokens_sent: Counter[int] = Counter()
+
+    @property
+    @abstractmethod
+    def num_prompts(self) -> int: ...
+
+    @abstractmethod
+    def make_groups(self) -> list[SequenceGroup]: ...
+
+    @abstractmethod
+    def content(self, index: int, completion: CompletionOutput) -> Json:
+        """The fields of a choice that are this route's own."""
+
+    @abstractmethod
+    def opening_choices(self, count: int) -> list[Json]:
+        """Clients need a stream's choices to appear first in the order of their indices."""
+
+    def prepare(self) -> list[SequenceGroup]:
+        """Renders and tokenises, so it runs off the event loop."""
+        self._groups = self.make_groups()
+        return self._groups
+
+    def whole(self, outputs: list[RequestOutput]) -> Json:
+        choices = sorted((each for output in outputs for each in self._choices(output)), key=lambda each: each["index"])
+        return {**self._envelope, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    def opening_chunks(self) -> list[Json]:
+        return [self._chunk([each]) for each in self.opening_choices(len(self._groups) * self._groups[0].params.n)]
+
+    def chunks(self, output: RequestOutput) -> list[Json]:
+        return [self._chunk([choice]) for choice in self._choices(output)]
+
+    def closing_chunks(self) -> list[Json]:
+        return [self._chunk([]) | {"usage": self._usage()}] if self._options.include_usage else []
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        chunk = {**self._envelope, "object": self.chunk_object, "choices": choices}
+        return chunk | {"usage": self._usage()} if self._options.continuous_usage_stats else chunk
+
+    def _choices(self, output: RequestOutput) -> Iterator[Json]:
+        first_index = int(output.request_id.rpartition("-")[2]) * self._groups[0].params.n
+        for completion in output.outputs:
+            if completion.stop_reason == NO_TOKEN_ALLOWED and completion.finish_reason == "abort":
+                raise ApiError(400, "allowed_token_ids, bad_words, min_tokens and no_repeat_ngram_size leave no token")
+            if completion.finish_reason == "abort":
+                raise ApiError(500, f"the request was aborted: {completion.stop_reason or 'the engine stopped'}")
+            index = first_index + completion.index
+            choice = {"index": index, **self.content(index, completion), "finish_reason": completion.finish_reason}
+            if completion.finish_reason:
+                choice["stop_reason"] = completion.stop_reason
+            if self.request.return_token_ids:
+                choice["token_ids"] = completion.token_ids
+                if index not in self._tokens_sent:
+                    choice["prompt_token_ids"] = output.prompt_token_ids
+            if output.prompt_logprobs and (self.request.prompt_logprobs is not None or not self.request.echo):
+                choice["prompt_logprobs"] = [
+                    position
+                    and {
+                        key: {"logprob": finite(each), "rank": each.rank, "decoded_token": each.decoded_token}
+                        for key, each in position.items()
+                    }
+                    for position in output.prompt_logprobs
+                ]
+            self._tokens_sent[index] += len(completion.token_ids)
+            yield choice
+
+    def _usage(self) -> Json:
+        lengths, params = [len(group.prompt_token_ids) for group in self._groups], self._groups[0].params
+        generated = sum(
+            max(0, sent - params.echo * lengths[index // params.n]) for index, sent in self._tokens_sent.items()
+        )
+        return {
+            "prompt_tokens": sum(lengths),
+            "completion_tokens": generated,
+            "total_tokens": sum(lengths) + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(group.num_cached_tokens for group in self._groups)},
+        }

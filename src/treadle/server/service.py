@@ -1,0 +1,85 @@
+"""What all routes share: the engine, admission, and the one path from messages to a prompt."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from treadle.api.async_llm import AsyncLLM
+from treadle.errors import InvalidRequestError
+from treadle.inputs import TokensPrompt
+from treadle.sampling_params import RequestOutputKind, SamplingParams
+from treadle.sequence import SequenceGroup
+from treadle.server.errors import ApiError
+from treadle.server.protocol import ChatOptions, GenerationRequest, Message
+from treadle.server.settings import MAX_SEQUENCES, ServerSettings
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
+        self.llm, self.engine, self.settings = llm, llm.llm_engine, settings
+        self.fingerprint = self.engine.infer_engine.fingerprint()
+        self.is_draining = False
+        # Set when a shutdown can wait no longer for the answers in progress.
+        self.out_of_time = asyncio.Event()
+        self._num_pending = 0
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.settings.model_names:
+            served = ", ".join(self.settings.model_names)
+            raise ApiError(404, f"the model {name[:200]!r} is not served here; this server has {served}", "model")
+
+    @contextlib.contextmanager
+    def admitted(self, num_prompts: int) -> Iterator[None]:
+        limit = self.settings.max_pending_requests
+        if self.is_draining:
+            raise ApiError(503, "the server is shutting down")
+        if num_prompts > limit:
+            raise ApiError(400, f"prompt has {num_prompts} entries, and at most {limit} may be pending", "prompt")
+        if self._num_pending + num_prompts > limit:
+            raise ApiError(429, f"the queue is full, at {limit} requests", headers={"Retry-After": "1"})
+        self._num_pending += num_prompts
+        try:
+            yield
+        finally:
+            self._num_pending -= num_prompts
+
+    def sampling_params(self, request: GenerationRequest, fields: dict[str, Any]) -> SamplingParams:
+        kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
+        return self.engine.get_default_sampling_params(**fields, output_kind=kind)
+
+    def chat_prompt(self, messages: list[Message], options: ChatOptions) -> TokensPrompt:
+        conversation = [message.model_dump() for message in messages]
+        for message in conversation:
+            # OpenAI's newer name, which templates do not know.
+            if message["role"] == "developer":
+                message["role"] = "system"
+        is_continued = bool(options.continue_final_message)
+        return self.engine._requests.chat_prompt(
+            conversation,
+            self.settings.chat_template_kwargs | (options.chat_template_kwargs or {}),
+            chat_template=self.settings.chat_template,
+            add_generation_prompt=not is_continued
+            if options.add_generation_prompt is None
+            else options.add_generation_prompt,
+            continue_final_message=is_continued,
+        )
+
+    def make_groups(
+        self, reply_id: str, request: GenerationRequest, prompts: list[Any], params: SamplingParams
+    ) -> list[SequenceGroup]:
+        if len(prompts) * max(params.n, params.num_beams) > MAX_SEQUENCES:
+            raise InvalidRequestError(f"the prompts times n may be at most {MAX_SEQUENCES}", "n")
+        groups = []
+        for index, prompt in enumerate(prompts):
+            salted = {**prompt, "cache_salt": request.cache_salt}
+            group = self.engine._requests.make(f"{reply_id}-{index}", salted, params, request.priority or 0)
+            # The Python API stops at the end of the context, but a client has asked for a length that it cannot get.
+            if (asked := request.sampling_fields().get("max_tokens", 0)) > group.rules.max_tokens:
+                raise InvalidRequestError(
+                    f"the prompt's {len(group.prompt_token_ids)} tokens and max_tokens={asked} exceed the model's"
+                    f" maximum context length of {self.engine.max_model_len} tokens",
+                    "max_tokens",
+                )
+            groups.append(group)
+        return groups

@@ -1,0 +1,23 @@
+"""The server's options and limits."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_BODY_BYTES = 16 << 20
+# Prompts times n (or beams), in one request.
+MAX_SEQUENCES = 4096
+MAX_TOKENIZE_CHARACTERS = 2 << 20
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    # Any of them is accepted, and the first is reported.
+    model_names: list[str]
+    api_key: str | None = field(default=None, repr=False)
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    allowed_origins: list[str] = field(default_factory=list)
+    # Prompts that are running or waiting.
+    max_pending_requests: int = 1024
+    shutdown_timeout: float = 20.0
+    keep_alive_seconds: float = 5.0

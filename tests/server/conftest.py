@@ -1,0 +1,84 @@
+import contextlib
+import threading
+import time
+from types import SimpleNamespace
+
+import httpx
+import openai
+import pytest
+
+from benchmarks.servers import running
+from tests.support import SMOL, TREADLE
+from treadle import AsyncLLM, EngineArgs
+from treadle.server.process import Server, bind
+from treadle.server.service import Service
+from treadle.server.settings import ServerSettings
+
+
+@pytest.fixture(scope="session")
+def smol_url(smol):
+    with running([TREADLE, "serve", SMOL, "--dtype", "float32", "--served-model-name", "smol"]) as server:
+        yield server.url
+
+
+@pytest.fixture
+def client(smol_url):
+    with openai.OpenAI(base_url=f"{smol_url}/v1", api_key="none", max_retries=0) as sdk:
+        yield sdk
+
+
+class Gate:
+    """Stands before the model, and lets a test hold the engine within a step."""
+
+    def __init__(self, forward):
+        self._forward, self._permits, self.closed, self.waiting = forward, threading.Semaphore(0), False, False
+
+    def __call__(self, inputs):
+        if self.closed:
+            self.waiting = True
+            self._permits.acquire()
+        return self._forward(inputs)
+
+    def allow_a_step(self):
+        wait_until(lambda: self.waiting)
+        self.waiting = False
+        self._permits.release()
+
+    def open(self):
+        self.closed = False
+        self._permits.release()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+@pytest.fixture
+def serve(tiny_folder):
+    """Starts the real server on a thread, where a test can see and steer its engine."""
+    with contextlib.ExitStack() as stack:
+
+        def start(engine_args=None, **settings):
+            llm = AsyncLLM(EngineArgs(tiny_folder, **engine_args or {}))
+            stack.callback(llm.shutdown)
+            engine = llm.llm_engine
+            engine.infer_engine.forward = gate = Gate(engine.infer_engine.forward)
+            server = Server(Service(llm, ServerSettings(["tiny"], shutdown_timeout=0, **settings)))
+            listener = stack.enter_context(bind("127.0.0.1", 0))
+            thread = threading.Thread(target=server.run, args=([listener],))
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(server.handle_exit, 0, None)
+            stack.callback(gate.open)
+            wait_until(lambda: server.started)
+            port = listener.getsockname()[1]
+            headers = {"Authorization": f"Bearer {settings['api_key']}"} if "api_key" in settings else {}
+            http = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60))
+            return SimpleNamespace(
+                http=http, engine=engine, gate=gate, port=port, thread=thread, url=f"http://127.0.0.1:{port}"
+            )
+
+        yield start

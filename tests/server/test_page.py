@@ -1,0 +1,71 @@
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.server.conftest import wait_until
+from tests.support import greedy
+
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+
+
+@pytest.fixture
+def page():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"]).new_page()
+        errors, requests = [], []
+        tab.on("pageerror", lambda error: errors.append(error))
+        tab.on("request", lambda request: requests.append(request.url))
+        expect.set_options(timeout=30_000)
+        yield tab
+    assert not errors
+    assert all(url.startswith("http://127.0.0.1:") for url in requests)
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_a_conversation_with_settings_in_which_markup_stays_text(page, smol_url, smol):
+    page.goto(smol_url)
+    page.get_by_label("System prompt").fill("You write HTML.")
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Most tokens").fill("40")
+    messages = [{"role": "system", "content": "You write HTML."}]
+    for turn, text in enumerate([f"Repeat this exactly: {MARKUP}", "Now write a <p> element."]):
+        say(page, text)
+        messages.append({"role": "user", "content": text})
+        messages.append({"role": "assistant", "content": smol.chat(messages, greedy(40))[0].outputs[0].text})
+        expect(page.locator(".assistant").nth(turn)).to_have_text(messages[-1]["content"])
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+    assert "<" in messages[2]["content"] + messages[4]["content"]
+    expect(page.locator(".user").first).to_contain_text(MARKUP)
+    assert (page.locator("#log div *").count(), page.title()) == (0, "Treadle")
+    expect(page.locator("header")).to_contain_text(re.compile(r"smol\s+[\d.]+ tokens/s\s+0 queued\s+0.0% of cache"))
+
+
+def test_the_key_errors_and_the_stop_button(page, serve):
+    server = serve({"num_kv_blocks": 10}, api_key="sesame")
+    page.goto(server.url)
+    say(page, "hello")
+    expect(page.locator(".error")).to_have_text("the API key is missing or wrong")
+    expect(page.get_by_label("Message")).to_have_value("hello")
+    page.get_by_label("API key").fill("sesame")
+    server.gate.closed = True
+    say(page, "hello")
+    expect(page.locator("#cache")).to_have_text("20.0%")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    wait_until(lambda: not server.engine.has_unfinished_requests())
+
+
+def test_the_api_page_lists_routes_and_fields(page, serve):
+    page.goto(f"{serve().url}/docs")
+    expect(page.get_by_role("heading", name="POST /v1/chat/completions")).to_be_visible()
+    expect(page.get_by_role("row", name="prompt (required)")).to_contain_text(
+        "string | [integer] | [string] | [[integer]]"
+    )
