@@ -18,10 +18,10 @@ class Running(NamedTuple):
     process: subprocess.Popen[bytes]
     startup_seconds: float
 
-    def memory(self, field: str = "VmHWM") -> int:
-        """Resident bytes: the peak or, with VmRSS, those of now."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return 1024 * int(status.partition(f"{field}:")[2].split()[0])
+
+def resident_bytes(pid: int, field: str = "VmHWM") -> int:
+    """The peak or, with VmRSS, those of now."""
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0])
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.servers import TREADLE, Running, read_metrics, running
+from benchmarks.servers import TREADLE, Running, read_metrics, resident_bytes, running
 
 Case = tuple[str, dict[str, Any]]
 
@@ -94,7 +94,7 @@ async def soak(server: Running, num_requests: int, num_clients: int, num_cases: 
                 else:
                     counts["equal" if await ask(http, cases[index], stream) == alone[index] else "wrong"] += 1
                 if counts.total() % (num_requests // 4) == 0:
-                    memory.append(round(server.memory("VmRSS") / 1e6))
+                    memory.append(round(resident_bytes(server.process.pid, "VmRSS") / 1e6))
 
         await asyncio.gather(*(client() for _ in range(num_clients)))
     await asyncio.sleep(1)

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "float_mode.h"
 #include "require.h"
 
 namespace treadle {
@@ -203,6 +204,7 @@ void Plan::sample(int logits) {
 
 void Plan::run(const Step& step) {
   const ExclusiveUse guard(in_use_);
+  const DefaultFloatMode float_mode;
   const int num_rows = step.batch.num_rows(), num_logit_rows = step.batch.logit_rows.size();
   // Buffers grow to the largest step so far, so a warm engine never allocates them.
   for (int buffer : body_buffers_) buffers_[buffer].pages.reserve(bytes_of(view(buffer), num_rows));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "float_mode.h"
 #include "require.h"
 
 namespace treadle {
@@ -46,6 +47,7 @@ void Matrix::pack(Device& device, int first_row, const void* source, Format sour
                       source_format, row_stride, column_stride};
   const int first_panel = view_.gated ? 0 : first_row / kPanelRows;
   const int end_panel = view_.gated ? view_.panels() : ceil_div(first_row + rows, kPanelRows);
+  const DefaultFloatMode float_mode;
   device.pool.run(end_panel - first_panel, [&](int item, int) { device.kernels.pack(args, first_panel + item); });
 }
 

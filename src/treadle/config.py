@@ -12,7 +12,7 @@ CacheFormat = Literal["f32", "f16"]
 CacheType = Literal["paged", "static"]
 
 # vLLM's keywords that cannot change a result here.
-IGNORED_VLLM_ARGS = frozenset(
+_IGNORED_VLLM_ARGS = frozenset(
     {
         "compilation_config",
         "disable_custom_all_reduce",
@@ -26,6 +26,18 @@ IGNORED_VLLM_ARGS = frozenset(
         "use_tqdm_on_load",
     }
 )
+# And its keywords that could, at the values that ask for nothing.
+_NEUTRAL_VLLM_ARGS = {
+    "cpu_offload_gb": (0,),
+    "distributed_executor_backend": ("mp", "uni"),
+    "enable_lora": (False,),
+    "generation_config": ("auto",),
+    "load_format": ("auto", "safetensors"),
+    "runner": ("auto", "generate"),
+    "skip_tokenizer_init": (False,),
+    "task": ("auto", "generate"),
+    "tokenizer_mode": ("auto",),
+}
 _MAX_THREADS = 1024
 
 
@@ -42,6 +54,8 @@ def _require_choices(config: Any) -> None:
         if get_origin(declared.type) is Literal and value not in get_args(declared.type):
             choices = ", ".join(map(repr, get_args(declared.type)))
             raise ConfigError(f"{declared.name}={value!r} is not supported; choose from {choices}")
+        if declared.type is bool and value not in (True, False):
+            raise ConfigError(f"{declared.name} must be True or False, not {value!r}")
 
 
 def _parse_count(name: str, value: int | str | None) -> int | None:
@@ -156,11 +170,17 @@ class EngineArgs:
         known = {declared.name for declared in fields(self)}
         for name, value in options.items():
             # None asks for the default, whatever the option.
-            if value is None or name in IGNORED_VLLM_ARGS:
+            if (
+                value is None
+                or name in _IGNORED_VLLM_ARGS
+                or (name in _NEUTRAL_VLLM_ARGS and value in _NEUTRAL_VLLM_ARGS[name])
+            ):
                 continue
             if name not in known:
                 raise ConfigError(f"the engine argument {name!r} is not supported")
-            setattr(self, name, value)
+            # A NumPy scalar becomes a plain one.
+            setattr(self, name, value.item() if hasattr(value, "item") else value)
+        self.dtype = "float32" if str(self.dtype) == "float" else self.dtype
         _require_choices(self)
         self.max_model_len = _parse_count("max_model_len", self.max_model_len)
         self.kv_cache_memory_bytes = _parse_count("kv_cache_memory_bytes", self.kv_cache_memory_bytes)

@@ -2,11 +2,10 @@
 
 import copy
 import enum
-import math
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal, NoReturn, Self
 
 from treadle.errors import InvalidRequestError
@@ -39,6 +38,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "diversity_penalty": (float, 0, 1e6),
     "length_penalty": (float, -20, 20),
 }
+# vLLM's other fields, at the values that ask for nothing.
+_NEUTRAL = {"best_of": 1, "spaces_between_special_tokens": True}
 _FLAGS = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize", "echo")
 
 
@@ -53,8 +54,8 @@ def _refuse(name: str, problem: str) -> NoReturn:
 
 
 def _number(name: str, value: Any, kind: type, least: float, greatest: float) -> Any:
-    is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
-    if not is_number or not least <= value <= greatest:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not least <= value <= greatest or (kind is int and value % 1):
         noun = "an integer" if kind is int else "a number"
         _refuse(name, f"must be {noun} from {least} to {greatest}, not {reprlib.repr(value)}")
     return kind(value)
@@ -80,7 +81,7 @@ def _biases(value: Any) -> dict[int, float]:
         _refuse("logit_bias", "must map token ids to numbers")
     # JSON's keys are strings.
     keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key for key in value]
-    biases = [_number("logit_bias", bias, float, -math.inf, math.inf) for bias in value.values()]
+    biases = [_number("logit_bias", bias, float, -1e300, 1e300) for bias in value.values()]
     return {
         key: max(-100.0, min(100.0, bias)) for key, bias in zip(_token_ids("logit_bias", keys), biases, strict=True)
     }
@@ -124,7 +125,7 @@ class SamplingParams:
     def __init__(self, /, **values: Any) -> None:
         for name, value in values.items():
             # None asks for the default, except that max_tokens=None lifts the limit.
-            if value is None and name != "max_tokens":
+            if (value is None and name != "max_tokens") or (name in _NEUTRAL and value == _NEUTRAL[name]):
                 continue
             if name not in _FIELD_NAMES:
                 _refuse(name, "is not a supported sampling parameter")
@@ -164,6 +165,8 @@ class SamplingParams:
     def _check_combinations(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             _refuse("min_tokens", f"({self.min_tokens}) exceeds max_tokens ({self.max_tokens})")
+        if self.max_tokens == 0 and max(self.n, self.num_beams) > 1:
+            _refuse("max_tokens", "of 0 only scores the prompt, so n and num_beams must be 1")
         if self.stop and not self.detokenize:
             _refuse("stop", "strings need detokenize=True")
         if self.num_beams % self.num_beam_groups:

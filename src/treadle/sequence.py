@@ -50,7 +50,7 @@ class Sequence:
     def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
         self.finish_reason, self.stop_reason = reason, stop_reason
         # A stop string has cut the text already, and after a failure it is best left alone.
-        if self.text and not isinstance(stop_reason, str):
+        if self.text and (reason == "length" or not isinstance(stop_reason, str)):
             self.text.finish()
 
 

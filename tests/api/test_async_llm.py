@@ -76,3 +76,19 @@ asyncio.new_event_loop().run_until_complete(anext(outputs))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_arrival_follows_the_order_of_the_calls(tiny_folder, tiny):
+    llm = AsyncLLM(AsyncEngineArgs(tiny_folder, seed=1))
+    prompts, params = ["x" * (900 - 100 * index) for index in range(8)], SamplingParams()
+
+    async def main():
+        tasks = [asyncio.create_task(collect(llm.generate(prompt, params, prompt))) for prompt in prompts]
+        aborted = asyncio.create_task(collect(llm.generate("hi", ENDLESS, "early")))
+        await asyncio.sleep(0)
+        await llm.abort("early")
+        return [outputs[-1].outputs for outputs in await asyncio.gather(*tasks, aborted)]
+
+    *answers, aborted = asyncio.run(main())
+    assert answers == [result.outputs for result in tiny(seed=1).generate(prompts, params)]
+    assert aborted[0].finish_reason == "abort"

@@ -49,6 +49,7 @@ def test_every_form_of_prompt(tiny):
         (ids_prompt([50257]), "id 50257, outside the vocabulary"),
         (ids_prompt([-1]), "outside the vocabulary"),
         (ids_prompt([262] * 1025), "1025 tokens, but the context holds 1024"),
+        ({"prompt_token_ids": [1], "prompt": 5}, "must be a string"),
         ({"prompt_token_ids": [1.5]}, "integers"),
         ({"prompt": "a", "multi_modal_data": {"image": 1}}, "multi_modal_data"),
         ("a\ud800", "not valid Unicode"),
@@ -81,6 +82,7 @@ def test_an_answer_ends_with_the_context(gpt2):
         ("gpu_memory_utilization", "all"),
         ("max_logprobs", -2),
         ("seed", "x"),
+        ("enable_prefix_caching", "false"),
     ],
 )
 def test_bad_engine_arguments_are_refused_by_name(tiny, name, value):
@@ -89,8 +91,15 @@ def test_bad_engine_arguments_are_refused_by_name(tiny, name, value):
 
 
 def test_vllms_harmless_keywords_are_accepted_and_closing_ends_the_engine(tiny):
-    with tiny(enforce_eager=True, trust_remote_code=True, gpu_memory_utilization=0.9, dtype="half") as llm:
-        assert llm.generate("hi")[0].finished
+    with tiny(
+        enforce_eager=True,
+        trust_remote_code=True,
+        gpu_memory_utilization=0.9,
+        dtype="float",
+        enable_lora=False,
+        seed=np.int64(1),
+    ) as llm:
+        assert llm.generate("hi", SamplingParams(best_of=1, max_tokens=5.0), lora_request=None)[0].finished
     with pytest.raises(EngineStateError, match="closed"):
         llm.generate("hi")
 
@@ -145,7 +154,8 @@ def test_stop_keeps_the_output_and_cancel_drops_it(tiny):
     assert [(len(each.token_ids), each.finish_reason) for each in stopped.read().values()] == [(1, "abort")]
     assert len(stopped.read_all()[0].token_ids) == 3
     assert (cancelled.read(), cancelled.read_all()) == ({}, [])
-    assert [(output.request_id, output.finished) for output in engine.step()] == [("a", True)]
+    engine.add_request("a", "another", ENDLESS)
+    assert [output.prompt for output in engine.step()] == ["another"]
 
 
 def test_beams_are_delivered_only_at_the_end_and_samples_best_first(tiny):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 from tests.backends.harness import ISAS, Harness, every_isa, normal
 from tests.support import ints
@@ -132,3 +133,12 @@ def test_nan_and_infinity_give_a_token_or_say_that_there_is_none(isa):
     assert sample(isa, np.float32([0, np.inf, 3])).chosen.tolist() == [(1, 0, 1, 0)]
     assert sample(isa, np.float32([np.nan, -np.inf]), top_p=0.5).chosen["id"].tolist() == [-1]
     assert sample(isa, np.float32([2, 5, 5]), temperature=0).chosen["id"].tolist() == [1]
+
+
+def test_the_callers_float_mode_changes_nothing():
+    logits = normal(99)
+    torch.set_flush_denormal(True)
+    try:
+        assert set(sample(ISAS[-1], logits, 8, min_p=1).chosen["id"]) == {logits.argmax()}
+    finally:
+        torch.set_flush_denormal(False)

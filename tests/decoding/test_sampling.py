@@ -195,6 +195,7 @@ def test_rules_that_leave_no_token_end_only_their_request(tiny, beams):
         ("logit_bias", {259: 1}),
         ("logit_bias", {"x": 1}),
         ("logit_bias", {1: math.nan}),
+        ("logit_bias", {1: 10**400}),
         ("allowed_token_ids", []),
         ("allowed_token_ids", [259]),
         ("logprobs", 21),
@@ -202,6 +203,7 @@ def test_rules_that_leave_no_token_end_only_their_request(tiny, beams):
         ("prompt_logprobs", 21),
         ("num_beam_groups", 2),
         ("best_of", 2),
+        ("top_k", math.inf),
     ],
 )
 def test_bad_parameters_are_refused_by_name(tiny, name, value):

@@ -16,14 +16,16 @@ def num_tokens(handle):
 
 
 @pytest.mark.parametrize("n", [1, 2])
-def test_a_starved_pool_finishes_every_request_as_it_would_alone(tiny, n):
+@pytest.mark.parametrize("num_blocks", [16, 22])
+def test_a_starved_pool_finishes_every_request_as_it_would_alone(tiny, n, num_blocks):
     prompts = [ids_prompt(random_ids(100, seed)) for seed in range(8)]
     params = SamplingParams(n=n, seed=1, max_tokens=100 if n == 1 else 70, ignore_eos=True, logprobs=0)
-    starved = tiny(num_kv_blocks=16)
+    starved = tiny(num_kv_blocks=num_blocks)
     assert [each.outputs for each in starved.generate(prompts, params)] == [
         each.outputs for each in tiny().generate(prompts, params)
     ]
-    assert starved.llm_engine.stats.num_preemptions > 0
+    # The smaller pool admits one request at a time.
+    assert (starved.llm_engine.stats.num_preemptions > 0) == (num_blocks == 22)
     assert_no_block_is_held(starved.llm_engine)
 
 
@@ -38,12 +40,31 @@ def test_samples_that_outgrow_the_pool_end_as_ignored_and_harm_nobody(tiny):
 
 
 def test_preemption_takes_only_what_is_needed_from_the_newest(tiny):
-    engine = tiny(num_kv_blocks=12, enable_prefix_caching=False).llm_engine
-    add(engine, "old", 30, 10), add(engine, "middle", 34, 10), add(engine, "new", 100, 10)
+    engine = tiny(num_kv_blocks=20, enable_prefix_caching=False).llm_engine
+    add(engine, "old", 16, 60), add(engine, "middle", 8, 60), add(engine, "new", 130, 60)
     outputs = run_to_end(engine)
-    assert [outputs[name].metrics.num_preemptions for name in ("old", "middle", "new")] == [0, 0, 1]
-    recomputed = engine.stats.num_computed_tokens - (30 + 34 + 100 + 3 * 9)
-    assert 0 < recomputed < 16
+    assert [outputs[name].metrics.num_preemptions > 0 for name in ("old", "middle", "new")] == [False, False, True]
+    recomputed = engine.stats.num_computed_tokens - (16 + 8 + 130 + 3 * 59)
+    assert 0 < recomputed <= 2 * 16
+
+
+def test_a_small_cache_does_not_thrash(tiny):
+    llm = tiny(num_kv_blocks=40)
+    llm.generate([ids_prompt(random_ids(10, seed)) for seed in range(30)], greedy(200, ignore_eos=True))
+    assert llm.llm_engine.stats.num_computed_tokens < 1.4 * 30 * 209
+
+
+@pytest.mark.parametrize("cache_type", ["paged", "static"])
+def test_an_urgent_request_takes_the_seat_of_a_running_one(tiny, cache_type):
+    engine = tiny(
+        scheduling_policy="priority", max_num_seqs=1, cache_type=cache_type, max_num_batched_tokens=30
+    ).llm_engine
+    for priority in (3, 2, 1):
+        engine.add_request(str(priority), ids_prompt(random_ids(100)), greedy(5), priority)
+        engine._run_batch()
+    outputs = run_to_end(engine)
+    assert list(outputs) == ["1", "2", "3"]
+    assert all(output.num_cached_tokens < 100 for output in outputs.values())
 
 
 def test_a_paused_request_gives_up_blocks_first_and_keeps_its_tokens(tiny):

@@ -1,12 +1,15 @@
 import json
+import subprocess
 from dataclasses import fields
+from pathlib import Path
 
 import httpx
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, given, settings
 
 from benchmarks.servers import read_metrics
+from tests.support import TREADLE
 from treadle import SamplingParams
 from treadle.server.protocol import ChatRequest, CompletionRequest
 
@@ -147,13 +150,25 @@ def test_the_fingerprint_follows_the_weights_and_formats(serve):
     assert first == same != other
 
 
-@pytest.fixture
-def own_schema(serve):
-    config = schemathesis.Config.from_dict({"generation": {"mode": "all"}})
-    return schemathesis.openapi.from_url(f"{serve({'max_model_len': 64}).url}/openapi.json", config=config)
+def test_schemathesis_finds_no_server_error(serve, tmp_path):
+    server = serve({"max_model_len": 256})
+    options = ["--checks", "not_a_server_error", "--max-examples", "60", "--seed", "1", "--phases", "coverage,fuzzing"]
+    command = [Path(TREADLE).with_name("schemathesis"), "run", f"{server.url}/openapi.json", *options]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=600)
+    assert result.returncode == 0, result.stdout
 
 
-@schemathesis.pytest.from_fixture("own_schema").parametrize()
-@settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-def test_schemathesis_finds_no_server_error(case):
-    assert case.call().status_code < 500
+@pytest.mark.parametrize("route", [CHAT, COMPLETE])
+def test_generated_fields_on_a_valid_request_give_no_server_error(serve, route):
+    """A wholly generated body is refused for its first wrong field, and so never reaches the engine."""
+    server = serve({"max_model_len": 64})
+    operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json")[route]["POST"]
+
+    @given(operation.as_strategy())
+    @settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    def check(case):
+        for name, value in case.body.items():
+            assert server.http.post(route, json=PLAIN[route] | {name: value}).status_code < 500
+
+    check()
+    assert server.engine.stats.num_generated_tokens > 100

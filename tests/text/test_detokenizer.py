@@ -73,3 +73,9 @@ def test_the_stream_never_shows_what_a_stop_string_later_cuts(gpt2):
             stream.finish()
         matches = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
         assert stream.text == (text[: min(matches)[1]] if matches else text)
+
+
+def test_a_prompt_may_end_in_a_real_replacement_character_or_in_half_a_character(gpt2):
+    tokenizer = gpt2.get_tokenizer()
+    assert "".join(pieces_of(tokenizer, [262], tokenizer.encode("abc\ufffd"))) == " the"
+    assert "".join(pieces_of(tokenizer, [222, 262], [262, 30325])) == "😀 the"

@@ -95,6 +95,7 @@ def test_parts_null_content_and_replayed_tool_calls(both):
         (HELLO, "{{ messages.__class__.__mro__ }}", "unsafe"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], None, "type 'text'"),
         ([{"content": "hi"}], None, "role"),
+        ([{"role": "user", "contnet": "hi"}], None, "no content"),
         ([], None, "at least one"),
     ],
 )
@@ -148,3 +149,14 @@ def test_a_registered_processor_serves_its_model_type(tiny, monkeypatch):
 
     llm = tiny()
     assert llm.generate("hi")[0].prompt_token_ids == llm.get_tokenizer().encode("HI")
+
+
+def test_padding_and_truncation_as_in_transformers(tiny_folder, both):
+    for options in ({"padding": True}, {"padding": "max_length", "truncation": True, "max_length": 3}):
+        ours, theirs = (dict(each(["one two three four", "a"], **options)) for each in both)
+        assert ours == theirs
+    with_bos = Tokenizer.from_folder(tiny_folder), transformers.AutoTokenizer.from_pretrained(tiny_folder)
+    ours, theirs = (
+        each.encode("abcdef", truncation=True, max_length=3, return_tensors="pt").tolist() for each in with_bos
+    )
+    assert ours == theirs

@@ -38,25 +38,26 @@ class _Stepper:
         self.stopped: Future[None] = Future()
         self.stopped.set_running_or_notify_cancel()
         self._stopping = False
+        self._work_arrived = threading.Event()
+        engine._engine.wake = self._work_arrived.set
         self._thread = threading.Thread(target=self._run, name="treadle-engine", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         self._stopping = True
-        self.engine._engine.work_arrived.set()
+        self._work_arrived.set()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _run(self) -> None:
-        work_arrived = self.engine._engine.work_arrived
         try:
             while True:
-                work_arrived.clear()
+                self._work_arrived.clear()
                 if self._stopping:
                     return
                 handles = self.engine._run_batch(paced=True)
                 if handles is None:
-                    work_arrived.wait()
+                    self._work_arrived.wait()
                 else:
                     self._signal(
                         handle
@@ -101,7 +102,7 @@ class AsyncLLM:
         self, prompt: PromptType, sampling_params: SamplingParams, request_id: str, *, priority: int = 0
     ) -> AsyncGenerator[RequestOutput]:
         """Leaving the iterator aborts the request. A reader that falls behind gets its news in fewer, larger pieces."""
-        group = await asyncio.to_thread(self.llm_engine._requests.make, request_id, prompt, sampling_params, priority)
+        group = self.llm_engine._requests.make(request_id, prompt, sampling_params, priority)
         async with contextlib.aclosing(self._stream([group])) as outputs:
             async for output in outputs:
                 yield output

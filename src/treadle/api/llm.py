@@ -39,8 +39,12 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool = True,
         priority: int | Sequence[int] | None = None,
+        *,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Returns a result for each prompt, in their order. One bad prompt is refused before any is run."""
+        if lora_request is not None:
+            raise InvalidRequestError("lora_request is not supported", "lora_request")
         is_single = isinstance(prompts, str | Mapping) or is_token_list(prompts) or not isinstance(prompts, Iterable)
         batch = cast(list[PromptType], [prompts] if is_single else list(prompts))
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
@@ -54,10 +58,8 @@ class LLM:
                 strict=True,
             )
         ]
-        handles = []
         try:
-            for group in groups:
-                handles.append(engine._submit(group))
+            handles = list(map(engine._submit, groups))
             unfinished = set(handles)
             with progress_bar(len(handles), shown=bool(use_tqdm)) as show:
                 for handle in handles:
@@ -68,8 +70,8 @@ class LLM:
                         )
                         show(len(handles) - len(unfinished))
         finally:
-            for handle in handles:
-                handle.cancel()
+            for group in groups:
+                engine._engine.end(group, GenerationStatus.CANCEL)
         return [handle._whole_output() for handle in handles]
 
     def chat(
@@ -104,10 +106,14 @@ class LLM:
         """vLLM's result shape, ranked as transformers ranks."""
         options = dict(vars(params))
         width = options.pop("beam_width")
+        if width == 1 and params.temperature:
+            raise InvalidRequestError(
+                "temperature cannot be used with beam search, which does not sample", "temperature"
+            )
         results = self.generate(prompts, SamplingParams(num_beams=width, n=width, logprobs=0, **options), use_tqdm)
-        return [BeamSearchOutput(self._beams_of(result)) for result in results]
+        return [BeamSearchOutput(self._beams_of(result, params)) for result in results]
 
-    def _beams_of(self, result: RequestOutput) -> list[BeamSearchSequence]:
+    def _beams_of(self, result: RequestOutput, params: BeamSearchParams) -> list[BeamSearchSequence]:
         prompt = self.get_tokenizer().decode(result.prompt_token_ids) if result.prompt is None else result.prompt
         return [
             BeamSearchSequence(
@@ -117,7 +123,7 @@ class LLM:
                 prompt + beam.text,
                 beam.finish_reason,
                 beam.stop_reason,
-                beam.score,
+                beam.cumulative_logprob / max(1, len(beam.token_ids)) ** params.length_penalty,
             )
             for beam in result.outputs
         ]

@@ -114,6 +114,8 @@ class LLMEngine:
 
     def step(self) -> list[RequestOutput]:
         """Runs batches until some request has news, or nothing can be scheduled."""
+        # Whoever ended a request since the last step has its handle, and expects no more of it here.
+        self._handles_of(self._engine.take_news())
         while (handles := self._run_batch()) is not None:
             if outputs := [output for handle in handles if (output := handle._next_output())]:
                 return outputs
@@ -153,8 +155,10 @@ class LLMEngine:
     def _run_batch(self, paced: bool = False) -> list[GenerationHandle] | None:
         """One batch. Returns the handles that may have news, or None if there was nothing to do."""
         groups = self._engine.step(paced)
-        if groups is None:
-            return None
+        return None if groups is None else self._handles_of(groups)
+
+    def _handles_of(self, groups: list[SequenceGroup]) -> list[GenerationHandle]:
+        """Forgets those that have ended."""
         with self._engine.lock:
             running = GenerationStatus.RUNNING
             handles = [

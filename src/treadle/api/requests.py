@@ -105,8 +105,9 @@ class RequestMaker:
             if key not in ("prompt", "prompt_token_ids", "cache_salt") and value:
                 raise InvalidRequestError(f"the prompt field {key!r} is not supported", "prompt")
         text, salt = prompt.get("prompt"), prompt.get("cache_salt")
-        if not isinstance(salt, str | None):
-            raise InvalidRequestError("cache_salt must be a string", "cache_salt")
+        for name, value in (("prompt", text), ("cache_salt", salt)):
+            if not isinstance(value, str | None):
+                raise InvalidRequestError(f"{name} must be a string", name)
         if prompt.get("prompt_token_ids") is not None:
             try:
                 return text, list(map(operator.index, prompt["prompt_token_ids"])), salt

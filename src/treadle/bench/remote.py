@@ -15,7 +15,9 @@ _TIMEOUT_SECONDS = 900
 
 
 class RemoteServer:
-    def __init__(self, base_url: str, api_key: str | None = None) -> None:
+    def __init__(self, base_url: str, api_key: str | None = None, stream: bool = True) -> None:
+        """Only a stream shows latencies, but reading one takes CPU from a server on the same machine."""
+        self._stream = stream
         if not base_url.startswith(("http://", "https://")):
             raise TreadleError(f"the base URL must start with http:// or https://, not {base_url!r}")
         self._url = base_url.rstrip("/").removesuffix("/v1") + "/v1"
@@ -45,15 +47,16 @@ class RemoteServer:
     def _complete(self, request: tuple[list[int], int]) -> tuple[float, float | None]:
         prompt, count = request
         body = {"model": self._model, "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+        if self._stream:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
         usage: dict[str, Any] = {}
         start, arrivals = time.perf_counter(), []
-        with self._open("/completions", body | {"stream": True, "stream_options": {"include_usage": True}}) as response:
-            for line in response:
-                if line.startswith(b"data: {"):
-                    chunk = json.loads(line.removeprefix(b"data: "))
-                    usage = chunk.get("usage") or usage
-                    if chunk.get("choices"):
-                        arrivals.append(time.perf_counter())
+        with self._open("/completions", body) as response:
+            events = (line.removeprefix(b"data: ") for line in response if line.startswith(b"data: {"))
+            for chunk in map(json.loads, events if self._stream else [response.read()]):
+                usage = chunk.get("usage") or usage
+                if chunk.get("choices"):
+                    arrivals.append(time.perf_counter())
         # A server that skipped tokens would look faster than it is.
         if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), count) or not arrivals:
             raise TreadleError(f"asked for {len(prompt)} + {count} tokens, but the server reports {usage}")

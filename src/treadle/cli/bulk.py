@@ -135,7 +135,7 @@ def _add_request(engine: LLMEngine, number: int, fields: dict[str, Any]) -> None
 
 def _describe(output: RequestOutput) -> dict[str, Any]:
     for completion in output.outputs:
-        if completion.finish_reason == "abort":
+        if completion.finish_reason != "stop" and completion.stop_reason:
             return {"error": completion.stop_reason}
     result = _describe_completion(output.outputs[0])
     result["usage"] = {

@@ -22,6 +22,8 @@ def chat(
 ) -> None:
     """Talk with a model. Ctrl-C ends an answer, /clear forgets the conversation, and Ctrl-D leaves."""
     refuse_logprobs(sampling)
+    if sampling.get("echo"):
+        raise InvalidRequestError("--echo cannot be used in a chat")
     engine = LLMEngine(args)
     params = params_from_flags(engine, sampling)
     opening = [{"role": "system", "content": system}] if system else []

@@ -1,5 +1,6 @@
 """The `treadle` command. Generated text goes to standard output, and all else to standard error."""
 
+import io
 import logging
 import sys
 
@@ -28,6 +29,9 @@ def _root(context: typer.Context, version: bool = typer.Option(False, "--version
 
 
 def main() -> None:
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     logger = logging.getLogger("treadle")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import cast
@@ -28,6 +28,8 @@ from treadle.text.detokenizer import Vocabulary
 
 logger = logging.getLogger("treadle")
 
+CACHE_FULL = "the request outgrew the whole KV cache"
+
 
 @dataclass(slots=True)
 class EngineStats:
@@ -49,7 +51,8 @@ class Engine:
         self.stats = EngineStats()
         self.observer: Observer | None = None
         self.lock = threading.RLock()
-        self.work_arrived = threading.Event()
+        # Tells a thread that steps the engine, if there is one, that it may have work.
+        self.wake: Callable[[], None] = lambda: None
         self.requests: dict[str, SequenceGroup] = {}
         self._config = config
         self._stepping = threading.RLock()
@@ -63,12 +66,12 @@ class Engine:
                 raise InvalidRequestError(f"the request id {group.request_id!r} is already in use", "request_id")
             self.requests[group.request_id] = group
             self.scheduler.add(group)
-        self.work_arrived.set()
+        self.wake()
 
     def set_paused(self, group: SequenceGroup, paused: bool) -> None:
         with self.lock:
             group.paused = paused
-        self.work_arrived.set()
+        self.wake()
 
     def end(
         self, group: SequenceGroup, status: GenerationStatus, reason: FinishReason = "abort", cause: str | None = None
@@ -78,7 +81,7 @@ class Engine:
             if group.status is GenerationStatus.RUNNING:
                 cut_short(group, self.scheduler.cache, reason, cause)
                 self._retire(group, status)
-        self.work_arrived.set()
+        self.wake()
 
     def step(self, paced: bool = False) -> list[SequenceGroup] | None:
         """Runs one batch. Returns the requests that may have news, or None if there was nothing to do."""
@@ -89,9 +92,13 @@ class Engine:
                 # An interrupted step leaves blocks that claim tokens which were never computed.
                 self._start_afresh()
                 raise
-            with self.lock:
-                news, self._news = list(self._news), {}
+            news = self.take_news()
             return news if ran or news else None
+
+    def take_news(self) -> list[SequenceGroup]:
+        with self.lock:
+            news, self._news = list(self._news), {}
+        return news
 
     @contextmanager
     def idle(self, action: str) -> Iterator[None]:
@@ -164,14 +171,16 @@ class Engine:
     def _drop_outgrown(self, schedule: SchedulerOutput) -> None:
         if schedule.outgrown and schedule.outgrown.status is GenerationStatus.RUNNING:
             logger.warning("request %s outgrew the whole KV cache and was cut short", schedule.outgrown.request_id)
-            self.end(schedule.outgrown, GenerationStatus.IGNORED, "length")
+            self.end(schedule.outgrown, GenerationStatus.IGNORED, "length", CACHE_FULL)
 
     def _retire(self, group: SequenceGroup, status: GenerationStatus) -> None:
         group.metrics.finished_time = time.time()
         group.metrics.num_generation_tokens = sum(sequence.num_generated for sequence in group.results)
-        group.status = status
         self.scheduler.remove(group)
-        del self.requests[group.request_id]
+        # Ctrl-C may have come before the request was fully added, or halfway through this.
+        if self.requests.get(group.request_id) is group:
+            del self.requests[group.request_id]
+        group.status = status
         if self.observer:
             self.observer.request_ended(group)
         self._news[group] = None

@@ -18,6 +18,8 @@ from treadle.sequence import Sequence, SequenceGroup
 _by_rank = attrgetter("rank")
 # However short a step is asked to be, prompts get this many tokens beside the decoding sequences.
 _LEAST_PROMPT_TOKENS = 16
+# Admission leaves sequences room for this many more tokens. With none, a small cache spends its time recomputing.
+_EXPECTED_GROWTH = 48
 
 
 class ScheduledGroup(NamedTuple):
@@ -94,31 +96,30 @@ class Scheduler:
         return seated
 
     def _admit(self) -> None:
-        """Admits while there are seats, and blocks for the whole prompt beside what earlier prompts still need."""
-        if not self.waiting:
-            return
-        seated = self._seated()
-        taken = sum(group.width for group in seated)
-        owed = None
+        """Admits while those ranked before a request leave it a seat, and blocks for its prompt and a little more."""
+        taken = owed = counted = 0
         while self.waiting:
             group = self.waiting[0]
-            if not group.paused:
-                if taken and taken + group.width > self.config.max_num_seqs:
+            place = bisect_left(self.running, group.rank, key=_by_rank)
+            ahead = [other for other in self.running[counted:place] if not other.paused]
+            taken, counted = taken + sum(other.width for other in ahead), place
+            must_fit = taken > 0 and not group.paused
+            if must_fit and taken + group.width > self.config.max_num_seqs:
+                return
+            owed += sum(map(self._blocks_owed, ahead))
+            if must_fit:
+                self._reuse_prefix(group, group.live[0])
+                lacking = owed + self._blocks_owed(group) - self.cache.num_free
+                if lacking > 0 and lacking > self._blocks_to_take(group):
+                    self.cache.truncate(group.live[0].table, 0)
                     return
-                if owed is None:
-                    owed = sum(self._blocks_owed(other) for other in seated if other.rank < group.rank)
-                sequence = group.live[0]
-                self._reuse_prefix(group, sequence)
-                owed += self._blocks_owed(group)
-                if taken and owed > self.cache.num_free and owed > self.cache.num_free + self._blocks_to_take(group):
-                    self.cache.truncate(sequence.table, 0)
-                    group.num_cached_tokens = 0
-                    return
-                taken += group.width
-            insort(self.running, self.waiting.pop(0), key=_by_rank)
+            self.running.insert(place, self.waiting.pop(0))
 
     def _blocks_owed(self, group: SequenceGroup) -> int:
-        return sum(-(-len(each.token_ids) // self.cache.block_size) - len(each.table.blocks) for each in group.live)
+        growth = min(_EXPECTED_GROWTH, group.rules.max_tokens - group.live[0].num_generated - 1)
+        return sum(
+            -(-(len(each.token_ids) + growth) // self.cache.block_size) - len(each.table.blocks) for each in group.live
+        )
 
     def _blocks_to_take(self, group: SequenceGroup) -> int:
         return sum(len(sequence.table.blocks) for victim in self._victims(group) for sequence in victim.live)
@@ -187,7 +188,7 @@ class Scheduler:
             return
         self.cache.reuse_prefix(sequence.table, sequence.token_ids, group.reusable_tokens(sequence), group.cache_scope)
         if not group.metrics.num_preemptions and not sequence.num_generated:
-            group.num_cached_tokens += sequence.table.num_tokens - before
+            group.num_cached_tokens = (before and group.num_cached_tokens) + sequence.table.num_tokens - before
 
     def _make_room_for_beams(self, group: SequenceGroup, output: SchedulerOutput) -> bool:
         # Each needs a new block or a copy of a shared one, except the last holder of a block with room.

@@ -56,10 +56,13 @@ def size_cache(model: Model, weight_format: WeightFormat, cache: CacheConfig, de
     weight_bytes = packed_bytes(model.weights, weight_format)
     if weight_bytes > room:
         fitting = [name for name in ("q8", "q4") if packed_bytes(model.weights, name) <= room]
+        advice = f"it would fit with -q {fitting[0]}" if fitting else "it would not fit with -q q4 either"
+        if (fixed_blocks or demand.max_model_len) and weight_bytes < room + least_blocks * block_bytes:
+            advice = "ask for a smaller cache or max_model_len"
         raise ConfigError(
             f"the model needs {format_size(memory - room + weight_bytes)} ({format_size(weight_bytes)} of weights,"
             f" {format_size(least_blocks * block_bytes)} of cache) but may use {format_size(memory)} of memory; "
-            + (f"it would fit with -q {fitting[0]}" if fitting else "it would not fit with -q q4 either")
+            + advice
         )
     if fixed_blocks:
         return replace(cache, num_blocks=fixed_blocks, kv_format=kv_format)

@@ -3,13 +3,13 @@
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from treadle.sampling_params import SamplingParams
 from treadle.server.settings import MAX_TOKENIZE_CHARACTERS
 
 # Stops at the first wrong entry, so that refusing a long list is quick.
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 
 
@@ -25,7 +25,7 @@ def _only(*harmless: Any) -> Any:
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="forbid")
     # They cannot change the answer.
     ignored: ClassVar[frozenset[str]] = frozenset()
 
@@ -125,7 +125,7 @@ class CompletionRequest(GenerationRequest):
 class Message(BaseModel):
     """Other fields go to the chat template as they are."""
 
-    model_config = ConfigDict(extra="allow", strict=True)
+    model_config = ConfigDict(extra="allow")
 
     role: str
     content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None

@@ -49,7 +49,7 @@ class Service:
         return self.engine.get_default_sampling_params(**fields, output_kind=kind)
 
     def chat_prompt(self, messages: list[Message], options: ChatOptions) -> TokensPrompt:
-        conversation = [message.model_dump() for message in messages]
+        conversation = [message.model_dump(exclude_unset=True) for message in messages]
         for message in conversation:
             # OpenAI's newer name, which templates do not know.
             if message["role"] == "developer":
@@ -72,7 +72,7 @@ class Service:
             raise InvalidRequestError(f"the prompts times n may be at most {MAX_SEQUENCES}", "n")
         groups = []
         for index, prompt in enumerate(prompts):
-            salted = {**prompt, "cache_salt": request.cache_salt}
+            salted: Any = {**prompt, "cache_salt": request.cache_salt}
             group = self.engine._requests.make(f"{reply_id}-{index}", salted, params, request.priority or 0)
             # The Python API stops at the end of the context, but a client has asked for a length that it cannot get.
             if (asked := request.sampling_fields().get("max_tokens", 0)) > group.rules.max_tokens:

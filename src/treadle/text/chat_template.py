@@ -75,6 +75,8 @@ def _with_parsed_arguments(call: Any) -> Any:
 def _normalise(message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequestError("each message must be an object with a role", "messages")
+    if "content" not in message and message["role"] != "assistant":
+        raise InvalidRequestError(f"a message of the role {message['role'][:40]!r} has no content", "messages")
     normal = {**message, "content": _text_of(message.get("content"))}
     if isinstance(calls := normal.pop("tool_calls", None), list) and calls:
         normal["tool_calls"] = [_with_parsed_arguments(call) for call in calls]

@@ -1,5 +1,6 @@
 """Turns tokens into text one at a time, at a cost that does not grow with the length of the text."""
 
+import codecs
 import copy
 import re
 from collections.abc import Sequence
@@ -38,6 +39,10 @@ class Vocabulary:
             return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
         return text.encode()
 
+    def ends_with_whole_character(self, token_ids: Sequence[int]) -> bool:
+        data = b"".join(map(self.bytes_of, token_ids))
+        return codecs.utf_8_decode(data, "replace", False)[1] == len(data)
+
     def _text_of(self, token_id: int) -> str:
         """As it reads within a text: alone, SentencePiece would drop its leading space."""
         before, after = self.decode(self._anchor, False), self.decode([*self._anchor, token_id], False)
@@ -59,7 +64,10 @@ class Detokenizer:
         while tail and self._decode(tail).startswith(_INCOMPLETE):
             del tail[0]
         self._window, self._num_context = tail, len(tail)
-        self._given = len(self._decode(tail).rstrip(_INCOMPLETE))
+        text = self._decode(tail)
+        # A prompt of ids may end within a character, which the answer then completes.
+        is_cut = text.endswith(_INCOMPLETE) and not vocabulary.ends_with_whole_character(tail)
+        self._given = len(text.rstrip(_INCOMPLETE) if is_cut else text)
 
     def fork(self) -> Self:
         child = copy.copy(self)

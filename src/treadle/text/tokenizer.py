@@ -1,5 +1,6 @@
 """A tokenizer that answers the everyday calls as one from transformers does."""
 
+import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +50,7 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self.backend_tokenizer = backend
+        self.padding_side = "right"
         self.special_tokens_map = dict(special_tokens)
         self.chat_template: str | None = chat_templates.get("default")
         self._chat_templates = chat_templates
@@ -95,36 +97,61 @@ class Tokenizer:
         return dict(self.backend_tokenizer.get_vocab())
 
     def __call__(
-        self, text: str | Sequence[str], add_special_tokens: bool = True, return_tensors: TensorType = None
+        self,
+        text: str | Sequence[str],
+        add_special_tokens: bool = True,
+        return_tensors: TensorType = None,
+        *,
+        padding: bool | Literal["longest", "max_length"] = False,
+        truncation: bool = False,
+        max_length: int | None = None,
     ) -> Encoding:
-        rows = [self.encode(each, add_special_tokens) for each in ([text] if isinstance(text, str) else text)]
+        texts = [text] if isinstance(text, str) else text
+        rows = [self._encode(each, add_special_tokens, max_length if truncation else None) for each in texts]
         columns = {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
+        if padding:
+            if self.pad_token_id is None:
+                raise ValueError("padding needs a pad token, and this tokenizer has none")
+            width = max_length if padding == "max_length" and max_length else max(map(len, rows), default=0)
+            for column, filler in zip(columns.values(), (self.pad_token_id, 0), strict=True):
+                for row in column:
+                    at = 0 if self.padding_side == "left" else len(row)
+                    row[at:at] = [filler] * (width - len(row))
         if return_tensors is None:
             return Encoding({name: value[0] if isinstance(text, str) else value for name, value in columns.items()})
-        if return_tensors == "np":
-            return Encoding({name: np.array(value, np.int64) for name, value in columns.items()})
-        if return_tensors == "pt":
-            import torch
+        if return_tensors not in ("np", "pt") or len(set(map(len, rows))) > 1:
+            raise ValueError("return_tensors must be 'np' or 'pt', and texts of different lengths need padding=True")
+        library = importlib.import_module("numpy" if return_tensors == "np" else "torch")
+        return Encoding({name: library.asarray(value, dtype=library.int64) for name, value in columns.items()})
 
-            return Encoding({name: torch.tensor(value, dtype=torch.int64) for name, value in columns.items()})
-        raise ValueError(f"return_tensors must be None, 'np' or 'pt', not {return_tensors!r}")
+    def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> Any:
+        """Takes the options of calling the tokenizer, and returns only the ids."""
+        return self(text, add_special_tokens, **options)["input_ids"]
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool, max_length: int | None) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"the text is not valid Unicode at character {error.start}", "prompt") from None
         # The batch call releases the GIL, so a long prompt does not stall the engine's thread.
-        return list(self.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        backend = self.backend_tokenizer
+        (encoding,) = backend.encode_batch_fast([text], add_special_tokens=False)
+        if max_length is not None:
+            encoding.truncate(max(0, max_length - add_special_tokens * backend.num_special_tokens_to_add(False)))
+        return list(backend.post_process(encoding, add_special_tokens=add_special_tokens).ids)
 
     def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
         return list(self.convert_ids_to_tokens(self.encode(text, add_special_tokens)))
 
-    def decode(self, token_ids: Any, skip_special_tokens: bool = False) -> str:
+    def decode(
+        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
+    ) -> str:
+        if clean_up_tokenization_spaces:
+            raise ValueError("clean_up_tokenization_spaces is not supported")
         return str(self.backend_tokenizer.decode(_as_list(token_ids), skip_special_tokens))
 
-    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False) -> list[str]:
-        return [self.decode(token_ids, skip_special_tokens) for token_ids in sequences]
+    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False, **options: Any) -> list[str]:
+        return [self.decode(token_ids, skip_special_tokens, **options) for token_ids in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         if not isinstance(tokens, str):
