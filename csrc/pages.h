@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <bit>
 #include <cstddef>
 #include <memory>
 #include <new>
@@ -12,17 +13,19 @@ namespace treadle {
 class Pages {
  public:
   Pages() = default;
-  explicit Pages(size_t bytes) { reserve(bytes); }
-
-  // Growing drops the contents.
-  void reserve(size_t bytes) {
-    if (bytes <= size()) return;
+  explicit Pages(size_t bytes) {
+    if (bytes == 0) return;
     void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapped == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
     madvise(mapped, bytes, MADV_HUGEPAGE);
 #endif
     memory_ = Memory(mapped, Unmap{bytes});
+  }
+
+  // Growing drops the contents, and the pages that were touched, so it is done in large strides.
+  void reserve(size_t bytes) {
+    if (bytes > size()) *this = Pages(std::bit_ceil(bytes));
   }
 
   size_t size() const { return memory_ ? memory_.get_deleter().bytes : 0; }

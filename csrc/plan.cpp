@@ -212,6 +212,14 @@ void Plan::run(const Step& step) {
     buffers_[buffer].pages.reserve(bytes_of(view(buffer), std::min(num_logit_rows, kHeadRows)));
   std::ranges::fill(fewest_items_, INT_MAX);
 
+  // Within a layer all threads would wait for the same huge page. Here each takes layers of its own.
+  if (num_rows >= kTileSize) {
+    parallel(kSmallOps, step.caches.size(), [&](int cache, int) {
+      if (step.caches[cache])
+        for (int slot : step.batch.slots) step.caches[cache]->touch(slot);
+    });
+  }
+
   auto next_poll = Clock::now() + kPollInterval;
   const auto replay = [&](const std::vector<Call>& calls, Rows rows) {
     for (const Call& call : calls) {

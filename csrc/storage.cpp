@@ -77,12 +77,17 @@ std::vector<float> Vector::read() const {
 Cache::Cache(Format format, int num_slots, int heads, int head_size)
     : view_(cache_shape(format, heads, head_size)), num_slots_(num_slots) {
   require(num_slots > 0 && num_slots <= 1 << 30 && num_slots % kTileSize == 0, "a cache's size is out of range");
-  pages_.reserve(view_.key_offset(round_up(num_slots / kTileSize, kSpanTiles), 0));
+  pages_ = Pages(view_.key_offset(round_up(num_slots / kTileSize, kSpanTiles), 0));
   view_.data = pages_.data();
 }
 
 size_t Cache::bytes_per_slot(Format format, int heads, int head_size) {
   return cache_shape(format, heads, head_size).key_offset(kSpanTiles, 0) / kSpanSize;
+}
+
+void Cache::touch(int slot) {
+  if (slot >= num_slots_ || slot % kTileSize != 0) return;
+  for (int head = 0; head < view_.heads; ++head) *view_.keys(slot / kTileSize, head) = {};
 }
 
 void Cache::copy(int from_slot, int to_slot, int count) {

@@ -70,6 +70,8 @@ class Cache {
   const CacheView& view() const { return view_; }
   int num_slots() const { return num_slots_; }
   void copy(int from_slot, int to_slot, int count);
+  // Has the system provide the pages under a slot that is about to be written.
+  void touch(int slot);
 
  private:
   CacheView view_;

@@ -65,13 +65,27 @@ struct Query {
   float* record;
 };
 
+// A pass reads a span's planes of keys and then its planes of values, and prefetches this many planes ahead.
+constexpr int kPlanesAhead = 4;
+
 // One KV head's part of one span.
 template <class Element>
 struct Span {
-  const Element* keys[kSpanTiles];  // a tile's values follow its keys
-  int head_size, padded_size;
+  int head_size, padded_size, num_tiles;
+  // In the order of reading. The last few are the keys again, for the next queries.
+  const Element* planes[2 * kSpanTiles + kPlanesAhead];
 
-  const Element* values(int tile) const { return keys[tile] + kTileSize * padded_size; }
+  Span(const CacheView& cache, const int* tiles, int count, int head)
+      : head_size(cache.head_size), padded_size(cache.padded_head_size()), num_tiles(count) {
+    for (int tile = 0; tile < count; ++tile) {
+      planes[tile] = reinterpret_cast<const Element*>(cache.keys(tiles[tile], head));
+      planes[count + tile] = reinterpret_cast<const Element*>(cache.values(tiles[tile], head));
+    }
+    for (int index = 0; index < kPlanesAhead; ++index) planes[2 * count + index] = planes[index];
+  }
+
+  const Element* keys(int tile) const { return planes[tile]; }
+  const Element* values(int tile) const { return planes[num_tiles + tile]; }
 };
 
 using Scores = float[kSpanSize];
@@ -79,19 +93,18 @@ using Scores = float[kSpanSize];
 // scores[query][position] for V vectors of positions, each a sum in the order of the dimensions.
 template <int Q, int V, class Element>
 TREADLE_INLINE void score(const Span<Element>& span, const Query* queries, int first_position, Scores* scores) {
-  const Element* keys[V];
+  const Element *keys[V], *ahead[V];
   unroll<V>([&](auto v) TREADLE_LAMBDA {
     const int position = first_position + v * kLanes;
-    keys[v] = span.keys[position / kTileSize] + position % kTileSize;
+    keys[v] = span.keys(position / kTileSize) + position % kTileSize;
+    ahead[v] = span.keys(position / kTileSize + kPlanesAhead);
   });
-  const int to_values = kTileSize * span.padded_size;
   Floats sums[Q][V] = {};
   for (int dimension = 0; dimension < span.head_size; ++dimension) {
     Floats key[V];
     unroll<V>([&](auto v) TREADLE_LAMBDA {
       key[v] = load_cached(keys[v] + dimension * kTileSize);
-      // Few queries mean decoding, where the cache comes from memory.
-      if constexpr (Q < kQueryTile) __builtin_prefetch(keys[v] + dimension * kTileSize + to_values, 0, 2);
+      if constexpr (v * kLanes % kTileSize == 0) __builtin_prefetch(ahead[v] + dimension * kTileSize);
     });
     unroll<Q>([&](auto q) TREADLE_LAMBDA {
       const Floats query = splat(queries[q].vector[dimension]);
@@ -123,11 +136,14 @@ TREADLE_INLINE void weigh(const Span<Element>& span, const Query* queries, int s
                           int first_dimension) {
   Floats sums[Q][V] = {};
   for (int position = 0; position < seen_by_all;) {
-    const Element* values = span.values(position / kTileSize) + first_dimension;
-    for (const int end = min(seen_by_all, position + kTileSize); position < end;
-         ++position, values += span.padded_size) {
+    const Element *values = span.values(position / kTileSize), *ahead = span.values(position / kTileSize + kPlanesAhead);
+    const int end = min(seen_by_all, position + kTileSize);
+    for (ptrdiff_t offset = first_dimension; position < end; ++position, offset += span.padded_size) {
       Floats value[V];
-      unroll<V>([&](auto v) TREADLE_LAMBDA { value[v] = load_cached(values + v * kLanes); });
+      unroll<V>([&](auto v) TREADLE_LAMBDA {
+        value[v] = load_cached(values + offset + v * kLanes);
+        if constexpr (v * kLanes * sizeof(Element) % kCacheLine == 0) __builtin_prefetch(ahead + offset + v * kLanes);
+      });
       unroll<Q>([&](auto q) TREADLE_LAMBDA {
         const Floats weight = splat(weights[q][position]);
         unroll<V>([&](auto v) TREADLE_LAMBDA { sums[q][v] = fma(weight, value[v], sums[q][v]); });
@@ -167,16 +183,14 @@ template <class Element, class RecordFor>
 void attend_span(const AttentionArgs& args, const AttentionTask& task, int kv_head, int span_index,
                  RecordFor record_for) {
   const int group = args.heads / args.cache.heads, start = span_index * kSpanSize;
-  Span<Element> span{{}, args.cache.head_size, args.cache.padded_head_size()};
-  int num_tiles = 0, num_queries = 0;
+  int longest = 0, num_queries = 0;
+  for (int index = 0; index < task.num_rows; ++index) longest = max(longest, args.visible[task.rows[index]] - start);
+  const int num_tiles = min(kSpanTiles, ceil_div(longest, kTileSize));
+  const Span<Element> span(args.cache, task.tiles + span_index * kSpanTiles, num_tiles, kv_head);
   Query queries[kQueryTile];
   for (int index = 0; index < task.num_rows; ++index) {
     const int row = task.rows[index], visible = min(kSpanSize, args.visible[row] - start);
     if (visible <= 0) continue;
-    for (; num_tiles * kTileSize < visible; ++num_tiles) {
-      const int tile = task.tiles[span_index * kSpanTiles + num_tiles];
-      span.keys[num_tiles] = reinterpret_cast<const Element*>(args.cache.keys(tile, kv_head));
-    }
     for (int head = 0; head < group; ++head) {
       queries[num_queries++] = {args.queries[row] + (kv_head * group + head) * span.head_size, visible,
                                 record_for(index, head)};
