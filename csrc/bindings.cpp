@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "peaks.h"
 #include "plan.h"
 #include "require.h"
 
@@ -125,7 +126,10 @@ void pack(Matrix& matrix, Device& device, int first_row, nb::ndarray<nb::ro, nb:
 }
 
 void bind_storage(nb::module_& module) {
-  nb::class_<Device>(module, "Device").def(nb::init<const std::string&, int>(), "isa"_a, "num_threads"_a);
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int>(), "isa"_a, "num_threads"_a)
+      .def("bytes_read_per_second", &bytes_read_per_second)
+      .def("multiply_adds_per_second", &multiply_adds_per_second, "format"_a);
   nb::class_<Arena>(module, "Arena").def(nb::init<size_t>(), "num_bytes"_a);
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<std::shared_ptr<Arena>, Format, int, int, bool>(), "arena"_a, "format"_a, "outputs"_a, "inputs"_a,

@@ -4,7 +4,9 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
@@ -17,6 +19,7 @@ namespace avx_vnni { extern const Kernels kKernels; }
 namespace avx512_vnni { extern const Kernels kKernels; }
 namespace avx512_bf16 { extern const Kernels kKernels; }
 namespace neon_dotprod { extern const Kernels kKernels; }
+namespace neon_i8mm { extern const Kernels kKernels; }
 // clang-format on
 
 namespace {
@@ -39,10 +42,17 @@ std::vector<Isa> detect_isas() {
   if (!__builtin_cpu_supports("avx512vnni") || !__builtin_cpu_supports("avx512bw")) return isas;
   isas.push_back({"avx512_vnni", avx512_vnni::kKernels});
   if (has_bf16) isas.push_back({"avx512_bf16", avx512_bf16::kKernels});
-#elif defined(__aarch64__) && defined(__APPLE__)
+#elif defined(__APPLE__)
   isas.push_back({"neon_dotprod", neon_dotprod::kKernels});
+  int has_i8mm = 0;
+  size_t size = sizeof has_i8mm;
+  sysctlbyname("hw.optional.arm.FEAT_I8MM", &has_i8mm, &size, nullptr, 0);
+  if (has_i8mm) isas.push_back({"neon_i8mm", neon_i8mm::kKernels});
 #elif defined(__aarch64__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas.push_back({"neon_dotprod", neon_dotprod::kKernels});
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return isas;
+  isas.push_back({"neon_dotprod", neon_dotprod::kKernels});
+  // HWCAP2_I8MM, which older C libraries do not name.
+  if (getauxval(AT_HWCAP2) & (1 << 13)) isas.push_back({"neon_i8mm", neon_i8mm::kKernels});
 #endif
   return isas;
 }

@@ -105,6 +105,8 @@ struct Kernels {
   void (*attend)(const AttentionArgs&, const AttentionTask&, int kv_head, float* scratch);
   void (*merge_spans)(const AttentionArgs&, int row, int kv_head);
   void (*sample)(const SampleArgs&, float* logits, int width, float* scratch);
+  void (*read_memory)(const std::byte* data, size_t bytes);
+  int64_t (*multiply_idly)(Format, int rounds);
 };
 
 // The ISAs that this build has and this CPU runs, slowest first.

@@ -37,6 +37,12 @@ struct CodeDot {
 
 TREADLE_INLINE Ints widen_pairs(__m256i pairs) { return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
 
+// Stops the compiler from turning a chain of additions into a tree, for which there are too few registers.
+TREADLE_INLINE Ints in_order(Ints sum) {
+  asm("" : "+x"(sum));
+  return sum;
+}
+
 // A whole group of small codes fits in int16, so it is widened once.
 template <int Bits>
 struct CodeDot {
@@ -44,7 +50,7 @@ struct CodeDot {
   static TREADLE_INLINE Ints prepare(Words codes) { return Ints(codes); }
   static TREADLE_INLINE Ints start(int32_t) { return Ints{}; }
   static TREADLE_INLINE Ints step(Ints sum, Ints codes, Ints inputs) {
-    return Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
+    return in_order(Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)))));
   }
   static TREADLE_INLINE Ints finish(Ints sum, int32_t correction) { return widen_pairs(__m256i(sum)) + correction; }
 };
@@ -56,7 +62,7 @@ struct CodeDot<8> {
   static TREADLE_INLINE Ints start(int32_t) { return Ints{}; }
   static TREADLE_INLINE Ints step(Ints sum, Ints weights, Ints inputs) {
     const __m256i flipped = _mm256_sign_epi8(__m256i(inputs), __m256i(weights));
-    return sum + widen_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), flipped));
+    return in_order(sum + widen_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), flipped)));
   }
   static TREADLE_INLINE Ints finish(Ints sum, int32_t) { return sum; }
 };

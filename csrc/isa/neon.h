@@ -1,4 +1,4 @@
-// 64-bit Arm with the dot-product extension.
+// 64-bit Arm with the dot-product extension, and the same with the int8 matrix product.
 #pragma once
 
 #include <arm_neon.h>
@@ -32,5 +32,22 @@ struct CodeDot {
   }
   static TREADLE_INLINE Ints finish(Ints sum, int32_t) { return sum; }
 };
+
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define TREADLE_HAS_PAIR_DOT
+// CodeDot's sums for two rows at once. smmla multiplies two rows by two outputs, over eight inputs.
+template <int Steps>
+TREADLE_INLINE void pair_dot(const Ints (&weights)[Steps], const int32_t* first, const int32_t* second,
+                             Ints& first_sums, Ints& second_sums) {
+  int32x4_t low{}, high{};
+  unroll<Steps / 2>([&](auto pair) TREADLE_LAMBDA {
+    const int8x16_t inputs = vcombine_s8(load<int8x8_t>(first + 2 * pair), load<int8x8_t>(second + 2 * pair));
+    low = vmmlaq_s32(low, inputs, int8x16_t(vzip1q_s32(weights[2 * pair], weights[2 * pair + 1])));
+    high = vmmlaq_s32(high, inputs, int8x16_t(vzip2q_s32(weights[2 * pair], weights[2 * pair + 1])));
+  });
+  first_sums = Ints(vzip1q_s64(int64x2_t(low), int64x2_t(high)));
+  second_sums = Ints(vzip2q_s64(int64x2_t(low), int64x2_t(high)));
+}
+#endif
 
 }  // namespace treadle::TREADLE_ISA

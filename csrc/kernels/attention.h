@@ -136,7 +136,8 @@ TREADLE_INLINE void weigh(const Span<Element>& span, const Query* queries, int s
                           int first_dimension) {
   Floats sums[Q][V] = {};
   for (int position = 0; position < seen_by_all;) {
-    const Element *values = span.values(position / kTileSize), *ahead = span.values(position / kTileSize + kPlanesAhead);
+    const Element *values = span.values(position / kTileSize),
+                  *ahead = span.values(position / kTileSize + kPlanesAhead);
     const int end = min(seen_by_all, position + kTileSize);
     for (ptrdiff_t offset = first_dimension; position < end; ++position, offset += span.padded_size) {
       Floats value[V];

@@ -171,12 +171,26 @@ struct Quantised {
     }
   };
 
+  using Dot = CodeDot<Bits>;
+
   template <int R, int V>
-  static TREADLE_INLINE void multiply(const Weights* weights, const Input* inputs, float* totals) {
-    using Dot = CodeDot<Bits>;
-    Ints sums[R][V];
+  static TREADLE_INLINE void sum_group(Ints (&sums)[R][V], const Weights* weights, const Input* inputs) {
+#ifdef TREADLE_HAS_PAIR_DOT
+    if constexpr (R % 2 == 0) {
+      return for_each_sum<R / 2, V>([&](auto pair, auto v) TREADLE_LAMBDA {
+        pair_dot(weights[v].steps, inputs[2 * pair].words, inputs[2 * pair + 1].words, sums[2 * pair][v],
+                 sums[2 * pair + 1][v]);
+      });
+    }
+#endif
     for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA { sums[r][v] = Dot::start(inputs[r].correction); });
     run_steps(sums, weights, inputs, [](Ints sum, Ints w, Ints x) TREADLE_LAMBDA { return Dot::step(sum, w, x); });
+  }
+
+  template <int R, int V>
+  static TREADLE_INLINE void multiply(const Weights* weights, const Input* inputs, float* totals) {
+    Ints sums[R][V];
+    sum_group(sums, weights, inputs);
     for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA {
       float* total = totals + r * kPanelRows + v * kLanes;
       const Floats sum = to_floats(Dot::finish(sums[r][v], inputs[r].correction));

@@ -3,11 +3,12 @@
 #include "matmul.h"
 #include "norm.h"
 #include "pack.h"
+#include "peaks.h"
 #include "sample.h"
 
 namespace treadle::TREADLE_ISA {
 
-extern const Kernels kKernels = {pack,   unpack_row,  stage, matmul, add_norm, rotate_and_cache,
-                                 attend, merge_spans, sample};
+extern const Kernels kKernels = {pack,   unpack_row,  stage,  matmul,      add_norm,     rotate_and_cache,
+                                 attend, merge_spans, sample, read_memory, multiply_idly};
 
 }  // namespace treadle::TREADLE_ISA

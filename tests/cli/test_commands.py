@@ -82,15 +82,23 @@ def test_ctrl_c_ends_an_answer_but_not_the_chat_whose_cache_is_reused(smol):
 
 
 def test_bench_prints_rates_and_skips_what_does_not_fit(tiny_folder):
-    result = run_cli("bench", tiny_folder, "--repeat", 1, "--profile")
+    result = run_cli("bench", tiny_folder, "--repeat", 1)
     assert re.findall(r"^(\w+) .* tokens/s .* GB/s", result.stdout, re.MULTILINE) == [
         "decode",
         "prefill",
         "batch",
         "serve",
     ]
-    assert "attention" in result.stdout
     assert "long: skipped" in result.stderr
+
+
+def test_bench_accounts_for_all_the_time_and_measures_the_peaks(tiny_folder):
+    figures = json.loads(
+        run_cli("bench", tiny_folder, "--only", "prefill", "--repeat", 1, "--profile", "--json").stdout
+    )
+    assert figures["profile"].keys() == {"matmul", "attention", "small ops", "barriers", "sampling", "python"}
+    assert min(figures["profile"].values()) >= 0
+    assert all(0 < peak < 1e6 for _, peak in figures["reached_and_peak"].values())
 
 
 @pytest.mark.parametrize(

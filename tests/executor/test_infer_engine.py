@@ -104,3 +104,27 @@ def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for(tiny):
         tiny(max_model_len="2K")
     with pytest.raises(ConfigError, match="of cache"):
         tiny(kv_cache_memory_bytes="100000G")
+
+
+@pytest.mark.parametrize(
+    ("width", "inner", "heads", "kv_heads"), [(576, 1536, 9, 3), (960, 2560, 15, 5), (2048, 8192, 32, 32)]
+)
+def test_a_decode_step_has_work_for_32_threads(width, inner, heads, kv_heads):
+    """The shapes are those of SmolLM2's three sizes, at a context of 4,096."""
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }
+    config = {
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "num_hidden_layers": 1,
+        "max_position_embeddings": 4096,
+        **sizes,
+    }
+    engine = InferEngine(ModelConfig(config, "q8"), DistConfig(num_threads=32), "cpu", CacheConfig(num_blocks=256))
+    engine.forward(step_inputs([([5], 4095, range(256))]))
+    items = engine._workers[0].backend.profile().fewest_items
+    assert min(items["matmul"], items["attention"]) >= 32

@@ -3,41 +3,60 @@
 import time
 
 from treadle.api.llm_engine import LLMEngine
+from treadle.backends.cpu.backend import measure_peaks
 from treadle.bench.workloads import Measurement, Workload
 from treadle.config import EngineArgs
+from treadle.outputs import RequestMetrics
 from treadle.sampling_params import RequestOutputKind, SamplingParams
 
 
 class LocalEngine:
-    def __init__(self, args: EngineArgs) -> None:
+    def __init__(self, args: EngineArgs, with_peaks: bool = False) -> None:
         self.engine = LLMEngine(args)
         self.max_model_len = self.engine.max_model_len
+        self._with_peaks = with_peaks
 
     def run(self, workload: Workload) -> Measurement:
-        engine = self.engine
-        pending = list(enumerate(workload.requests))[::-1]
-        steps_before, profile_before = engine.stats.num_steps, engine.infer_engine.profile()
-        first_token, between_tokens = [], []
-        start = time.perf_counter()
+        executor = self.engine.infer_engine
+        before, profile_before, start = self.engine.stats, executor.profile(), time.perf_counter()
+        requests = self._answer(workload)
+        seconds, after = time.perf_counter() - start, self.engine.stats
+
+        result = Measurement(seconds, workload.num_rated_tokens / seconds)
+        result.weight_bytes_per_second = (after.num_steps - before.num_steps) * executor.weight_bytes / seconds
+        result.profile = {kind: total - profile_before[kind] for kind, total in executor.profile().items()}
+        result.profile["python"] = seconds - sum(result.profile.values())
+        for times in requests:
+            first, last = times.first_token_time or 0, times.last_token_time or 0
+            result.first_token_seconds.append(first - times.arrival_time)
+            if times.num_generation_tokens > 1:
+                result.between_token_seconds.append((last - first) / (times.num_generation_tokens - 1))
+        # Measured anew beside each run, since a shared machine's limits drift.
+        if self._with_peaks:
+            tokens = after.num_computed_tokens - before.num_computed_tokens
+            products = self._multiply_adds(tokens, after.num_generated_tokens - before.num_generated_tokens)
+            bandwidth, arithmetic = measure_peaks(
+                executor.model_config.weight_format, executor.get_dist_config().num_threads or 1
+            )
+            result.peaks = {
+                "GB/s": (result.weight_bytes_per_second / 1e9, bandwidth / 1e9),
+                "G multiply-adds/s in matmul": (products / result.profile["matmul"] / 1e9, arithmetic / 1e9),
+            }
+        return result
+
+    def _answer(self, workload: Workload) -> list[RequestMetrics]:
+        engine, pending, finished = self.engine, list(enumerate(workload.requests))[::-1], []
+        params = SamplingParams(temperature=0, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY)
         while pending or engine.has_unfinished_requests():
             while pending and engine.get_num_unfinished_requests() < workload.concurrency:
                 number, (prompt, count) = pending.pop()
-                params = SamplingParams(
-                    temperature=0, max_tokens=count, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY
-                )
-                engine.add_request(str(number), {"prompt_token_ids": prompt}, params)
-            for output in engine.step():
-                times = output.metrics
-                first_token.append((times.first_token_time or 0) - times.arrival_time)
-                if times.num_generation_tokens > 1:
-                    between_tokens.append(
-                        ((times.last_token_time or 0) - (times.first_token_time or 0))
-                        / (times.num_generation_tokens - 1)
-                    )
-        seconds = time.perf_counter() - start
-        profile = {kind: total - profile_before[kind] for kind, total in engine.infer_engine.profile().items()}
-        profile["python"] = seconds - sum(profile.values())
-        weight_bytes = (engine.stats.num_steps - steps_before) * engine.infer_engine.weight_bytes
-        return Measurement(
-            seconds, workload.num_rated_tokens / seconds, weight_bytes / seconds, profile, first_token, between_tokens
+                engine.add_request(str(number), {"prompt_token_ids": prompt}, params.replace(max_tokens=count))
+            finished += [output.metrics for output in engine.step()]
+        return finished
+
+    def _multiply_adds(self, num_tokens: int, num_logit_rows: int) -> int:
+        model = self.engine.infer_engine._model
+        in_layers = sum(
+            each.outputs * (1 + each.gated) * (each.inputs or 0) for each in model.weights if each.role == "layer"
         )
+        return num_tokens * in_layers + num_logit_rows * model.vocab_size * (model.head.inputs or 0)

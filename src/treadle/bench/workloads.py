@@ -33,6 +33,8 @@ class Measurement:
     weight_bytes_per_second: float | None = None
     # Seconds by kind of work.
     profile: dict[str, float] = field(default_factory=dict)
+    # By unit: what the run reached, and what the machine can.
+    peaks: dict[str, tuple[float, float]] = field(default_factory=dict)
     # For each request, the seconds to its first token, and the mean seconds between its later ones.
     first_token_seconds: list[float] = field(default_factory=list)
     between_token_seconds: list[float] = field(default_factory=list)

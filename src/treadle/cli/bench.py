@@ -41,7 +41,7 @@ def bench(
     tokenizer = load_tokenizer(args)
     text_ids = tokenizer.encode(corpus, add_special_tokens=False)
     if timed := [name for name in names if name in WORKLOADS]:
-        target = RemoteServer(base_url, api_key) if base_url else LocalEngine(args)
+        target = RemoteServer(base_url, api_key) if base_url else LocalEngine(args, with_peaks=profile)
         for name, runs in _measure(target, timed, repeat, token_source(text_ids, tokenizer.vocab_size)):
             figures = _figures(runs, profile)
             print(json.dumps({"workload": name, **figures}) if as_json else _format(name, figures), flush=True)
@@ -76,6 +76,7 @@ def _figures(runs: list[Measurement], with_profile: bool) -> dict[str, Any]:
             figures[name] = {f"p{rank}": round(1e3 * float(np.percentile(samples, rank)), 1) for rank in (50, 90, 99)}
     if with_profile:
         figures["profile"] = {kind: round(seconds / median.seconds, 4) for kind, seconds in median.profile.items()}
+        figures["reached_and_peak"] = {unit: [round(rate, 1) for rate in pair] for unit, pair in median.peaks.items()}
     return figures
 
 
@@ -88,4 +89,8 @@ def _format(name: str, figures: dict[str, Any]) -> str:
             line += f"   {label} p50/p90/p99 {'/'.join(f'{value:.0f}' for value in figures[key].values())} ms"
     if "profile" in figures:
         line += "\n" + " " * 10 + ", ".join(f"{kind} {share:.1%}" for kind, share in figures["profile"].items())
+        peaks = figures["reached_and_peak"].items()
+        line += (
+            "\n" + " " * 10 + ", ".join(f"{rate} of {peak} {unit} ({rate / peak:.0%})" for unit, (rate, peak) in peaks)
+        )
     return line

@@ -27,6 +27,12 @@ def cache_bytes_per_token(specs: Sequence[AttentionSpec], kv_format: CacheFormat
     return sum(_native.Cache.bytes_per_slot(_native.Format[kv_format], spec.kv_heads, spec.head_size) for spec in specs)
 
 
+def measure_peaks(weight_format: WeightFormat, num_threads: int) -> tuple[float, float]:
+    """The most bytes that this machine reads in a second, and the most multiply-adds in this format."""
+    device = _native.Device(choose_isa(), num_threads)
+    return device.bytes_read_per_second(), device.multiply_adds_per_second(_native.Format[weight_format])
+
+
 class CpuBackend:
     def __init__(
         self,

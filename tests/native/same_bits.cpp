@@ -1,0 +1,121 @@
+// Runs a small random network on every ISA that this CPU (or emulator) has, and prints a digest of the
+// logits and the sampled tokens for each. All must agree, on any architecture. It needs no Python.
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+
+#include "plan.h"
+
+using namespace treadle;
+
+namespace {
+
+constexpr int kWidth = 72, kInner = 100, kHeads = 6, kKvHeads = 2, kHeadSize = 20, kVocabulary = 211, kSlots = 320;
+
+// The standard library's distributions differ between implementations.
+struct Numbers {
+  uint64_t state = 1;
+
+  std::vector<float> take(size_t count, float scale) {
+    std::vector<float> values(count);
+    for (float& value : values) {
+      state = state * 6364136223846793005 + 1442695040888963407;
+      value = (int(state >> 48) - 32768) * scale / 32768;
+    }
+    return values;
+  }
+};
+
+void record(Plan& plan, Device& device, Format format) {
+  Numbers numbers;
+  const auto arena = std::make_shared<Arena>(1 << 22);
+  const auto matrix = [&](int outputs, int inputs, bool gated = false) {
+    auto made = std::make_shared<Matrix>(arena, format, outputs, inputs, gated);
+    const int rows = made->view().rows();
+    made->pack(device, 0, numbers.take(rows * inputs, 0.3f).data(), Format::f32, rows, inputs, inputs, 1);
+    return made;
+  };
+  const auto vector = [&](int size) {
+    auto made = std::make_shared<Vector>(size, false);
+    made->write(0, numbers.take(size, 1));
+    return made;
+  };
+  const auto linear = [&](int input, int inputs, int outputs, Activation activation = Activation::none) {
+    const int output = plan.add_buffer(outputs);
+    plan.linear(input, matrix(outputs, inputs, activation == Activation::silu), nullptr, activation, output);
+    return output;
+  };
+
+  const int embedded = plan.add_buffer(kWidth), normed = plan.add_buffer(kWidth), sum = plan.add_buffer(kWidth);
+  const int rotation = plan.add_buffer(8), attended = plan.add_buffer(kHeads * kHeadSize),
+            kept = plan.add_buffer(kWidth);
+  plan.embed(matrix(kVocabulary, kWidth), false, embedded);
+  plan.add_norm(embedded, {}, vector(kWidth), nullptr, 1e-5f, false, normed, sum);
+  plan.rotation({1, 0.1f, 0.01f, 0.001f}, 1, rotation);
+  plan.attention(linear(normed, kWidth, (kHeads + 2 * kKvHeads) * kHeadSize), rotation, 0, kHeads, 0.5f, attended);
+  const int mixed = linear(attended, kHeads * kHeadSize, kWidth);
+  const auto weight = vector(kWidth), bias = vector(kWidth);
+  plan.add_norm(mixed, embedded, weight, bias, 1e-5f, true, normed, sum);
+  plan.take_rows(linear(linear(normed, kWidth, kInner, Activation::silu), kInner, kWidth, Activation::gelu_tanh), kept);
+  plan.sample(linear(kept, kWidth, kVocabulary));
+}
+
+BatchArrays chunk(int start, int count) {
+  BatchArrays arrays{{}, {}, {}, {0, count}, {start}, std::vector<int>(kSlots / 16), kSlots / 16, 16, {}};
+  std::iota(arrays.block_tables.begin(), arrays.block_tables.end(), 0);
+  for (int row = 0; row < count; ++row) {
+    arrays.token_ids.push_back((start + row) * 37 % kVocabulary);
+    arrays.positions.push_back(start + row);
+    arrays.slots.push_back(start + row);
+    arrays.logit_rows.push_back(row);
+  }
+  return arrays;
+}
+
+SamplingArrays draws(int rows) {
+  SamplingArrays arrays{};
+  arrays.vocab_size = kVocabulary;
+  arrays.forced_ids = arrays.mask_rows = std::vector(rows, -1);
+  arrays.num_top = arrays.num_candidates = arrays.prompt_lengths = std::vector(rows, 0);
+  arrays.top_k = std::vector(rows, 50);
+  arrays.temperature = arrays.top_p = arrays.repetition_penalty = std::vector(rows, 0.9f);
+  arrays.min_p = arrays.frequency_penalty = arrays.presence_penalty = std::vector(rows, 0.001f);
+  arrays.bias_offsets = arrays.history_offsets = std::vector(rows + 1, 0);
+  arrays.noise_keys.resize(rows);
+  std::iota(arrays.noise_keys.begin(), arrays.noise_keys.end(), 0);
+  return arrays;
+}
+
+uint64_t digest_of(const std::string& isa) {
+  uint64_t digest = 0;
+  const auto add = [&](const auto& values) {
+    const auto* bytes = reinterpret_cast<const unsigned char*>(values.data());
+    for (size_t index = 0; index < values.size() * sizeof(values[0]); ++index)
+      digest = (digest ^ bytes[index]) * 0x100000001b3;
+  };
+  const auto device = std::make_shared<Device>(isa, 3);
+  for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4}) {
+    Plan plan(device);
+    record(plan, *device, format);
+    const auto cache =
+        std::make_shared<Cache>(format == Format::f32 ? format : Format::f16, kSlots, kKvHeads, kHeadSize);
+    for (int start = 0; int count : {1, 270, 1, 2, 3, 7}) {
+      const Batch batch(chunk(start, count));
+      std::vector<float> logits(count * kVocabulary);
+      Sampling sampling(draws(count), count, kVocabulary);
+      plan.run({batch, {cache}, nullptr, logits.data(), {}});
+      plan.run({batch, {cache}, &sampling, nullptr, {}});
+      add(logits);
+      add(sampling.chosen);
+      start += count;
+    }
+  }
+  return digest;
+}
+
+}  // namespace
+
+int main() {
+  for (const std::string& isa : supported_isas())
+    std::printf("%016llx %s\n", static_cast<unsigned long long>(digest_of(isa)), isa.c_str());
+}
