@@ -37,7 +37,7 @@ endfunction()
 
 # Oldest ISA first: of an inline function that units share, the linker keeps the first copy.
 if(TREADLE_SIMDE)
-  add_isa(portable avx512.h -isystem ${CMAKE_SOURCE_DIR}/tests/native/simde -mavx2 -mfma -mf16c -O1 -Wno-psabi)
+  add_isa(portable avx512.h -isystem ${CMAKE_SOURCE_DIR}/tests/native/simde -O1 -Wno-psabi)
 else()
   add_isa(portable portable.h)
 endif()
