@@ -20,6 +20,7 @@ template <class T, int Dimensions = 1>
 using Input = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 template <class T>
 using Output = nb::ndarray<nb::numpy, T>;
+using Handover = std::optional<nb::ndarray<float, nb::c_contig, nb::device::cpu>>;
 using Caches = std::vector<std::shared_ptr<Cache>>;
 
 template <class T>
@@ -83,8 +84,8 @@ SamplingArrays read_sampling(nb::handle sampling) {
 }
 
 // Python runs signal handlers on its main thread only, so only there is it worth taking the GIL to look.
-void run_without_gil(Plan& plan, Step step, bool check_signals) {
-  require(plan.logit_width() > 0, "the plan has no end");
+void run_without_gil(Plan& plan, Step step, const Handover& handover, bool check_signals) {
+  if (handover) step.handover = {handover->data(), handover->size()};
   if (check_signals) {
     step.poll = [] {
       const nb::gil_scoped_acquire gil;
@@ -95,11 +96,13 @@ void run_without_gil(Plan& plan, Step step, bool check_signals) {
   plan.run(step);
 }
 
-Output<float> run_to_logits(Plan& plan, nb::handle inputs, const Caches& caches, int block_size, bool check_signals) {
+// A plan that does not end in sampling gives rows of no logits.
+Output<float> run_to_logits(Plan& plan, nb::handle inputs, const Caches& caches, int block_size, bool check_signals,
+                            const Handover& handover) {
   const Batch batch(read_batch(inputs, block_size));
-  const size_t rows = batch.logit_rows.size(), width = plan.logit_width();
-  std::vector<float> logits(rows * width);
-  run_without_gil(plan, {batch, caches, nullptr, logits.data(), {}}, check_signals);
+  std::vector<float> logits;
+  run_without_gil(plan, {batch, caches, nullptr, &logits}, handover, check_signals);
+  const size_t rows = batch.logit_rows.size(), width = rows ? logits.size() / rows : plan.logit_width();
   return to_numpy(std::move(logits), {rows, width});
 }
 
@@ -107,10 +110,11 @@ nb::bytes to_bytes(const std::vector<ScoredToken>& tokens) {
   return nb::bytes(tokens.data(), tokens.size() * sizeof(ScoredToken));
 }
 
-nb::tuple run_to_tokens(Plan& plan, nb::handle inputs, const Caches& caches, int block_size, bool check_signals) {
+nb::tuple run_to_tokens(Plan& plan, nb::handle inputs, const Caches& caches, int block_size, bool check_signals,
+                        const Handover& handover) {
   const Batch batch(read_batch(inputs, block_size));
   Sampling sampling(read_sampling(inputs.attr("sampling")), batch.logit_rows.size(), plan.logit_width());
-  run_without_gil(plan, {batch, caches, &sampling, nullptr, {}}, check_signals);
+  run_without_gil(plan, {batch, caches, &sampling, nullptr}, handover, check_signals);
   return nb::make_tuple(to_bytes(sampling.chosen), to_bytes(sampling.top), to_bytes(sampling.candidates));
 }
 
@@ -162,19 +166,26 @@ void bind_plan(nb::module_& module) {
   nb::class_<Profile>(module, "Profile")
       .def_ro("seconds", &Profile::seconds)
       .def_ro("fewest_items", &Profile::fewest_items);
+  nb::class_<Team>(module, "Team").def(nb::init<int>(), "size"_a).def("abort", &Team::abort).def("reset", &Team::reset);
   nb::class_<Plan>(module, "Plan")
-      .def(nb::init<std::shared_ptr<Device>>(), "device"_a)
+      .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Team>, int>(), "device"_a, "team"_a = nb::none(),
+           "rank"_a = 0)
       .def("add_buffer", &Plan::add_buffer, "width"_a)
-      .def("embed", &Plan::embed, "table"_a, "by_position"_a, "output"_a)
+      .def("embed", &Plan::embed, "table"_a, "by_position"_a, "first_id"_a, "num_ids"_a, "output"_a)
       .def("add_norm", &Plan::add_norm, "input"_a, "residual"_a.none(), "weight"_a, "bias"_a.none(), "epsilon"_a,
            "centered"_a, "output"_a, "sum"_a)
       .def("linear", &Plan::linear, "input"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "output"_a)
       .def("rotation", &Plan::rotation, "frequencies"_a, "magnitude"_a, "output"_a)
       .def("attention", &Plan::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "heads"_a, "scale"_a, "output"_a)
+      .def("all_reduce", &Plan::all_reduce, "input"_a, "output"_a)
+      .def("gather", &Plan::gather, "input"_a, "output"_a.none())
+      .def("hand_over", &Plan::hand_over, "part"_a, "buffer"_a, "outwards"_a)
       .def("take_rows", &Plan::take_rows, "input"_a, "output"_a)
       .def("sample", &Plan::sample, "logits"_a)
-      .def("run_to_logits", &run_to_logits, "inputs"_a, "caches"_a, "block_size"_a, "check_signals"_a)
-      .def("run_to_tokens", &run_to_tokens, "inputs"_a, "caches"_a, "block_size"_a, "check_signals"_a)
+      .def("run_to_logits", &run_to_logits, "inputs"_a, "caches"_a, "block_size"_a, "check_signals"_a,
+           "handover"_a = nb::none())
+      .def("run_to_tokens", &run_to_tokens, "inputs"_a, "caches"_a, "block_size"_a, "check_signals"_a,
+           "handover"_a = nb::none())
       .def("profile", &Plan::profile);
 }
 

@@ -12,35 +12,17 @@
 namespace treadle {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
 // Logit rows computed at a time. It bounds the widest buffer, and costs one pass over the head each.
 constexpr int kHeadRows = kMaxBlockRows;
-// Rows in a work item of a small op: handing fewer to another core costs more than doing them.
-constexpr int kItemRows = 4;
 
 size_t bytes_of(RowsView rows, int count) { return size_t(count) * rows.stride() * sizeof(float); }
 
 }  // namespace
 
-template <class Work>
-void Plan::parallel(Kind kind, int num_items, const Work& work) {
-  Pool& pool = device_->pool;
-  const auto start = Clock::now();
-  const double waited_before = pool.seconds_waited();
-  pool.run(num_items, work);
-  const double waited = pool.seconds_waited() - waited_before;
-  seconds_[kind] += std::chrono::duration<double>(Clock::now() - start).count() - waited;
-  seconds_waiting_ += waited;
-  fewest_items_[kind] = std::min(fewest_items_[kind], num_items);
-}
-
-template <class Work>
-void Plan::for_rows(int count, const Work& work) {
-  parallel(kSmallOps, ceil_div(count, kItemRows), [&](int item, int) {
-    for (int row = item * kItemRows; row < std::min(count, (item + 1) * kItemRows); ++row) work(row);
-  });
+Plan::Plan(std::shared_ptr<Device> device, std::shared_ptr<Team> team, int rank)
+    : device_(std::move(device)), team_(std::move(team)), rank_(rank) {
+  require(rank >= 0 && rank < (team_ ? team_->size() : 1), "the team has no such rank");
 }
 
 float* Plan::thread_scratch(size_t floats_each) {
@@ -69,12 +51,18 @@ void Plan::record(std::initializer_list<int> buffers, Call call) {
   (recording_head_ ? head_ : body_).push_back(std::move(call));
 }
 
-void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int output) {
-  require(!recording_head_ && width(output) == table->view().inputs, "the embedding does not fit its buffer");
+void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, int num_ids, int output) {
+  require(!recording_head_ && first_id >= 0 && width(output) == table->view().inputs,
+          "the embedding does not fit its buffer");
   record({output}, [=, this](const Step& step, Rows rows) {
     const std::vector<int>& ids = by_position ? step.batch.positions : step.batch.token_ids;
-    for (int id : ids) require(id >= 0 && id < table->view().rows(), "an id or a position is outside its embedding");
-    for_rows(rows.count, [&](int row) { device_->kernels.unpack_row(table->view(), ids[row], view(output)[row]); });
+    for (int id : ids) require(id >= 0 && id < num_ids, "an id or a position is outside its embedding");
+    for_rows(rows.count, [&](int row) {
+      if (const int index = ids[row] - first_id; index >= 0 && index < table->view().rows())
+        device_->kernels.unpack_row(table->view(), index, view(output)[row]);
+      else
+        std::memset(view(output)[row], 0, bytes_of(view(output), 1));
+    });
   });
 }
 
@@ -196,7 +184,7 @@ void Plan::sample(int logits) {
         device_->kernels.sample(step.sampling->rows[rows.first + row], view(logits)[row], size,
                                 scratch + thread * floats);
       else
-        std::copy_n(view(logits)[row], size, step.logits + size_t(rows.first + row) * size);
+        std::copy_n(view(logits)[row], size, step.logits->data() + size_t(rows.first + row) * size);
     });
   });
   logit_width_ = size;
@@ -210,6 +198,7 @@ void Plan::run(const Step& step) {
   for (int buffer : body_buffers_) buffers_[buffer].pages.reserve(bytes_of(view(buffer), num_rows));
   for (int buffer : head_buffers_)
     buffers_[buffer].pages.reserve(bytes_of(view(buffer), std::min(num_logit_rows, kHeadRows)));
+  if (!step.sampling) step.logits->resize(size_t(num_logit_rows) * logit_width_);
   std::ranges::fill(fewest_items_, INT_MAX);
 
   // Within a layer all threads would wait for the same huge page. Here each takes layers of its own.

@@ -1,6 +1,8 @@
 // A model as a flat list of kernel calls over numbered buffers: recorded once, replayed for each step.
 #pragma once
 
+#include <algorithm>
+#include <chrono>
 #include <functional>
 #include <map>
 #include <optional>
@@ -9,6 +11,7 @@
 #include "batch.h"
 #include "sampling.h"
 #include "storage.h"
+#include "team.h"
 
 namespace treadle {
 
@@ -17,8 +20,9 @@ struct Step {
   const Batch& batch;
   std::vector<std::shared_ptr<Cache>> caches;
   Sampling* sampling;  // if null, whole rows go to `logits`
-  float* logits;
-  std::function<void()> poll;  // called now and then between kernels; may throw to end the step
+  std::vector<float>* logits;
+  std::span<float> handover = {};   // [part][row][width]: what the last stage sent, then what the next will get
+  std::function<void()> poll = {};  // called now and then between kernels; may throw to end the step
 };
 
 struct Profile {
@@ -28,16 +32,21 @@ struct Profile {
 
 class Plan {
  public:
-  explicit Plan(std::shared_ptr<Device> device) : device_(std::move(device)) {}
+  explicit Plan(std::shared_ptr<Device> device, std::shared_ptr<Team> team = nullptr, int rank = 0);
 
   int add_buffer(int width);
-  void embed(std::shared_ptr<Matrix> table, bool by_position, int output);
+  // The table has the rows from `first_id` on, of `num_ids` in all. Another rank's ids give zeros.
+  void embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, int num_ids, int output);
   void add_norm(int input, std::optional<int> residual, std::shared_ptr<Vector> weight, std::shared_ptr<Vector> bias,
                 float epsilon, bool centered, int output, int sum);
   void linear(int input, std::shared_ptr<Matrix> matrix, std::shared_ptr<Vector> bias, Activation activation,
               int output);
   void rotation(std::vector<float> frequencies, float magnitude, int output);
   void attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, int output);
+  void all_reduce(int input, int output);
+  // Joins the ranks' columns, on the rank that gives an output.
+  void gather(int input, std::optional<int> output);
+  void hand_over(int part, int buffer, bool outwards);
   // The calls from here on make the head. It runs on the batch's logit rows, a bounded number at a time.
   void take_rows(int input, int output);
   void sample(int logits);
@@ -47,6 +56,10 @@ class Plan {
   Profile profile();
 
  private:
+  using Clock = std::chrono::steady_clock;
+  // Rows in a work item of a small op: handing fewer to another core costs more than doing them.
+  static constexpr int kItemRows = 4;
+
   enum Kind { kMatmul, kAttention, kSmallOps, kSampling, kNumKinds };
   struct Buffer {
     int width;
@@ -66,8 +79,12 @@ class Plan {
   void parallel(Kind kind, int num_items, const Work& work);
   template <class Work>
   void for_rows(int count, const Work& work);
+  template <class Read>
+  void read_from_team(RowsView offered, int count, const Read& read);
 
   std::shared_ptr<Device> device_;
+  std::shared_ptr<Team> team_;
+  int rank_;
   std::vector<Buffer> buffers_;
   std::vector<Call> body_, head_;
   std::vector<int> body_buffers_, head_buffers_;
@@ -78,5 +95,24 @@ class Plan {
   int fewest_items_[kNumKinds] = {};
   std::atomic<bool> in_use_{false};
 };
+
+template <class Work>
+void Plan::parallel(Kind kind, int num_items, const Work& work) {
+  Pool& pool = device_->pool;
+  const auto start = Clock::now();
+  const double waited_before = pool.seconds_waited();
+  pool.run(num_items, work);
+  const double waited = pool.seconds_waited() - waited_before;
+  seconds_[kind] += std::chrono::duration<double>(Clock::now() - start).count() - waited;
+  seconds_waiting_ += waited;
+  fewest_items_[kind] = std::min(fewest_items_[kind], num_items);
+}
+
+template <class Work>
+void Plan::for_rows(int count, const Work& work) {
+  parallel(kSmallOps, ceil_div(count, kItemRows), [&](int item, int) {
+    for (int row = item * kItemRows; row < std::min(count, (item + 1) * kItemRows); ++row) work(row);
+  });
+}
 
 }  // namespace treadle

@@ -3,12 +3,11 @@
 #include <pthread.h>
 
 #include <chrono>
-#include <condition_variable>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "require.h"
+#include "wait.h"
 
 namespace treadle {
 namespace {
@@ -24,41 +23,6 @@ constexpr microseconds kSpinForStragglers{200};
 
 std::atomic<int> num_forks{0};
 const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { ++num_forks; });
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-// Waits by spinning and then by sleeping. Signalling is free while nobody sleeps.
-class Signal {
- public:
-  template <class Ready>
-  void wait(microseconds spin, Ready ready) {
-    for (const auto deadline = Clock::now() + spin; Clock::now() < deadline; std::this_thread::yield()) {
-      for (int tries = 0; tries < 256; ++tries, relax())
-        if (ready()) return;
-    }
-    std::unique_lock lock(mutex_);
-    ++sleepers_;
-    wake_.wait(lock, ready);
-    --sleepers_;
-  }
-
-  void notify() {
-    if (sleepers_ == 0) return;
-    std::lock_guard lock(mutex_);
-    wake_.notify_all();
-  }
-
- private:
-  std::atomic<int> sleepers_{0};
-  std::mutex mutex_;
-  std::condition_variable wake_;
-};
 
 // The items [first, end) that nobody has claimed, in one word so that both ends move atomically.
 struct alignas(128) Run {

@@ -10,6 +10,9 @@ from treadle.errors import ConfigError
 WeightFormat = Literal["f32", "f16", "bf16", "q8", "q4"]
 CacheFormat = Literal["f32", "f16"]
 CacheType = Literal["paged", "static"]
+BackendName = Literal["auto", "native", "torch"]
+# vLLM's "mp" and "uni" mean what None does: every rank is on this host.
+ExecutorName = Literal["ray", "mp", "uni", None]
 
 # vLLM's keywords that cannot change a result here.
 _IGNORED_VLLM_ARGS = frozenset(
@@ -29,7 +32,6 @@ _IGNORED_VLLM_ARGS = frozenset(
 # And its keywords that could, at the values that ask for nothing.
 _NEUTRAL_VLLM_ARGS = {
     "cpu_offload_gb": (0,),
-    "distributed_executor_backend": ("mp", "uni"),
     "enable_lora": (False,),
     "generation_config": ("auto",),
     "load_format": ("auto", "safetensors"),
@@ -39,6 +41,7 @@ _NEUTRAL_VLLM_ARGS = {
     "tokenizer_mode": ("auto",),
 }
 _MAX_THREADS = 1024
+_MAX_RANKS = 256
 
 
 def _require_positive(config: object, *names: str) -> None:
@@ -82,17 +85,26 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DistConfig:
-    """How the work is laid out over ranks and threads."""
+    """What does the work, and how it is laid out over ranks and threads."""
 
-    tensor_parallel_size: Literal[1] = 1
-    pipeline_parallel_size: Literal[1] = 1
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    # For each host. The ranks that work there at the same time divide them.
     num_threads: int | None = None
+    distributed_executor_backend: ExecutorName = None
+    backend: BackendName = "auto"
 
     def __post_init__(self) -> None:
         _require_choices(self)
-        _require_positive(self, "num_threads")
+        _require_positive(self, "tensor_parallel_size", "pipeline_parallel_size", "num_threads")
         if (self.num_threads or 0) > _MAX_THREADS:
             raise ConfigError(f"num_threads is at most {_MAX_THREADS}, not {self.num_threads}")
+        if self.num_ranks > _MAX_RANKS:
+            raise ConfigError(f"tensor_parallel_size times pipeline_parallel_size is at most {_MAX_RANKS}")
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
 @dataclass(frozen=True)
@@ -143,7 +155,7 @@ class EngineArgs:
     hf_overrides: dict[str, Any] | None = _option(None, "Values that replace those of config.json.")
     quantization: Literal["q8", "q4", None] = _option(None, "Quantise the weights at load.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32"] = _option(
-        "auto", "float32 keeps everything in float32; the others keep the checkpoint's weights."
+        "auto", "float32 keeps everything in float32; the others convert weights on the torch back end only."
     )
     kv_cache_dtype: Literal["auto", "float16", "float32"] = _option("auto", "auto is float16, unless dtype is float32.")
     max_model_len: int | str | None = _option(None, "The most tokens in a prompt and its answer, such as 8k.")
@@ -157,11 +169,12 @@ class EngineArgs:
     enable_prefix_caching: bool = _option(True, "Reuse the cache of earlier requests.")
     enable_chunked_prefill: bool = _option(True, "Spread a long prompt over several steps.")
     scheduling_policy: Literal["fcfs", "priority"] = _option("fcfs", "priority serves lower numbers first.")
-    num_threads: int | None = _option(None, "The default is one for each usable physical core.")
-    device: Literal["cpu", "auto"] = _option("cpu", "Where the model runs.")
-    backend: Literal["auto", "native"] = _option("auto", "What runs the model.")
+    num_threads: int | None = _option(None, "For each host; the default is one for each usable physical core.")
+    device: str = _option("cpu", "cpu, or a torch device such as cuda; auto takes a GPU if torch has one.")
+    backend: BackendName = _option("auto", "auto is native on the CPU and torch elsewhere.")
     tensor_parallel_size: int = _option(1, "Ranks that share each layer.")
     pipeline_parallel_size: int = _option(1, "Stages that the layers are split into.")
+    distributed_executor_backend: ExecutorName = _option(None, "ray places the ranks on a Ray cluster.")
     seed: int | None = _option(None, "Makes requests without a seed of their own repeatable.")
     max_logprobs: int = _option(20, "The most log-probabilities that a request may ask for; -1 is no limit.")
 
@@ -180,6 +193,7 @@ class EngineArgs:
                 raise ConfigError(f"the engine argument {name!r} is not supported")
             # A NumPy scalar becomes a plain one.
             setattr(self, name, value.item() if hasattr(value, "item") else value)
+        self.device = str(self.device)
         self.dtype = "float32" if str(self.dtype) == "float" else self.dtype
         _require_choices(self)
         self.max_model_len = _parse_count("max_model_len", self.max_model_len)
@@ -204,7 +218,13 @@ class EngineArgs:
         return _parse_count("max_model_len", self.max_model_len)
 
     def dist_config(self) -> DistConfig:
-        return DistConfig(self.tensor_parallel_size, self.pipeline_parallel_size, self.num_threads)  # type: ignore[arg-type]
+        return DistConfig(
+            self.tensor_parallel_size,
+            self.pipeline_parallel_size,
+            self.num_threads,
+            self.distributed_executor_backend,
+            self.backend,
+        )
 
     def cache_config(self) -> CacheConfig:
         kv_dtype = self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype

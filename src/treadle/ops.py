@@ -1,5 +1,6 @@
 """The contract between models and back ends: the operations, and the arrays that go into and come out of a step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
@@ -54,7 +55,7 @@ class Ops(Protocol[Rows]):
     """The fused operations that models are written in, bound to one step's inputs."""
 
     def embed(self, table: Weight) -> Rows:
-        """Looks up each row's token or, in a table of positions, its position."""
+        """Looks up each row's token or, in a table of positions, its position. Another rank's ids give zeros."""
 
     def add_norm(self, rows: Rows, residual: Rows | None, norm: Norm) -> tuple[Rows, Rows]:
         """Returns the norm of `rows + residual`, and that sum."""
@@ -70,11 +71,36 @@ class Ops(Protocol[Rows]):
     def all_reduce(self, rows: Rows) -> Rows:
         """Sums the ranks' partial results."""
 
+    def gather(self, logits: Rows, head: Weight) -> Rows | None:
+        """Joins the ranks' parts of the vocabulary on the first rank. The others get None."""
+
+    def receive(self, width: int) -> tuple[Rows, Rows]:
+        """The rows and the residual that the pipeline's previous stage sent."""
+
+    def send(self, rows: Rows, residual: Rows) -> None: ...
+
     def take_rows(self, rows: Rows) -> Rows:
-        """Keeps the rows that need logits."""
+        """Keeps the rows that need logits, or the next few of them."""
 
     def sample(self, logits: Rows) -> None:
-        """Ends the step with its sampled tokens or, if it has no sampling inputs, with the logits."""
+        """Gives the step its sampled tokens or, if it has no sampling inputs, the logits."""
+
+
+class Network(Protocol):
+    """What a back end runs: a model, or one rank's part of it."""
+
+    @property
+    def weights(self) -> Sequence[Weight]: ...
+
+    @property
+    def attention_specs(self) -> Sequence[AttentionSpec]:
+        """One for each cache."""
+
+    def run_body(self, ops: Ops[Rows]) -> Rows | None:
+        """Returns the input of the head, unless that is on a later stage."""
+
+    def run_head(self, ops: Ops[Rows], rows: Rows) -> None:
+        """Runs once for every few logit rows, so that the logits in memory are bounded."""
 
 
 @dataclass(slots=True)

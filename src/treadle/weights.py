@@ -19,10 +19,16 @@ class Source:
     # Its rows, as the sizes of the projections that it holds: Q, K and V may come as one tensor.
     sections: tuple[int, ...]
     transposed: bool = False
+    # The runs of rows that a rank keeps, if not all.
+    share: tuple[range, ...] | None = None
+
+    @property
+    def kept(self) -> tuple[range, ...]:
+        return self.share or (range(sum(self.sections)),)
 
     @property
     def rows(self) -> int:
-        return sum(self.sections)
+        return sum(map(len, self.kept))
 
 
 @dataclass(frozen=True)
@@ -43,15 +49,29 @@ class Weight:
     # The first half of the rows is a gate for the second.
     gated: bool = False
     role: Literal["layer", "vocabulary", "positions"] = "layer"
+    # The columns of the checkpoint's tensors that lie before and after those that a rank keeps.
+    skipped_inputs: tuple[int, int] = (0, 0)
 
     @property
     def outputs(self) -> int:
         return sum(source.rows for source in self.sources) // (2 if self.gated else 1)
 
+    @property
+    def num_values(self) -> int:
+        return sum(source.rows for source in self.sources) * (self.inputs or 1)
+
+    @property
+    def id_range(self) -> tuple[int, int]:
+        """Of a table: the first id that this rank has a row for, and how many ids there are on all ranks."""
+        (source,) = self.sources
+        return source.kept[0].start, sum(source.sections)
+
     def shape_of(self, source: Source) -> tuple[int, ...]:
+        """In the checkpoint, whatever a rank keeps of it."""
         if self.inputs is None:
-            return (source.rows,)
-        return (self.inputs, source.rows) if source.transposed else (source.rows, self.inputs)
+            return (sum(source.sections),)
+        shape = sum(source.sections), self.inputs + sum(self.skipped_inputs)
+        return shape[::-1] if source.transposed else shape
 
     def format_in(self, model_format: WeightFormat) -> WeightFormat:
         """The head and the embeddings lose too much at the precision that suits the layers."""

@@ -11,8 +11,8 @@ ENDLESS = SamplingParams(n=64, max_tokens=None, ignore_eos=True)
 
 
 @pytest.fixture
-def llm(tiny_folder):
-    engine = AsyncLLM.from_engine_args(AsyncEngineArgs(tiny_folder))
+def llm(tiny_folder, engine_options):
+    engine = AsyncLLM.from_engine_args(AsyncEngineArgs(tiny_folder, **engine_options))
     yield engine
     engine.shutdown()
 
@@ -78,8 +78,8 @@ asyncio.new_event_loop().run_until_complete(anext(outputs))
     assert (result.returncode, result.stderr) == (0, b"")
 
 
-def test_arrival_follows_the_order_of_the_calls(tiny_folder, tiny):
-    llm = AsyncLLM(AsyncEngineArgs(tiny_folder, seed=1))
+def test_arrival_follows_the_order_of_the_calls(tiny_folder, tiny, engine_options):
+    llm = AsyncLLM(AsyncEngineArgs(tiny_folder, seed=1, **engine_options))
     prompts, params = ["x" * (900 - 100 * index) for index in range(8)], SamplingParams()
 
     async def main():

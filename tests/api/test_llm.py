@@ -13,6 +13,7 @@ from treadle import (
     GenerationStatus,
     InvalidRequestError,
     LLMEngine,
+    Logprob,
     RequestOutputKind,
     SamplingParams,
     TokenGenerator,
@@ -181,8 +182,8 @@ def test_a_request_may_end_while_the_model_is_computing_it(tiny, monkeypatch):
     assert_no_block_is_held(engine)
 
 
-def test_token_generators_are_lazy_and_do_not_mix(tiny, tiny_folder):
-    generator, prompts = TokenGenerator(tiny_folder), [random_ids(9, seed) for seed in (1, 2)]
+def test_token_generators_are_lazy_and_do_not_mix(tiny, tiny_folder, engine_options):
+    generator, prompts = TokenGenerator(tiny_folder, **engine_options), [random_ids(9, seed) for seed in (1, 2)]
     expected = [
         each.outputs[0] for each in tiny().generate([ids_prompt(each) for each in prompts], greedy(20, logprobs=0))
     ]
@@ -196,5 +197,7 @@ def test_token_generators_are_lazy_and_do_not_mix(tiny, tiny_folder):
 
     tokens, logprobs = expected[0].token_ids, expected[0].logprobs
     pairs = list(generator.generate(prompts[0], stop_tokens=[tokens[3]], temperature=0, return_logprobs=True))
-    assert pairs == [(token, entry[token].logprob) for token, entry in zip(tokens[:4], logprobs, strict=False)]
+    assert [(token, Logprob(logprob)) for token, logprob in pairs] == [
+        (token, Logprob(entry[token].logprob)) for token, entry in zip(tokens[:4], logprobs, strict=False)
+    ]
     assert list(generator.generate(prompts[0], temperature=0, max_tokens=2)) == tokens[:2]

@@ -1,19 +1,26 @@
-"""Runs single ops on the native back end. Their input arrives through a float32 table, one row for each token."""
+"""Runs single ops on a back end. Their input arrives through a float32 table, one row for each token."""
 
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support import step_inputs
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.torch.backend import TorchBackend
 from treadle.weights import Source, Weight
 
 ISAS = _native.supported_isas()
 FORMATS = ["f32", "f16", "bf16", "q8", "q4"]
 every_isa = pytest.mark.parametrize("isa", ISAS)
+# A torch device in place of an ISA chooses the torch back end.
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+TORCH_DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+every_isa_and_device = pytest.mark.parametrize("isa", [*ISAS, *TORCH_DEVICES])
 
 
 def declare(values, **options):
@@ -29,11 +36,17 @@ class Harness:
         table = declare(rows, role="positions" if weight_format != "f32" else "layer")
         values = {table: rows, **dict(weights)}
 
-        def forward(ops):
-            ops.sample(ops.take_rows(body(ops, ops.embed(table))))
-
-        with mock.patch.dict(os.environ, TREADLE_ISA=isa):
-            self.backend = CpuBackend(forward, list(values), specs, weight_format, num_threads)
+        network = SimpleNamespace(
+            weights=list(values),
+            attention_specs=specs,
+            run_body=lambda ops: body(ops, ops.embed(table)),
+            run_head=lambda ops, rows: ops.sample(ops.take_rows(rows)),
+        )
+        if isa in ISAS:
+            with mock.patch.dict(os.environ, TREADLE_ISA=isa):
+                self.backend = CpuBackend(network, weight_format, num_threads)
+        else:
+            self.backend = TorchBackend(network, weight_format, num_threads, isa)
         for weight, value in values.items():
             self.backend.weights.write(weight, 0, value)
         self.backend.allocate_cache("f32", 1, 16)

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 
-from tests.backends.harness import ISAS, Harness, every_isa, normal
+from tests.backends.harness import ISAS, Harness, every_isa, every_isa_and_device, normal
 from tests.support import step_inputs
 from treadle.ops import AttentionSpec, Rope
 
 NUM_BLOCKS = 128
+# Two units in the last place of a float16 near 4, the largest value here.
+F16_TOLERANCE = 2**-8
 
 
 def make_spec(heads, kv_heads, size, rotated):
@@ -54,7 +56,7 @@ def in_chunks(backend, ends, blocks):
     )
 
 
-@every_isa
+@every_isa_and_device
 @pytest.mark.parametrize("kv_format", ["f32", "f16"])
 @pytest.mark.parametrize(("shape", "length"), [((1, 1, 2, 2), 1), ((6, 2, 20, 12), 531), ((7, 1, 80, 0), 270)])
 def test_attention_matches_numpy(isa, kv_format, shape, length):
@@ -62,7 +64,9 @@ def test_attention_matches_numpy(isa, kv_format, shape, length):
     qkv = random_qkv(spec, length)
     blocks = np.random.default_rng(0).permutation(NUM_BLOCKS)
     result = in_chunks(make_backend(isa, spec, qkv, kv_format), [length], blocks)
-    np.testing.assert_allclose(result, plain_attention(spec, qkv, kv_format), atol=1e-5)
+    # With torch's own sines a key may round to the next float16, and Triton multiplies in float16.
+    tolerance = 1e-5 if isa in ISAS or kv_format == "f32" else F16_TOLERANCE
+    np.testing.assert_allclose(result, plain_attention(spec, qkv, kv_format), atol=tolerance)
 
 
 @every_isa

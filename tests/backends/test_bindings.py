@@ -19,9 +19,9 @@ REFUSALS = (ValueError, TypeError, RuntimeError, MemoryError)
 HOSTILE = [-(2**31), -2, -1, 0, 1, 15, 16, 17, 128, TINY_VOCAB, 2**24, 2**30, 2**31 - 1]
 
 
-@pytest.fixture
-def engine(tiny_folder):
-    return InferEngine.from_pretrained(tiny_folder, num_kv_blocks=8, num_threads=2)
+@pytest.fixture(params=[1, 2], ids=["one rank", "two ranks"])
+def engine(request, tiny_folder):
+    return InferEngine.from_pretrained(tiny_folder, num_kv_blocks=8, num_threads=4, tensor_parallel_size=request.param)
 
 
 def good_inputs():
@@ -76,7 +76,7 @@ def test_plans_and_storage_made_at_random_raise_or_run():
     generator, device, runs = random.Random(1), _native.Device(ISAS[-1], 2), 0
     pick = generator.choice
     for _ in range(400):
-        arena, plan = _native.Arena(1 << 20), _native.Plan(device)
+        arena, plan = _native.Arena(1 << 20), _native.Plan(device, pick([None, _native.Team(1)]))
         sizes = [pick([1, 4, 12, 33]) for _ in range(2)]
         buffers = [*(plan.add_buffer(size) for size in sizes * 2), -1, 9]
         shapes = [(pick(list(_native.Format)), pick(sizes), pick(sizes), pick([False, True])) for _ in range(3)]
@@ -85,7 +85,10 @@ def test_plans_and_storage_made_at_random_raise_or_run():
         caches = [pick([None, _native.Cache(_native.Format.f16, 16, pick([1, 2]), pick([1, 4]))])]
         formats = list(_native.Format)
         calls = [
-            (plan.embed, matrices, [False, True], buffers),
+            (plan.embed, matrices, [False, True], [-1, 0, 0, 3], [0, 99, 99], buffers),
+            (plan.all_reduce, buffers, buffers),
+            (plan.gather, buffers, [None, *buffers]),
+            (plan.hand_over, [-1, 0, 2**30], buffers, [False, True]),
             (plan.add_norm, buffers, [None, *buffers], vectors, vectors, [0.0], [True], buffers, buffers),
             (plan.linear, buffers, matrices, vectors, list(_native.Activation), buffers),
             (plan.rotation, [[], [1.0, 2.0]], [1.0], buffers),
@@ -96,12 +99,14 @@ def test_plans_and_storage_made_at_random_raise_or_run():
             (_native.Cache(_native.Format.f32, 32, 1, 1).copy, HOSTILE, HOSTILE, HOSTILE),
             (_native.Cache, formats, HOSTILE, HOSTILE, HOSTILE),
         ]
-        ending = [(plan.take_rows, buffers, buffers)] * 6 + calls[1:3] + [(plan.sample, buffers)]
+        ending = [(plan.take_rows, buffers, buffers)] * 6 + calls[4:6] + [(plan.sample, buffers)]
         for call, *choices in generator.choices(calls, k=40) + ending:
             with contextlib.suppress(*REFUSALS):
                 call(*map(pick, choices))
         with contextlib.suppress(*REFUSALS):
-            plan.run_to_logits(step_inputs([([0] * 5, 0, [0])]), caches, 16, False)
+            plan.run_to_logits(
+                step_inputs([([0] * 5, 0, [0])]), caches, 16, False, np.zeros(pick([0, 60, 165]), np.float32)
+            )
             runs += 1
     assert runs > 50
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.backends.harness import ISAS, Harness, every_isa, normal
+from tests.backends.harness import ISAS, TORCH_DEVICES, Harness, every_isa_and_device, normal
 from tests.support import ints
 from treadle import SamplingInputs
 
@@ -22,7 +22,7 @@ def sampling_for(count, vocab_size, biases=None, history=(), **fields):
     return SamplingInputs(
         vocab_size=vocab_size,
         noise_keys=np.arange(count, dtype=np.uint64),
-        masks=fields.get("masks", np.zeros((0, 1), np.uint32)),
+        masks=fields.get("masks", np.zeros((0, -(-vocab_size // 32)), np.uint32)),
         bias_offsets=ints(np.arange(count + 1) * len(biases)),
         bias_ids=ints(list(biases) * count),
         bias_values=np.float32(list(biases.values()) * count),
@@ -63,7 +63,7 @@ SETTINGS = [
 ]
 
 
-@every_isa
+@every_isa_and_device
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_draws_follow_the_intended_distribution(isa, settings):
     logits, count = normal(45), 20_000
@@ -84,7 +84,21 @@ def test_every_isa_draws_and_scores_the_same(settings):
         assert (other.chosen.tobytes(), other.top.tobytes()) == (first.chosen.tobytes(), first.top.tobytes())
 
 
-@every_isa
+@pytest.mark.parametrize("device", TORCH_DEVICES)
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_torch_draws_what_the_native_sampler_draws(device, settings):
+    rules = {"biases": {3: 4.0}, "history": [3, 5, 5], "frequency_penalty": 0.5, "repetition_penalty": 1.2}
+    counts = {"num_top": np.arange(150) % 4, "num_candidates": np.arange(150) % 7 // 5 * 3}
+    # Rounding makes ties.
+    logits = np.round(3 * normal(1237), 1)
+    native, tensors = (sample(isa, logits, 150, **rules, **counts, **settings) for isa in (ISAS[-1], device))
+    for expected, found in zip(native, tensors, strict=True):
+        assert found[["id", "rank"]].tolist() == expected[["id", "rank"]].tolist()
+        for name in ("logprob", "score"):
+            np.testing.assert_allclose(found[name], expected[name], atol=1e-5)
+
+
+@every_isa_and_device
 @pytest.mark.parametrize(("size", "scale"), [(1, 1), (33, 1e-6), (1001, 5), (50257, 3), (70, 1e20)])
 def test_logprobs_ranks_and_top_tokens_match_numpy(isa, size, scale):
     logits, count = normal(size) * np.float32(scale), min(size, 20)
@@ -97,7 +111,7 @@ def test_logprobs_ranks_and_top_tokens_match_numpy(isa, size, scale):
     np.testing.assert_allclose(result.chosen["logprob"], expected[order[size // 2]], rtol=1e-6, atol=2e-6)
 
 
-@every_isa
+@every_isa_and_device
 def test_rules_apply_in_order_and_leave_reported_logprobs_alone(isa):
     logits, biases, history = 3 * normal(70), {4: 2.5, 9: -np.inf, 66: -1.0}, [4, 7, 8, 8, 8, 66, 7]
     allowed = np.arange(96) % 5 != 0
@@ -118,7 +132,7 @@ def test_rules_apply_in_order_and_leave_reported_logprobs_alone(isa):
     np.testing.assert_allclose(found["logprob"], log_softmax(logits)[found["id"]], atol=1e-5)
 
 
-@every_isa
+@every_isa_and_device
 @pytest.mark.parametrize(
     "settings", [{"temperature": 0}, {"temperature": 1e-45}, {"top_p": 1e-9}, {"top_k": 1}, {"min_p": 1}]
 )
@@ -127,7 +141,7 @@ def test_settings_at_their_edge_are_greedy(isa, settings):
     assert set(sample(isa, logits, 50, **settings).chosen["id"]) == {logits.argmax()}
 
 
-@every_isa
+@every_isa_and_device
 def test_nan_and_infinity_give_a_token_or_say_that_there_is_none(isa):
     assert sample(isa, np.float32([np.nan, 1, -np.inf]), 20, top_p=0.5).chosen["id"].tolist() == [1] * 20
     assert sample(isa, np.float32([0, np.inf, 3])).chosen.tolist() == [(1, 0, 1, 0)]

@@ -77,8 +77,8 @@ def naive_beams(engine, prompt, params):
 @pytest.mark.parametrize(
     ("beams", "groups", "diversity", "length"), [(6, 3, 1.5, 1.0), (4, 2, 0.3, 0.3), (3, 3, 5.0, 2.0)]
 )
-def test_groups_equal_a_naive_search(tiny, tiny_folder, criteria, beams, groups, diversity, length):
-    llm, engine, reasons = tiny(), InferEngine.from_pretrained(tiny_folder), set()
+def test_groups_equal_a_naive_search(tiny, tiny_folder, engine_options, criteria, beams, groups, diversity, length):
+    llm, engine, reasons = tiny(), InferEngine.from_pretrained(tiny_folder, **engine_options), set()
     params = SamplingParams(
         num_beams=beams,
         n=beams,

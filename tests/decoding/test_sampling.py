@@ -133,6 +133,7 @@ def test_truncation_leaves_logprobs_alone(gpt2):
     )
 
 
+@pytest.mark.backend("native")
 def test_scoring_gives_the_generations_own_logprobs_despite_the_prefix_cache(tiny):
     llm, prompt = tiny(quantization="q8", max_num_batched_tokens=32), random_ids(70)
     output = answer(llm, ids_prompt(prompt), temperature=1, logprobs=2, max_tokens=30, ignore_eos=True)

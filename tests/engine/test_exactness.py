@@ -88,13 +88,31 @@ def run_mix(rng, engine, requests, with_priorities):
     pytest.fail("the run did not end")
 
 
-@pytest.mark.parametrize("quantization", [None, "q8", "q4"])
-def test_any_mix_of_requests_gives_what_each_gives_alone(tiny_folder, quantization):
-    make = functools.partial(LLM, tiny_folder, quantization=quantization)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"quantization": "q8"},
+        {"quantization": "q4"},
+        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 3, "quantization": "q8"},
+    ],
+    ids=str,
+)
+def test_any_mix_of_requests_gives_what_each_gives_alone(tiny_folder, layout):
+    check_mixes(functools.partial(LLM, tiny_folder, **layout), str(layout), num_mixes=20 if len(layout) > 1 else 40)
+
+
+@pytest.mark.backend("torch")
+def test_on_torch_a_mix_gives_the_same_tokens_and_nearly_the_same_numbers(tiny):
+    check_mixes(tiny, "torch", num_mixes=20)
+
+
+def check_mixes(make, name, num_mixes):
     alone = make(enable_prefix_caching=False, num_threads=1)
     seen = Counter()
-    for seed in range(40):
-        rng = random.Random(f"{quantization}{seed}")
+    for seed in range(num_mixes):
+        rng = random.Random(f"{name}{seed}")
         static, block_size, with_priorities = seed % 10 == 9, rng.choice([16, 16, 32, 48]), rng.random() < 0.4
         requests = random_requests(rng, may_fork=not static)
         engine = make(

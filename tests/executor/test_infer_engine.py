@@ -17,7 +17,7 @@ from treadle import (
     ModelConfig,
 )
 from treadle.backends.cpu import _native
-from treadle.executor import infer_engine, machine, parameters
+from treadle.executor import machine, parameters
 
 
 @pytest.mark.parametrize("quantization", [None, "q8", "q4"])
@@ -43,7 +43,7 @@ def test_parameters_go_in_and_come_out_by_checkpoint_name(tmp_path, model_type, 
     engine = InferEngine(ModelConfig(json.loads((tmp_path / "config.json").read_text()), "f32"), DistConfig(), "cpu")
     for name, tensor in tensors.items():
         engine.load_param(name, tensor)
-    monkeypatch.setattr(infer_engine, "slices_of", lambda *arguments: parameters.slices_of(*arguments, max_values=500))
+    monkeypatch.setattr(parameters, "_PIECE_VALUES", 500)
     for (state,) in (engine.state_dict(), InferEngine.from_pretrained(tmp_path).state_dict()):
         assert state.keys() == tensors.keys()
         for name, tensor in tensors.items():
@@ -126,5 +126,5 @@ def test_a_decode_step_has_work_for_32_threads(width, inner, heads, kv_heads):
     }
     engine = InferEngine(ModelConfig(config, "q8"), DistConfig(num_threads=32), "cpu", CacheConfig(num_blocks=256))
     engine.forward(step_inputs([([5], 4095, range(256))]))
-    items = engine._workers[0].backend.profile().fewest_items
+    (items,) = engine._ranks.call(lambda worker: worker.backend._plan.profile().fewest_items)
     assert min(items["matmul"], items["attention"]) >= 32

@@ -28,9 +28,9 @@ LLAMA3_ROPE = {
 }
 
 
-@pytest.fixture(params=[(SMOL, "smol"), (GPT2, "gpt2")], ids=["smol", "gpt2"])
-def pair(request, reference):
-    return request.getfixturevalue(request.param[1]), reference(request.param[0])
+@pytest.fixture(params=[SMOL, GPT2], ids=["smol", "gpt2"])
+def pair(request, real, backend, reference):
+    return real(request.param, backend), reference(request.param)
 
 
 def both_logits(llm, model, text):
@@ -65,9 +65,9 @@ def test_real_greedy_tokens_are_equal(pair):
     assert result.outputs[0].token_ids == expected[0, -64:].tolist()
 
 
-def assert_matches(folder, model):
+def assert_matches(folder, model, backend="native"):
     token_ids = random_ids(300)
-    logits = all_logits(InferEngine.from_pretrained(folder, dtype="float32"), token_ids)
+    logits = all_logits(InferEngine.from_pretrained(folder, dtype="float32", backend=backend), token_ids)
     np.testing.assert_allclose(logits, reference_logits(model, token_ids), atol=2e-4, rtol=0)
 
 
@@ -83,8 +83,8 @@ def assert_matches(folder, model):
         ("gpt2", {"dtype": "bfloat16", "scale_attn_weights": False, "n_head": 15}),
     ],
 )
-def test_tiny_logits_match(tmp_path, model_type, options):
-    assert_matches(tmp_path, save_tiny_model(tmp_path, model_type, **options))
+def test_tiny_logits_match(tmp_path, model_type, options, backend):
+    assert_matches(tmp_path, save_tiny_model(tmp_path, model_type, **options), backend)
 
 
 def test_old_and_new_spellings_of_rope_agree(tmp_path):

@@ -49,7 +49,7 @@ void record(Plan& plan, Device& device, Format format) {
   const int embedded = plan.add_buffer(kWidth), normed = plan.add_buffer(kWidth), sum = plan.add_buffer(kWidth);
   const int rotation = plan.add_buffer(8), attended = plan.add_buffer(kHeads * kHeadSize),
             kept = plan.add_buffer(kWidth);
-  plan.embed(matrix(kVocabulary, kWidth), false, embedded);
+  plan.embed(matrix(kVocabulary, kWidth), false, 0, kVocabulary, embedded);
   plan.add_norm(embedded, {}, vector(kWidth), nullptr, 1e-5f, false, normed, sum);
   plan.rotation({1, 0.1f, 0.01f, 0.001f}, 1, rotation);
   plan.attention(linear(normed, kWidth, (kHeads + 2 * kKvHeads) * kHeadSize), rotation, 0, kHeads, 0.5f, attended);
@@ -101,10 +101,10 @@ uint64_t digest_of(const std::string& isa) {
         std::make_shared<Cache>(format == Format::f32 ? format : Format::f16, kSlots, kKvHeads, kHeadSize);
     for (int start = 0; int count : {1, 270, 1, 2, 3, 7}) {
       const Batch batch(chunk(start, count));
-      std::vector<float> logits(count * kVocabulary);
+      std::vector<float> logits;
       Sampling sampling(draws(count), count, kVocabulary);
-      plan.run({batch, {cache}, nullptr, logits.data(), {}});
-      plan.run({batch, {cache}, &sampling, nullptr, {}});
+      plan.run({batch, {cache}, nullptr, &logits});
+      plan.run({batch, {cache}, &sampling, nullptr});
       add(logits);
       add(sampling.chosen);
       start += count;

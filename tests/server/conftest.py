@@ -1,6 +1,5 @@
 import contextlib
 import threading
-import time
 from types import SimpleNamespace
 
 import httpx
@@ -8,7 +7,7 @@ import openai
 import pytest
 
 from benchmarks.servers import running
-from tests.support import SMOL, TREADLE
+from tests.support import SMOL, TREADLE, wait_until
 from treadle import AsyncLLM, EngineArgs
 from treadle.server.process import Server, bind
 from treadle.server.service import Service
@@ -16,7 +15,9 @@ from treadle.server.settings import ServerSettings
 
 
 @pytest.fixture(scope="session")
-def smol_url(smol):
+def smol_url(real):
+    # A download would count against the time that the server has to start.
+    real(SMOL, "native")
     with running([TREADLE, "serve", SMOL, "--dtype", "float32", "--served-model-name", "smol"]) as server:
         yield server.url
 
@@ -47,13 +48,6 @@ class Gate:
     def open(self):
         self.closed = False
         self._permits.release()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 @pytest.fixture

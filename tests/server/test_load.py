@@ -13,8 +13,7 @@ import pytest
 
 from benchmarks import soak
 from benchmarks.servers import running
-from tests.server.conftest import wait_until
-from tests.support import SMOL, TREADLE, assert_no_block_is_held, run_cli
+from tests.support import SMOL, TREADLE, assert_no_block_is_held, run_cli, wait_until
 from treadle.decoding import decoder
 
 COMPLETE = "/v1/completions"

@@ -4,8 +4,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.conftest import wait_until
-from tests.support import greedy
+from tests.support import greedy, wait_until
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 

@@ -6,6 +6,7 @@ from treadle.api.llm_engine import LLMEngine
 from treadle.backends.cpu.backend import measure_peaks
 from treadle.bench.workloads import Measurement, Workload
 from treadle.config import EngineArgs
+from treadle.errors import ConfigError
 from treadle.outputs import RequestMetrics
 from treadle.sampling_params import RequestOutputKind, SamplingParams
 
@@ -13,6 +14,8 @@ from treadle.sampling_params import RequestOutputKind, SamplingParams
 class LocalEngine:
     def __init__(self, args: EngineArgs, with_peaks: bool = False) -> None:
         self.engine = LLMEngine(args)
+        if with_peaks and self.engine.infer_engine.get_dist_config().backend != "native":
+            raise ConfigError("--profile needs the native back end")
         self.max_model_len = self.engine.max_model_len
         self._with_peaks = with_peaks
 
@@ -55,8 +58,6 @@ class LocalEngine:
         return finished
 
     def _multiply_adds(self, num_tokens: int, num_logit_rows: int) -> int:
-        model = self.engine.infer_engine._model
-        in_layers = sum(
-            each.outputs * (1 + each.gated) * (each.inputs or 0) for each in model.weights if each.role == "layer"
-        )
-        return num_tokens * in_layers + num_logit_rows * model.vocab_size * (model.head.inputs or 0)
+        whole = self.engine.infer_engine._whole
+        in_layers = sum(each.num_values for each in whole.weights if each.inputs and each.role == "layer")
+        return num_tokens * in_layers + num_logit_rows * whole.model.head.num_values

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -65,12 +65,13 @@ class Repository:
     def generation_config(self) -> dict[str, Any]:
         return read_json(self.folder_with("config.json") / "generation_config.json")
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, wanted: Container[str]) -> list[Path]:
+        """Those that hold the tensors of these names."""
         index = self.folder_with("config.json") / "model.safetensors.index.json"
-        shards = read_json(index).get("weight_map", {"": "model.safetensors"})
+        shards = read_json(index).get("weight_map", {})
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise CheckpointError(f"{index} has no usable weight_map")
-        names = sorted(set(shards.values()))
+        names = sorted({shards[name] for name in shards if name in wanted}) if shards else ["model.safetensors"]
         folder = self._fetch(names, names)
         return [folder / name for name in names]
 

@@ -1,30 +1,60 @@
 """A model on its ranks. It runs the steps that it is given, and knows nothing of requests."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from treadle.backends.cpu.backend import cache_bytes_per_token
-from treadle.backends.cpu.weights import packed_bytes
 from treadle.checkpoint.hub import Repository
-from treadle.checkpoint.safetensors import index_tensors
-from treadle.config import CacheConfig, DistConfig, EngineArgs, ModelConfig
-from treadle.errors import CheckpointError, ConfigError, EngineStateError
-from treadle.executor import machine
-from treadle.executor.memory import Demand, format_size, size_cache
-from treadle.executor.parameters import Parameter, match_tensors, parameters_by_name, slices_of, stored_format, to_numpy
+from treadle.config import CacheConfig, DistConfig, EngineArgs, ModelConfig, WeightFormat
+from treadle.errors import CheckpointError, ConfigError
+from treadle.executor.inputs import check_bounds, completed
+from treadle.executor.memory import Demand, block_bytes, format_size, size_cache
+from treadle.executor.parameters import parameters_by_name, stored_format, to_numpy
 from treadle.executor.rank_worker import RankWorker
+from treadle.executor.ranks import introduce, settle_backend, start_ranks
+from treadle.executor.ranks.base import Ranks
+from treadle.executor.sharding import split_model
 from treadle.models import build_model
-from treadle.ops import Floats, ModelInputs, SampledTokens
+from treadle.models.model import Stage
+from treadle.ops import SCORED_TOKEN, Floats, ModelInputs, SampledTokens
 from treadle.version import __version__
+
+_TORCH_FORMATS: dict[str, WeightFormat] = {"bfloat16": "bf16", "float16": "f16", "half": "f16"}
 
 
 def repository_of(args: EngineArgs) -> Repository:
     return Repository(args.model, args.revision, args.download_dir, args.hf_token)
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    repository: Repository
+    # Whether the format in which it is stored replaces that of the model's configuration.
+    decides_format: bool
+
+
+class _RankState(Mapping[str, Floats]):
+    """Checkpoint names to a rank's slices, which are fetched and unpacked to float32 on access."""
+
+    def __init__(self, engine: "InferEngine", index: int) -> None:
+        self._engine, self._index = engine, index
+        self._names = dict.fromkeys(each.name for weight in engine._stages[index].weights for each in weight.sources)
+
+    def __getitem__(self, name: str) -> Floats:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._engine._ranks.call(RankWorker.read_param, name, only=[self._index])[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class InferEngine:
@@ -38,42 +68,48 @@ class InferEngine:
         cache_config: CacheConfig | None = None,
         *,
         _demand: Demand | None = None,
+        _checkpoint: _Checkpoint | None = None,
     ) -> None:
-        if device not in ("cpu", "auto"):
-            raise ConfigError(f"device={device!r} is not supported; choose 'cpu'")
-        self.model_config = model_config
-        self._model = build_model(model_config.hf_config)
-        self._parameters = parameters_by_name(self._model)
-        self._weights_digest = hashlib.sha256(repr(model_config.hf_config).encode())
+        self._dist_config, device = settle_backend(dist_config, str(device))
+        if self._dist_config.backend == "torch" and model_config.weight_format in ("q8", "q4"):
+            raise ConfigError(f"quantization={model_config.weight_format!r} needs the native back end, on the CPU")
+        self.model_config, self.cache_config = model_config, cache_config or CacheConfig()
         self._demand = _demand or Demand()
-        num_threads = dist_config.num_threads or machine.usable_cores()
-        self._dist_config = replace(dist_config, num_threads=num_threads)
-        self.cache_config = self._sized(cache_config or CacheConfig())
-        self._workers = [RankWorker(self._model, model_config.weight_format, num_threads)]
-        self.reset_cache(self.cache_config)
+        model = build_model(model_config.hf_config)
+        self._whole, self._stages = Stage(model, range(len(model.layers))), split_model(model, self._dist_config)
+        self._parameters = parameters_by_name(self._whole)
+        self._names_by_rank = [parameters_by_name(stage) for stage in self._stages]
+        self._ranks: Ranks = start_ranks(self._stages, self._dist_config, device)
+        # Also on garbage collection and at exit.
+        self._close = weakref.finalize(self, self._ranks.close)
+        try:
+            self._load(_checkpoint)
+        except BaseException:
+            self.close()
+            raise
 
     @classmethod
     def from_pretrained(cls, model: str, **engine_args: Any) -> Self:
         args = EngineArgs(model, **engine_args)
+        dist_config, device = settle_backend(args.dist_config(), args.device)
         repository = repository_of(args)
         hf_config = {**repository.config, **(args.hf_overrides or {})}
-        declared = build_model(hf_config)
-        demand = Demand(args.scheduler_config(), args.context_limit)
-        chosen_format = "f32" if args.dtype == "float32" else args.quantization
-        # No checkpoint is smaller than bf16, so what cannot fit is known before the download.
-        size_cache(declared, chosen_format or "bf16", args.cache_config(), demand)
-
-        matched = match_tensors(declared, index_tensors(repository.weight_files()))
-        model_config = ModelConfig(hf_config, chosen_format or stored_format(matched))
-        engine = cls(model_config, args.dist_config(), args.device, args.cache_config(), _demand=demand)
-        for parameter, tensor in matched.items():
-            for rows in slices_of(parameter, tensor):
-                engine._load_rows(engine._parameters[tensor.name], rows.start, parameter.as_rows(tensor.map())[rows])
-        return engine
+        chosen_format: WeightFormat | None = "f32" if args.dtype == "float32" else args.quantization
+        if dist_config.backend == "torch":
+            chosen_format = chosen_format or _TORCH_FORMATS.get(args.dtype)
+        return cls(
+            # No checkpoint is smaller than bf16, so what cannot fit is known before the download.
+            ModelConfig(hf_config, chosen_format or "bf16"),
+            dist_config,
+            device,
+            args.cache_config(),
+            _demand=Demand(args.scheduler_config(), args.context_limit),
+            _checkpoint=_Checkpoint(repository, decides_format=chosen_format is None),
+        )
 
     @property
     def vocab_size(self) -> int:
-        return self._model.vocab_size
+        return self._whole.model.vocab_size
 
     @property
     def num_kv_blocks(self) -> int:
@@ -82,29 +118,33 @@ class InferEngine:
     @property
     def max_model_len(self) -> int:
         capacity = self.num_kv_blocks * self.cache_config.block_size
-        return self._demand.max_model_len or min(self._model.max_positions, capacity)
+        return self._demand.max_model_len or min(self._whole.model.max_positions, capacity)
 
     @property
     def weight_bytes(self) -> int:
-        return packed_bytes(self._model.weights, self.model_config.weight_format)
+        return sum(self._weight_bytes_by_rank)
 
     def get_dist_config(self) -> DistConfig:
+        """With the back end and the number of threads as they were chosen."""
         return self._dist_config
 
     def describe(self) -> str:
         """One line for start-up."""
-        tokens, kv_format = self.num_kv_blocks * self.cache_config.block_size, self.cache_config.kv_format or "f16"
-        cache_bytes = tokens * cache_bytes_per_token(self._model.attention_specs, kv_format)
+        config, cache = self._dist_config, self.cache_config
+        sizes = {"ranks": config.tensor_parallel_size, "stages": config.pipeline_parallel_size}
+        layout = "".join(f" {size} {name}," for name, size in sizes.items() if size > 1)
         return (
-            f"{self._open_workers()[0].backend.isa}, {self._dist_config.num_threads} threads,"
+            f"{self._backend_name},{layout} {config.num_threads} threads,"
             f" {self.model_config.weight_format} weights ({format_size(self.weight_bytes)}),"
-            f" {kv_format} cache for {tokens:,} tokens (up to {format_size(cache_bytes)})"
+            f" {cache.kv_format} cache for {self.num_kv_blocks * cache.block_size:,} tokens"
+            f" (up to {format_size(self.num_kv_blocks * block_bytes(self._placed, cache))})"
         )
 
     def fingerprint(self) -> str:
-        """Identifies what answers depend on: the version, the formats and the weights."""
-        formats = f"{self.model_config.weight_format}-{self.cache_config.kv_format}"
-        return f"treadle-{__version__}-{formats}-{self._weights_digest.hexdigest()[:12]}"
+        """Identifies what answers depend on: the version, the back end, the formats, the layout and the weights."""
+        settings = repr((self.model_config.hf_config, self._dist_config.backend)).encode()
+        digest = hashlib.sha256(settings + b"".join(self._ranks.call(RankWorker.weights_digest))).hexdigest()
+        return f"treadle-{__version__}-{self.model_config.weight_format}-{self.cache_config.kv_format}-{digest[:12]}"
 
     def load_param(self, name: str, tensor: Any) -> None:
         """Takes a whole NumPy or torch tensor under its checkpoint name. A wrong name or shape changes nothing."""
@@ -112,61 +152,72 @@ class InferEngine:
         if parameter is None:
             raise CheckpointError(f"the model has no tensor {name}")
         parameter.check_shape(array.shape)
-        self._load_rows(parameter, 0, parameter.as_rows(array))
+        holders = [index for index, names in enumerate(self._names_by_rank) if name in names]
+        self._ranks.call(RankWorker.load_param, name, array, only=holders)
 
     def state_dict(self) -> list[Mapping[str, Floats]]:
-        return list(self._open_workers())
+        """One mapping for each rank."""
+        return [_RankState(self, index) for index in range(self._ranks.count)]
 
     def reset_cache(self, config: CacheConfig) -> None:
         """Replaces the KV cache with an empty one. The weights stay."""
-        self.cache_config = cache = self._sized(
-            replace(config, kv_format=config.kv_format or self.cache_config.kv_format)
-        )
-        for worker in self._open_workers():
-            worker.backend.allocate_cache(cache.kv_format or "f16", self.num_kv_blocks, cache.block_size)
+        cache = self._sized(replace(config, kv_format=config.kv_format or self.cache_config.kv_format))
+        self._ranks.call(RankWorker.allocate_cache, cache)
+        self.cache_config = cache
 
     def copy_blocks(self, copies: Iterable[tuple[int, int]]) -> None:
         """Copies cache blocks, as (source, target), in order."""
-        for worker in self._open_workers():
-            worker.backend.copy_blocks(copies)
+        if copies := list(copies):
+            if not all(0 <= block < self.num_kv_blocks for copy in copies for block in copy):
+                raise ValueError("a block to copy is outside the cache")
+            self._ranks.call(RankWorker.copy_blocks, copies)
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats:
         """Returns sampled tokens or, if `inputs.sampling` is None, whole logits."""
-        if len(inputs.input_ids) == 0:
-            raise ValueError("a batch needs at least one token")
-        if inputs.logit_rows is None:
-            inputs = replace(inputs, logit_rows=np.arange(len(inputs.input_ids), dtype=np.int32))
-        if inputs.block_tables is None or inputs.slot_mapping is None:
-            inputs = self._with_static_slots(inputs)
-        return self._open_workers()[0].backend.forward(inputs)
+        inputs = completed(inputs, self.cache_config)
+        if self._dist_config.backend == "torch" or not self._ranks.survives_bad_steps:
+            check_bounds(inputs, self._whole.model, self.cache_config)
+        for result in self._ranks.call(RankWorker.forward, inputs):
+            if result is not None:
+                return result
+        # No row needed logits.
+        if inputs.sampling:
+            return SampledTokens(*np.empty((3, 0), SCORED_TOKEN))
+        return np.empty((0, self.vocab_size), np.float32)
 
     def profile(self) -> dict[str, float]:
-        """The seconds spent so far on each kind of native work."""
-        return self._open_workers()[0].backend.profile().seconds
+        """The seconds spent so far on each kind of native work, by the first rank of every stage."""
+        leaders = range(0, self._ranks.count, self._dist_config.tensor_parallel_size)
+        profiles = self._ranks.call(RankWorker.profile, only=leaders)
+        return {kind: sum(each[kind] for each in profiles) for kind in profiles[0]}
 
     def close(self) -> None:
-        """Frees the weights, the cache and the threads."""
-        self._workers = []
+        """Ends every worker, and frees the weights and the cache."""
+        self._close()
 
-    def _open_workers(self) -> list[RankWorker]:
-        if not self._workers:
-            raise EngineStateError("the engine is closed")
-        return self._workers
+    def _load(self, checkpoint: _Checkpoint | None) -> None:
+        self._placed = list(zip(self._stages, self._ranks.call(RankWorker.survey), strict=True))
+        self._sized(self.cache_config)
+        introduce(self._ranks)
+        if checkpoint:
+            dtypes = set().union(*self._ranks.call(RankWorker.open_checkpoint, checkpoint.repository))
+            if checkpoint.decides_format:
+                self.model_config = replace(self.model_config, weight_format=stored_format(dtypes))
+                self._sized(self.cache_config)
+        loaded = self._ranks.call(RankWorker.load, self.model_config.weight_format, self._share_threads())
+        self._backend_name, self._weight_bytes_by_rank = loaded[0][0], [size for _, size in loaded]
+        self.reset_cache(self.cache_config)
+
+    def _share_threads(self) -> list[int]:
+        """Returns each rank's number. Stages take turns, so only the ranks of one stage compete for a host."""
+        config, rivals = self._dist_config, Counter((stage.indices, place.host) for stage, place in self._placed)
+        totals = [config.num_threads or place.cores for _, place in self._placed]
+        threads = [
+            max(1, total // rivals[stage.indices, place.host])
+            for total, (stage, place) in zip(totals, self._placed, strict=True)
+        ]
+        self._dist_config = replace(config, num_threads=totals[0])
+        return threads
 
     def _sized(self, config: CacheConfig) -> CacheConfig:
-        return size_cache(self._model, self.model_config.weight_format, config, self._demand)
-
-    def _load_rows(self, parameter: Parameter, first_row: int, rows: NDArray[Any]) -> None:
-        # Two rows of every tensor tell checkpoints apart, and cost nothing beside the packing.
-        self._weights_digest.update(rows[:1].tobytes() + rows[-1:].tobytes())
-        for worker in self._open_workers():
-            worker.load_rows(parameter, first_row, rows)
-
-    def _with_static_slots(self, inputs: ModelInputs) -> ModelInputs:
-        if self.cache_config.cache_type != "static" or len(inputs.past_kv_lengths) != 1:
-            raise ValueError("block_tables and slot_mapping may be None only for one sequence in a static cache")
-        return replace(
-            inputs,
-            block_tables=np.arange(self.num_kv_blocks, dtype=np.int32)[None],
-            slot_mapping=np.arange(len(inputs.input_ids), dtype=np.int32) + inputs.past_kv_lengths[0],
-        )
+        return size_cache(self._placed, self.model_config.weight_format, config, self._demand)

@@ -23,10 +23,20 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
             yield from (_ROOT / "sys/fs/cgroup" / controllers / folder for folder in (relative, *relative.parents))
 
 
+def _usable_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def numa_nodes() -> list[set[int]]:
+    """The usable CPUs of each memory node that has some."""
+    folders = sorted((_ROOT / "sys/devices/system/node").glob("node[0-9]*"), key=lambda folder: int(folder.name[4:]))
+    nodes = [{int(cpu.name[3:]) for cpu in folder.glob("cpu[0-9]*")} & _usable_cpus() for folder in folders]
+    return [cpus for cpus in nodes if cpus]
+
+
 def usable_cores() -> int:
     """Physical cores: a second thread on a core adds no arithmetic, and one past the quota is throttled."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    topology = _ROOT / "sys/devices/system/cpu"
+    cpus, topology = _usable_cpus(), _ROOT / "sys/devices/system/cpu"
     limits = [len({"".join(_words(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus})]
     for folder in _cgroup_folders("cpu"):
         quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")

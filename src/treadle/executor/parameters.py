@@ -1,7 +1,6 @@
 """Matches a checkpoint's tensors with the weights that a model declares."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +10,11 @@ from numpy.typing import NDArray
 from treadle.checkpoint.safetensors import StoredTensor
 from treadle.config import WeightFormat
 from treadle.errors import CheckpointError
-from treadle.models.model import Model
+from treadle.models.model import Stage
 from treadle.weights import BFLOAT16, Source, Weight
 
 _TIED_HEAD = "lm_head.weight"
+_PIECE_VALUES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -33,24 +33,36 @@ class Parameter:
     def as_rows(self, tensor: NDArray[Any]) -> NDArray[Any]:
         return tensor.T if self.source.transposed else tensor
 
+    def pieces(self, whole: Callable[[], NDArray[Any]]) -> Iterator[tuple[int, NDArray[Any]]]:
+        """What the weight keeps of a tensor, as runs of rows with their place in the weight.
 
-def parameters_by_name(model: Model) -> dict[str, Parameter]:
+        The tensor is asked for anew for each, so that a large one that is mapped is never resident whole.
+        """
+        place, first_input, inputs = self.first_row, self.weight.skipped_inputs[0], self.weight.inputs
+        step = max(1, _PIECE_VALUES // (inputs or 1))
+        for kept in self.source.kept:
+            for first in kept[::step]:
+                rows = self.as_rows(whole())[first : min(first + step, kept.stop)]
+                yield place, rows[:, first_input : first_input + inputs] if inputs else rows
+                place += len(rows)
+
+
+def parameters_by_name(stage: Stage) -> dict[str, Parameter]:
     """Every name that a tensor may have, its usual one first."""
-    named = {}
-    for weight in model.weights:
+    named, model = {}, stage.model
+    for weight in stage.weights:
         first_row = 0
         for source in weight.sources:
-            named[source.name] = named[source.name.removeprefix(model.base_prefix)] = Parameter(
-                weight, source, first_row
-            )
+            parameter = Parameter(weight, source, first_row)
+            named[source.name] = named[source.name.removeprefix(model.base_prefix)] = parameter
             first_row += source.rows
-    named.setdefault(_TIED_HEAD, named[model.embedding.sources[0].name])
+    if model.head is model.embedding and (tied := named.get(model.head.sources[0].name)):
+        named.setdefault(_TIED_HEAD, tied)
     return named
 
 
-def match_tensors(model: Model, tensors: Mapping[str, StoredTensor]) -> dict[Parameter, StoredTensor]:
+def match_tensors(named: Mapping[str, Parameter], tensors: Mapping[str, StoredTensor]) -> dict[Parameter, StoredTensor]:
     """Checks that the checkpoint has all that the model needs. What else it has is left unread."""
-    named = parameters_by_name(model)
     matched: dict[Parameter, StoredTensor] = {}
     for name, parameter in named.items():
         if name in tensors:
@@ -62,16 +74,9 @@ def match_tensors(model: Model, tensors: Mapping[str, StoredTensor]) -> dict[Par
     return matched
 
 
-def stored_format(matched: Mapping[Parameter, StoredTensor]) -> WeightFormat:
-    """The narrowest format that holds the checkpoint's matrices as they are."""
-    dtypes = {tensor.dtype for parameter, tensor in matched.items() if parameter.weight.inputs}
+def stored_format(dtypes: set[str]) -> WeightFormat:
+    """The narrowest format that holds matrices of these types as they are."""
     return "bf16" if dtypes == {"BF16"} else "f16" if dtypes == {"F16"} else "f32"
-
-
-def slices_of(parameter: Parameter, tensor: StoredTensor, max_values: int = 1 << 24) -> list[slice]:
-    """Runs of rows that are mapped and packed in turn, so that a large tensor is never resident whole."""
-    step = max(1, max_values * parameter.source.rows // math.prod(tensor.shape))
-    return [slice(first, first + step) for first in range(0, parameter.source.rows, step)]
 
 
 def to_numpy(name: str, tensor: Any) -> NDArray[Any]:

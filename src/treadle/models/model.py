@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from treadle.models.layers import DecoderLayer
 from treadle.ops import AttentionSpec, Linear, Norm, Ops, Rows
@@ -26,24 +26,57 @@ class Model:
 
     @property
     def vocab_size(self) -> int:
-        return self.head.outputs
+        return self.head.id_range[1]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A range of a model's layers as a `Network`. The first has the embeddings, and the last has the head."""
+
+    model: Model
+    indices: range
+
+    @property
+    def is_first(self) -> bool:
+        return self.indices.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.indices.stop == len(self.model.layers)
 
     @cached_property
     def weights(self) -> list[Weight]:
-        return list(dict.fromkeys(_find(Weight, self)))
+        model = self.model
+        opening = (model.embedding, model.position_embedding) if self.is_first else ()
+        closing = (model.final_norm, model.head) if self.is_last else ()
+        return list(dict.fromkeys(_find(Weight, (opening, self._layers, closing))))
 
     @cached_property
     def attention_specs(self) -> list[AttentionSpec]:
-        """One for each cache."""
-        return list(dict.fromkeys(_find(AttentionSpec, self)))
+        return list(dict.fromkeys(_find(AttentionSpec, self._layers)))
 
-    def forward(self, ops: Ops[Rows]) -> None:
-        rows = ops.embed(self.embedding)
-        residual = ops.embed(self.position_embedding) if self.position_embedding else None
-        for layer in self.layers:
+    @property
+    def _layers(self) -> tuple[DecoderLayer, ...]:
+        return self.model.layers[self.indices.start : self.indices.stop]
+
+    def run_body(self, ops: Ops[Rows]) -> Rows | None:
+        model = self.model
+        if self.is_first:
+            rows = ops.all_reduce(ops.embed(model.embedding))
+            residual = ops.embed(model.position_embedding) if model.position_embedding else None
+        else:
+            rows, residual = ops.receive(model.embedding.inputs or 0)
+        for layer in self._layers:
             rows, residual = layer(ops, rows, residual)
-        rows, _ = ops.add_norm(rows, residual, self.final_norm)
-        ops.sample(ops.linear(ops.take_rows(rows), Linear(self.head)))
+        if self.is_last:
+            return ops.add_norm(rows, residual, model.final_norm)[0]
+        ops.send(rows, cast(Rows, residual))
+        return None
+
+    def run_head(self, ops: Ops[Rows], rows: Rows) -> None:
+        logits = ops.gather(ops.linear(ops.take_rows(rows), Linear(self.model.head)), self.model.head)
+        if logits is not None:
+            ops.sample(logits)
 
 
 def _find(kind: type[Part], node: object) -> Iterator[Part]:

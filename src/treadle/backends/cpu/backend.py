@@ -2,17 +2,20 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from treadle.backends.cpu import _native
-from treadle.backends.cpu.recorder import Recorder, Symbol
+from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.cpu.weights import PackedWeights
 from treadle.config import CacheFormat, WeightFormat
 from treadle.errors import ConfigError
-from treadle.ops import SCORED_TOKEN, AttentionSpec, Floats, ModelInputs, Ops, SampledTokens
-from treadle.weights import Weight
+from treadle.ops import SCORED_TOKEN, AttentionSpec, Floats, ModelInputs, Network, SampledTokens
+
+if TYPE_CHECKING:
+    from treadle.backends.peers import Peers
 
 
 def choose_isa() -> str:
@@ -36,19 +39,23 @@ def measure_peaks(weight_format: WeightFormat, num_threads: int) -> tuple[float,
 class CpuBackend:
     def __init__(
         self,
-        forward: Callable[[Ops[Symbol]], None],
-        weights: Sequence[Weight],
-        specs: Sequence[AttentionSpec],
+        network: Network,
         weight_format: WeightFormat,
         num_threads: int,
+        membership: tuple[_native.Team, int] | None = None,
+        peers: "Peers | None" = None,
     ) -> None:
-        self.isa = choose_isa()
-        device = _native.Device(self.isa, num_threads)
-        self.weights = PackedWeights(device, weights, weight_format)
-        recorder = Recorder(device, self.weights, specs)
-        forward(recorder)
-        self._plan = recorder.finish()
-        self._specs = specs
+        """`membership` is a team of ranks in this process and a place in it. `peers` reaches the other stages."""
+        self.name = choose_isa()
+        device, (team, rank) = _native.Device(self.name, num_threads), membership or (None, None)
+        self.weights = PackedWeights(device, network.weights, weight_format)
+        self._plan = _native.Plan(device, team, rank or 0)
+        recorder = Recorder(self._plan, self.weights, network.attention_specs, rank)
+        if (rows := network.run_body(recorder)) is not None:
+            network.run_head(recorder, rows)
+        recorder.finish()
+        self._received_width, self._sent_width = recorder.received_width, recorder.sent_width
+        self._samples, self._peers, self._specs = recorder.samples, peers, network.attention_specs
         self._caches: list[_native.Cache] = []
         self._block_size = 0
 
@@ -63,12 +70,25 @@ class CpuBackend:
             for cache in self._caches:
                 cache.copy(source * size, target * size, size)
 
-    def forward(self, inputs: ModelInputs) -> SampledTokens | Floats:
-        # On the main thread, Ctrl-C ends a step between two kernels.
-        arguments = inputs, self._caches, self._block_size, threading.current_thread() is threading.main_thread()
-        if inputs.sampling is None:
-            return self._plan.run_to_logits(*arguments)
-        return SampledTokens(*(np.frombuffer(tokens, SCORED_TOKEN) for tokens in self._plan.run_to_tokens(*arguments)))
+    def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
+        if self._peers is None:
+            return self._run(inputs, None)
+        handover = np.empty((2, len(inputs.input_ids), self._received_width or self._sent_width), np.float32)
+        if self._received_width:
+            self._peers.receive(handover)
+        result = self._run(inputs, handover)
+        if self._sent_width:
+            self._peers.send(handover)
+        return result
 
-    def profile(self) -> _native.Profile:
-        return self._plan.profile()
+    def profile(self) -> dict[str, float]:
+        return self._plan.profile().seconds
+
+    def _run(self, inputs: ModelInputs, handover: Floats | None) -> SampledTokens | Floats | None:
+        # On the main thread, Ctrl-C ends a step between two kernels.
+        is_main = threading.current_thread() is threading.main_thread()
+        arguments = inputs, self._caches, self._block_size, is_main, handover
+        if inputs.sampling is None or not self._samples:
+            logits = self._plan.run_to_logits(*arguments)
+            return logits if self._samples else None
+        return SampledTokens(*(np.frombuffer(tokens, SCORED_TOKEN) for tokens in self._plan.run_to_tokens(*arguments)))

@@ -21,8 +21,14 @@ class Symbol:
 class Recorder:
     """Implements `Ops` by listing calls. It assigns buffers, and never rewrites."""
 
-    def __init__(self, device: _native.Device, weights: PackedWeights, caches: Sequence[AttentionSpec]) -> None:
-        self._plan = _native.Plan(device)
+    def __init__(
+        self, plan: _native.Plan, weights: PackedWeights, caches: Sequence[AttentionSpec], rank: int | None
+    ) -> None:
+        """`rank` is None if there are no other ranks to meet."""
+        self._plan, self._rank = plan, rank
+        # The width of the rows that come from a previous stage, and of those that go to a next.
+        self.received_width = self.sent_width = 0
+        self.samples = False
         self._weights = weights
         self._caches = {spec: index for index, spec in enumerate(caches)}
         self._rotations: dict[Rope, Symbol] = {}
@@ -31,9 +37,8 @@ class Recorder:
         self._read_by_head: set[Symbol] = set()
 
     def embed(self, table: Weight) -> Symbol:
-        return self._call(
-            self._plan.embed, self._weights.matrices[table], table.role == "positions", width=table.inputs
-        )
+        operands = self._weights.matrices[table], table.role == "positions", *table.id_range
+        return self._call(self._plan.embed, *operands, width=table.inputs)
 
     def add_norm(self, rows: Symbol, residual: Symbol | None, norm: Norm) -> tuple[Symbol, Symbol]:
         outputs = Symbol(rows.width), Symbol(rows.width)
@@ -54,16 +59,33 @@ class Recorder:
         return self._call(self._plan.attention, qkv, *operands, width=spec.heads * spec.head_size)
 
     def all_reduce(self, rows: Symbol) -> Symbol:
-        return rows
+        return rows if self._rank is None else self._call(self._plan.all_reduce, rows, width=rows.width)
+
+    def gather(self, logits: Symbol, head: Weight) -> Symbol | None:
+        if self._rank is None:
+            return logits
+        joined = Symbol(head.id_range[1]) if self._rank == 0 else None
+        self._calls.append((self._plan.gather, (logits, joined)))
+        return joined
+
+    def receive(self, width: int) -> tuple[Symbol, Symbol]:
+        self.received_width, parts = width, (Symbol(width), Symbol(width))
+        self._calls += [(self._plan.hand_over, (index, part, False)) for index, part in enumerate(parts)]
+        return parts
+
+    def send(self, rows: Symbol, residual: Symbol) -> None:
+        self.sent_width = rows.width
+        self._calls += [(self._plan.hand_over, (index, part, True)) for index, part in enumerate((rows, residual))]
 
     def take_rows(self, rows: Symbol) -> Symbol:
         self._read_by_head.add(rows)
         return self._call(self._plan.take_rows, rows, width=rows.width)
 
     def sample(self, logits: Symbol) -> None:
+        self.samples = True
         self._calls.append((self._plan.sample, (logits,)))
 
-    def finish(self) -> _native.Plan:
+    def finish(self) -> None:
         """Gives each symbol a buffer, reusing those of symbols that no later call reads."""
         symbols = [[each for each in arguments if isinstance(each, Symbol)] for _, arguments in self._calls]
         last_use = {symbol: index for index, used in enumerate(symbols) for symbol in used}
@@ -78,7 +100,6 @@ class Recorder:
             for symbol in dict.fromkeys(symbols[index]):
                 if last_use[symbol] == index and symbol not in self._read_by_head:
                     spare[symbol.width].append(buffers[symbol])
-        return self._plan
 
     def _call(self, record: Callable[..., None], *arguments: Any, width: int | None) -> Symbol:
         output = Symbol(width or 1)

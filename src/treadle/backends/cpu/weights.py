@@ -25,7 +25,8 @@ def packed_bytes(weights: Sequence[Weight], model_format: WeightFormat) -> int:
 class PackedWeights:
     def __init__(self, device: _native.Device, weights: Sequence[Weight], model_format: WeightFormat) -> None:
         self._device = device
-        arena = _native.Arena(packed_bytes(weights, model_format))
+        self.num_bytes = packed_bytes(weights, model_format)
+        arena = _native.Arena(self.num_bytes)
         self.matrices = {each: _native.Matrix(arena, *_layout(each, model_format)) for each in weights if each.inputs}
         self.vectors = {each: _native.Vector(each.outputs, each.gated) for each in weights if not each.inputs}
 

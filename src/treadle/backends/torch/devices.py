@@ -1,0 +1,24 @@
+"""Finds a torch device, and how much of its memory is free."""
+
+import torch
+
+from treadle.errors import ConfigError
+
+
+def best_device() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator else "cpu"
+
+
+def claim_device(name: str) -> tuple[str, int] | None:
+    """Returns what tells a GPU from the host's others, and its free bytes; None for a device that uses the RAM."""
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).tolist()
+    # Which one depends on how torch was built.
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ConfigError(f"torch cannot use device={name!r}: {str(error).splitlines()[0]}") from None
+    if device.type in ("cpu", "mps"):
+        return None
+    module = torch.get_device_module(device)
+    return str(module.get_device_properties(device).uuid), module.mem_get_info(device)[0]

@@ -1,0 +1,93 @@
+"""Paged attention for CUDA. A program takes one tile of rows and the query heads of one KV head."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from treadle.backends.torch.step import Step
+from treadle.ops import AttentionSpec
+
+TILE_ROWS = 16
+# The least size of a matrix product's side on tensor cores.
+_LEAST_SIDE = 16
+
+
+@triton.jit(do_not_specialize=["table_width"], do_not_specialize_on_alignment=["tiles", "block_tables"])  # type: ignore[untyped-decorator]
+def attention_kernel(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    output: tl.tensor,
+    tiles: tl.tensor,
+    block_tables: tl.tensor,
+    table_width: tl.int32,
+    scale: tl.float32,
+    BLOCK_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    # The sides of the tiles in registers, all powers of two.
+    ROWS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    DIMENSIONS: tl.constexpr,
+    POSITIONS: tl.constexpr,
+) -> None:
+    tile, kv_head = tiles + 4 * tl.program_id(0), tl.program_id(1)
+    sequence, first_row, num_rows, past = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    lane, dimension = tl.arange(0, ROWS * MEMBERS), tl.arange(0, DIMENSIONS)
+    row, member = lane // MEMBERS, tl.program_id(2) * MEMBERS + lane % MEMBERS
+    in_head = dimension[None, :] < HEAD_SIZE
+    is_query = ((row < num_rows) & (member < GROUP))[:, None] & in_head
+    query_heads = ((first_row + row).to(tl.int64) * KV_HEADS + kv_head) * GROUP + member
+    places = query_heads[:, None] * HEAD_SIZE + dimension[None, :]
+    query = tl.load(queries + places, is_query, 0)
+
+    top = tl.full([ROWS * MEMBERS], float("-inf"), tl.float32)
+    total, weighted = tl.zeros([ROWS * MEMBERS], tl.float32), tl.zeros([ROWS * MEMBERS, DIMENSIONS], tl.float32)
+    for start in range(0, past + num_rows, POSITIONS):
+        position = start + tl.arange(0, POSITIONS)
+        # Masked loads, since the slots past the end may hold NaN.
+        is_cached = position < past + num_rows
+        block = tl.load(block_tables + sequence * table_width + position // BLOCK_SIZE, is_cached, 0)
+        slot = block.to(tl.int64) * BLOCK_SIZE + position % BLOCK_SIZE
+        cached = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE + dimension[None, :]
+        key = tl.load(keys + cached, is_cached[:, None] & in_head, 0)
+        value = tl.load(values + cached, is_cached[:, None] & in_head, 0)
+
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        scores = tl.where(position[None, :] <= (past + row)[:, None], scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, kept = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        weighted = weighted * kept[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+        top, total = new_top, total * kept + tl.sum(weights, 1)
+    tl.store(output + places, (weighted / total[:, None]).to(output.dtype.element_ty), is_query)
+
+
+def kernel_constants(spec: AttentionSpec, block_size: int, max_rows: int, element_bytes: int) -> dict[str, Any]:
+    group, dimensions = spec.heads // spec.kv_heads, max(_LEAST_SIDE, triton.next_power_of_2(spec.head_size))
+    # About 16 KB each of keys and values keeps the pipelined loads within shared memory.
+    positions = max(_LEAST_SIDE, min(64, (16 << 10) // (dimensions * element_bytes)))
+    return {
+        "BLOCK_SIZE": block_size,
+        "KV_HEADS": spec.kv_heads,
+        "GROUP": group,
+        "HEAD_SIZE": spec.head_size,
+        "ROWS": max_rows,
+        "MEMBERS": max(_LEAST_SIDE // max_rows, min(triton.next_power_of_2(group), positions // max_rows)),
+        "DIMENSIONS": dimensions,
+        "POSITIONS": positions,
+    }
+
+
+def attend(queries: torch.Tensor, cache: torch.Tensor, spec: AttentionSpec, step: Step) -> torch.Tensor:
+    """As `attention.attend`."""
+    limit, tables = torch.finfo(cache.dtype).max, step.tensors["block_tables"]
+    narrowed = queries.float().clamp(-limit, limit).to(cache.dtype).contiguous()
+    output = torch.empty_like(narrowed)
+    for tiles in step.tiles:
+        constants = kernel_constants(spec, step.block_size, tiles.max_rows, cache.element_size())
+        grid = len(tiles.table), spec.kv_heads, triton.cdiv(constants["GROUP"], constants["MEMBERS"])
+        attention_kernel[grid](narrowed, *cache, output, tiles.table, tables, tables.shape[1], spec.scale, **constants)
+    return output.to(queries.dtype)

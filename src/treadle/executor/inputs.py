@@ -1,0 +1,78 @@
+"""Completes and checks a caller's `ModelInputs`."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from treadle.config import CacheConfig
+from treadle.models.model import Model
+from treadle.ops import ModelInputs, SamplingInputs
+
+
+def completed(inputs: ModelInputs, cache: CacheConfig) -> ModelInputs:
+    """Fills in the fields that may be None."""
+    num_rows = len(inputs.input_ids)
+    if num_rows == 0:
+        raise ValueError("a batch needs at least one token")
+    if inputs.logit_rows is None:
+        inputs = replace(inputs, logit_rows=np.arange(num_rows, dtype=np.int32))
+    if inputs.block_tables is not None and inputs.slot_mapping is not None:
+        return inputs
+    if cache.cache_type != "static" or len(inputs.past_kv_lengths) != 1:
+        raise ValueError("block_tables and slot_mapping may be None only for one sequence in a static cache")
+    return replace(
+        inputs,
+        block_tables=np.arange(cache.num_blocks or 0, dtype=np.int32)[None],
+        slot_mapping=np.arange(num_rows, dtype=np.int32) + inputs.past_kv_lengths[0],
+    )
+
+
+def _require_indices(name: str, values: Any, limit: int, count: int | None = None, least: int = 0) -> None:
+    values = np.asarray(values)
+    if values.ndim != 1 or values.dtype.kind not in "iu" or count not in (None, len(values)):
+        raise ValueError(f"{name} is not an array of the right shape")
+    if values.size and not (least <= values.min() and values.max() < limit):
+        raise ValueError(f"{name} has a value outside [{least}, {limit})")
+
+
+def _require_offsets(name: str, offsets: Any, num_parts: int, total: int) -> None:
+    _require_indices(name, offsets, total + 1, num_parts + 1)
+    if offsets[0] != 0 or offsets[-1] != total or (np.diff(offsets) < 0).any():
+        raise ValueError(f"{name} does not run from 0 to {total}")
+
+
+def check_bounds(inputs: ModelInputs, model: Model, cache: CacheConfig) -> None:
+    """The native core does this for itself. On a GPU or among processes, a bad index would end the engine."""
+    num_rows, num_sequences, num_blocks = len(inputs.input_ids), len(inputs.past_kv_lengths), cache.num_blocks or 0
+    _require_indices("input_ids", inputs.input_ids, model.vocab_size)
+    _require_indices("position_ids", inputs.position_ids, model.max_positions, num_rows)
+    _require_indices("slot_mapping", inputs.slot_mapping, num_blocks * cache.block_size, num_rows)
+    _require_indices("logit_rows", inputs.logit_rows, num_rows)
+    _require_indices("past_kv_lengths", inputs.past_kv_lengths, model.max_positions)
+    _require_offsets("input_offsets", inputs.input_offsets, num_sequences, num_rows)
+    tables, lengths = np.asarray(inputs.block_tables), np.add(inputs.past_kv_lengths, np.diff(inputs.input_offsets))
+    if tables.ndim != 2 or len(tables) != num_sequences or lengths.max() > tables.shape[1] * cache.block_size:
+        raise ValueError("block_tables does not cover every sequence")
+    _require_indices(
+        "block_tables", tables[np.arange(tables.shape[1]) * cache.block_size < lengths[:, None]], num_blocks
+    )
+    if inputs.sampling:
+        _check_sampling(inputs.sampling, np.size(np.asarray(inputs.logit_rows)), model.vocab_size)
+
+
+def _check_sampling(sampling: SamplingInputs, num_rows: int, width: int) -> None:
+    if not 0 < sampling.vocab_size <= width or np.shape(sampling.masks)[1:] != (-(-sampling.vocab_size // 32),):
+        raise ValueError("the sampling's vocab_size does not fit the model or the masks")
+    _require_indices("forced_ids", sampling.forced_ids, width, num_rows, least=-1)
+    _require_indices("mask_rows", sampling.mask_rows, len(sampling.masks), num_rows, least=-1)
+    _require_offsets("bias_offsets", sampling.bias_offsets, num_rows, len(sampling.bias_values))
+    _require_offsets("history_offsets", sampling.history_offsets, num_rows, len(sampling.history_ids))
+    _require_indices("bias_ids", sampling.bias_ids, width, len(sampling.bias_values))
+    _require_indices("history_ids", sampling.history_ids, width)
+    for name in ("num_top", "num_candidates"):
+        _require_indices(name, getattr(sampling, name), width + 1, num_rows)
+    penalties = "repetition_penalty", "frequency_penalty", "presence_penalty"
+    for name in ("temperature", "top_k", "top_p", "min_p", "noise_keys", "prompt_lengths", *penalties):
+        if np.shape(getattr(sampling, name)) != (num_rows,):
+            raise ValueError(f"{name} needs one entry for each logit row")

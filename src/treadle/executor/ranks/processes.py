@@ -1,0 +1,89 @@
+"""Ranks in child processes: eager torch on several threads would queue for the GIL.
+
+They are plain subprocesses, because multiprocessing would run the user's script again in each.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from treadle.config import DistConfig
+from treadle.executor.ranks.base import Lane, Method
+from treadle.executor.ranks.remote import RemoteRanks, RemoteWorker
+from treadle.models.model import Stage
+
+
+class _Child:
+    def __init__(self, index: int, start_arguments: tuple[Any, ...]) -> None:
+        self._connection, theirs = Pipe()
+        command = [sys.executable, "-c", f"import {__name__} as m; m.serve({theirs.fileno()})"]
+        # In a session of its own it does not get the terminal's Ctrl-C, which may mean only the end of an answer.
+        with theirs:
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=sys.__stderr__,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        self._lane = Lane(f"treadle-rank-{index}")
+        self._lane.submit(self._connection.send, start_arguments)
+
+    def submit(self, *request: Any) -> Future[Any]:
+        return self._lane.submit(self._ask, request)
+
+    def _ask(self, request: tuple[Any, ...]) -> Any:
+        self._connection.send(request)
+        return self._connection.recv()
+
+    def close(self) -> None:
+        with self.process:
+            self.process.kill()
+        self._lane.close()
+        self._connection.close()
+
+
+def _device_of(device: str, index: int) -> str:
+    """Ranks take neighbouring GPUs, from the one named on."""
+    kind, _, first = device.partition(":")
+    return device if kind == "cpu" else f"{kind}:{int(first or 0) + index}"
+
+
+class ProcessRanks(RemoteRanks):
+    def __init__(self, stages: Sequence[Stage], config: DistConfig, device: str) -> None:
+        super().__init__(len(stages))
+        self._owner = os.getpid()
+        self._children = [
+            _Child(index, (stage, index, config, _device_of(device, index))) for index, stage in enumerate(stages)
+        ]
+
+    def _submit(self, index: int, method: Method[Any], arguments: tuple[Any, ...]) -> Future[Any]:
+        return self._children[index].submit(method, arguments)
+
+    def _close(self) -> None:
+        # A forked copy of the engine must not end the workers of the original.
+        for child in self._children if os.getpid() == self._owner else ():
+            child.close()
+
+
+def _end_with_parent() -> None:
+    """However the parent ends, its end of standard input closes, and this worker may be stuck in a collective."""
+    os.read(0, 1)
+    os._exit(0)
+
+
+def serve(descriptor: int) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    connection, worker = Connection(descriptor), RemoteWorker()
+    try:
+        worker.start(*connection.recv())
+        while True:
+            connection.send(worker.attempt(*connection.recv()))
+    except (EOFError, ConnectionError):
+        os._exit(0)

@@ -1,0 +1,54 @@
+"""Ranks as actors of a Ray cluster."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from treadle.config import DistConfig
+from treadle.errors import ConfigError
+from treadle.executor.ranks.base import Method
+from treadle.executor.ranks.remote import RemoteRanks, RemoteWorker
+from treadle.models.model import Stage
+
+_PLACEMENT_SECONDS = 60
+
+
+class _Actor(RemoteWorker):
+    def __init__(self, stage: Stage, index: int, config: DistConfig, device: str) -> None:
+        self.start(stage, index, config, device, ray.util.get_node_ip_address())
+
+
+class RayRanks(RemoteRanks):
+    def __init__(self, stages: Sequence[Stage], config: DistConfig, device: str) -> None:
+        super().__init__(len(stages))
+        if ":" in device:
+            raise ConfigError(f"Ray chooses each rank's GPU, so device={device!r} cannot have a number")
+        if not ray.is_initialized():
+            try:
+                ray.init("auto")
+            except ConnectionError:
+                raise ConfigError("found no Ray cluster; start one with `ray start`, or set RAY_ADDRESS") from None
+        # Stages on CPUs are there for more hosts' memory. GPUs talk fastest within a host.
+        num_gpus, strategy = (0, "SPREAD") if device == "cpu" else (1, "PACK")
+        self._group = ray.util.placement_group([{"CPU": 1, "GPU": num_gpus}] * len(stages), strategy)
+        self._actors: list[Any] = []
+        if not self._group.wait(_PLACEMENT_SECONDS):
+            self.close()
+            raise ConfigError(f"the Ray cluster does not have {len(stages)} free {'GPUs' if num_gpus else 'CPUs'}")
+        actor: Any = ray.remote(_Actor)
+        for index, stage in enumerate(stages):
+            place = PlacementGroupSchedulingStrategy(self._group, index)
+            options = actor.options(num_cpus=1, num_gpus=num_gpus, scheduling_strategy=place)
+            self._actors.append(options.remote(stage, index, config, device))
+
+    def _submit(self, index: int, method: Method[Any], arguments: tuple[Any, ...]) -> Future[Any]:
+        future: Future[Any] = self._actors[index].attempt.remote(method, arguments).future()
+        return future
+
+    def _close(self) -> None:
+        # That ends its actors too. Without a connection, Ray has ended them already.
+        if ray.is_initialized():
+            ray.util.remove_placement_group(self._group)

@@ -1,0 +1,67 @@
+"""Ranks in this process."""
+
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
+from typing import Any
+
+from treadle.backends.cpu import _native
+from treadle.config import DistConfig
+from treadle.executor import machine
+from treadle.executor.rank_worker import RankWorker
+from treadle.executor.ranks.base import Lane, Method, Ranks, Result
+from treadle.models.model import Stage
+
+
+class OneRank(Ranks):
+    """It works on the caller's thread."""
+
+    def __init__(self, stage: Stage, config: DistConfig, device: str) -> None:
+        super().__init__(1)
+        self._workers = [RankWorker(stage, 0, config, device)]
+
+    def _call(self, method: Method[Result], arguments: tuple[Any, ...], indices: Sequence[int]) -> list[Result]:
+        return [method(self._workers[index], *arguments) for index in indices]
+
+    def _close(self) -> None:
+        self._workers = []
+
+
+def cpus_by_rank(num_ranks: int) -> list[set[int] | None]:
+    """Neighbouring ranks share a NUMA node or, if there are more nodes than ranks, each has several."""
+    nodes = machine.numa_nodes()
+    if len(nodes) < 2:
+        return [None] * num_ranks
+    firsts = [rank * len(nodes) // num_ranks for rank in range(num_ranks + 1)]
+    return [nodes[firsts[rank]].union(*nodes[firsts[rank] : firsts[rank + 1]]) for rank in range(num_ranks)]
+
+
+class ThreadRanks(Ranks):
+    """Native ranks, a thread for each. They meet inside their plans, without the GIL."""
+
+    def __init__(self, stages: Sequence[Stage], config: DistConfig) -> None:
+        super().__init__(len(stages))
+        self._team = _native.Team(len(stages))
+        self._workers = [RankWorker(stage, index, config, "cpu", self._team) for index, stage in enumerate(stages)]
+        self._lanes = [Lane(f"treadle-rank-{index}", cpus) for index, cpus in enumerate(cpus_by_rank(len(stages)))]
+        self._is_unsettled = False
+
+    def _call(self, method: Method[Result], arguments: tuple[Any, ...], indices: Sequence[int]) -> list[Result]:
+        if self._is_unsettled:
+            wait([lane.submit(lambda: None) for lane in self._lanes])
+            self._team.reset()
+        try:
+            self._is_unsettled = True
+            futures = [self._lanes[index].submit(method, self._workers[index], *arguments) for index in indices]
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
+            self._is_unsettled = False
+        # A rank's failure or Ctrl-C. The others give up at their next meeting, and the next call waits for that.
+        except BaseException:
+            self._team.abort()
+            raise
+        return [future.result() for future in futures]
+
+    def _close(self) -> None:
+        for lane in self._lanes:
+            lane.close()
+        self._workers = []

@@ -1,0 +1,70 @@
+"""Replicas of the server behind Ray Serve: `serve run treadle.ray_serve:build model=NAME num_replicas=2`"""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, get_args
+
+from fastapi import FastAPI
+from pydantic import TypeAdapter, ValidationError
+from ray import serve
+
+from treadle.api.async_llm import AsyncLLM
+from treadle.config import EngineArgs
+from treadle.errors import ConfigError, EngineStateError
+from treadle.server.app import create_app
+from treadle.server.service import Service
+from treadle.server.settings import ServerSettings
+
+__all__ = ["build"]
+
+_OWN_ARGUMENTS: dict[str, Any] = {"num_replicas": int, "served_model_name": str, "api_key": str, "chat_template": str}
+
+
+class _Replica:
+    def __init__(self, args: EngineArgs, settings: ServerSettings) -> None:
+        self._service = Service(AsyncLLM(args), settings)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._service)
+
+    def check_health(self) -> None:
+        """Serve replaces a replica for which this raises."""
+        if self._service.llm.errored:
+            raise EngineStateError("the engine has failed")
+
+
+def _typed(name: str, value: Any) -> Any:
+    """`serve run` gives every value as text."""
+    kind: Any = ({each.name: each.type for each in fields(EngineArgs)} | _OWN_ARGUMENTS).get(name, str)
+    if not isinstance(value, str) or str in (kind, *get_args(kind)) or value in get_args(kind):
+        return value
+    try:
+        return TypeAdapter(kind).validate_json(value.lower() if kind is bool else value)
+    except ValidationError:
+        raise ConfigError(f"{name}={value!r} is not supported") from None
+
+
+def build(arguments: Mapping[str, Any]) -> serve.Application:
+    """Takes the fields of `EngineArgs`, and `num_replicas`, `served_model_name`, `api_key` and `chat_template`."""
+    values = {name: _typed(name, value) for name, value in arguments.items()}
+    if "model" not in values:
+        raise ConfigError("the argument model is missing")
+    num_replicas, name, api_key, chat_template = (values.pop(each, None) for each in _OWN_ARGUMENTS)
+    if api_key == "":
+        raise ConfigError("api_key is empty")
+    args = EngineArgs(**values)
+    settings = ServerSettings([name or args.model], api_key, chat_template)
+    # With a Ray executor the ranks are actors that reserve their own.
+    holds_gpus = args.device not in ("cpu", "auto") and args.distributed_executor_backend != "ray"
+    deployment = serve.deployment(
+        serve.ingress()(_Replica),
+        name="treadle",
+        num_replicas=1 if num_replicas is None else num_replicas,
+        # Serve's default would starve the batch.
+        max_ongoing_requests=settings.max_pending_requests,
+        # An engine takes all the cores of its host unless it is told otherwise.
+        max_replicas_per_node=100 if args.num_threads or holds_gpus else 1,
+        ray_actor_options={"num_cpus": args.num_threads or 1, "num_gpus": args.dist_config().num_ranks * holds_gpus},
+    )
+    application: serve.Application = deployment.bind(args, settings)
+    return application
