@@ -28,6 +28,7 @@ from treadle.executor.machine import usable_cores
 FORMATS = {"q8": ("Q8_0", "int8"), "q4": ("Q4_0", "int4"), "bf16": ("BF16", None)}
 # The slots and the context that suit llama.cpp best. Treadle runs every workload on its defaults.
 LLAMA_SLOTS = {"batch": (16, 16384), "serve": (8, 8192)}
+SHORT_WORKLOADS = ("decode", "prefill")
 
 
 class Contender(NamedTuple):
@@ -71,7 +72,8 @@ def measure(options: argparse.Namespace, weight_format: str, name: str, take: Ta
     with contextlib.ExitStack() as stack:
         contenders = {label: stack.enter_context(starter) for label, starter in starters.items()}
         rates: dict[str, list[float]] = {label: [] for label in contenders}
-        for workload in [warm_up(take), *(WORKLOADS[name](take) for _ in range(options.repeat))]:
+        repeat = options.repeat * (3 if name in SHORT_WORKLOADS else 1)
+        for workload in [warm_up(take), *(WORKLOADS[name](take) for _ in range(repeat))]:
             for label, contender in contenders.items():
                 rates[label].append(workload.num_rated_tokens / contender.seconds_for(workload))
         peaks = {label: round(resident_bytes(each.pid) / 1e6) for label, each in contenders.items()}
@@ -98,7 +100,9 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, help="where prompts are cut from")
     parser.add_argument("--formats", default=",".join(FORMATS))
     parser.add_argument("--only", default=",".join(WORKLOADS))
-    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument(
+        "--repeat", type=int, default=3, help="turns for each contender; short workloads get three times as many"
+    )
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
 

@@ -9,7 +9,17 @@ namespace treadle::TREADLE_ISA {
 
 // Rows in flight together: enough independent sums to hide the latency of a multiply-add.
 constexpr int kMatmulRows = 4;
-constexpr int kPrefetchBytes = 6144;
+
+// A product with few rows waits for memory, and more reads can be in flight to the second-level cache than to
+// the first. With many rows there is time to fetch all the way.
+template <int kBytes>
+TREADLE_INLINE void prefetch_weights(const std::byte* group, int num_rows) {
+  constexpr int kFewRows = 24, kFar = 12288, kNear = 6144, kLines = kBytes / kCacheLine;
+  if (num_rows <= kFewRows)
+    unroll<kLines>([&](auto line) TREADLE_LAMBDA { __builtin_prefetch(group + kFar + line * kCacheLine, 0, 2); });
+  else
+    unroll<kLines>([&](auto line) TREADLE_LAMBDA { __builtin_prefetch(group + kNear + line * kCacheLine, 0, 3); });
+}
 
 template <class F>
 int staged_groups(const MatmulArgs& args) {
@@ -40,8 +50,7 @@ void sum_panel(const MatmulArgs& args, int block, int num_rows, int first_place,
   const auto* inputs = staged_block<F>(args, block);
   const int block_rows = args.block_rows, offset = kPlaces == kPanelRows ? 0 : first_place % kPanelRows;
   for (int left = staged_groups<F>(args); left > 0; --left, group += F::kBytes, inputs += block_rows) {
-    unroll<F::kBytes / kCacheLine>(
-        [&](auto line) TREADLE_LAMBDA { __builtin_prefetch(group + kPrefetchBytes + line * kCacheLine); });
+    prefetch_weights<F::kBytes>(group, num_rows);
     for (int place = offset; place < offset + kPlaces; place += kVectors * kLanes) {
       typename F::Weights weights[kVectors];
       unroll<kVectors>([&](auto v) TREADLE_LAMBDA { weights[v].read(group, place + v * kLanes); });
