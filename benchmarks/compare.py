@@ -58,13 +58,13 @@ def openvino(python: Path, model: str) -> Iterator[Contender]:
 
 
 def measure(options: argparse.Namespace, weight_format: str, name: str, take: Take) -> dict[str, Any]:
-    stem, (gguf, exported) = options.peer_models / options.model.split("/")[-1], FORMATS[weight_format]
+    stem = options.peer_models / options.model.split("/")[-1]
+    gguf, exported = FORMATS.get(weight_format, (weight_format, None))
+    ours = [options.model, *(() if weight_format == "bf16" else ("-q", weight_format))]
     slots, context = LLAMA_SLOTS.get(name, (1, 8192))
     llama_flags = "-t", usable_cores(), "-fa", "on", "-np", slots, "-c", context
     starters = {
-        "Treadle": over_http(
-            TREADLE, "serve", options.model, *(() if weight_format == "bf16" else ("-q", weight_format))
-        ),
+        "Treadle": over_http(TREADLE, "serve", *(ours if weight_format in FORMATS else [f"{stem}-{gguf}.gguf"])),
         "llama.cpp": over_http(options.llama_server, "-m", f"{stem}-{gguf}.gguf", *llama_flags),
     }
     if options.openvino_python and exported:
@@ -98,7 +98,9 @@ def main() -> None:
     parser.add_argument("--openvino-python", type=Path, help="a Python that has openvino-genai")
     parser.add_argument("--peer-models", type=Path, required=True)
     parser.add_argument("--text", type=Path, required=True, help="where prompts are cut from")
-    parser.add_argument("--formats", default=",".join(FORMATS))
+    parser.add_argument(
+        "--formats", default=",".join(FORMATS), help="a GGUF type, such as Q4_K_M, runs both on that file"
+    )
     parser.add_argument("--only", default=",".join(WORKLOADS))
     parser.add_argument(
         "--repeat", type=int, default=3, help="turns for each contender; short workloads get three times as many"

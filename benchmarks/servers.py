@@ -19,7 +19,7 @@ class Running(NamedTuple):
     startup_seconds: float
 
 
-def resident_bytes(pid: int, field: str = "VmHWM") -> int:
+def resident_bytes(pid: int | str, field: str = "VmHWM") -> int:
     """The peak or, with VmRSS, those of now."""
     return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0])
 

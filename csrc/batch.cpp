@@ -34,32 +34,46 @@ Batch::Batch(BatchArrays arrays) : BatchArrays(std::move(arrays)) {
   require(block_tables.size() == sequences * table_width, "every sequence needs a block table");
   require(logit_rows.size() <= kMaxDimension, "too many logit rows");
   for (int row : logit_rows) require(row >= 0 && row < int(rows), "a logit row is outside the batch");
+  require(window_tables.empty() || window_tables.size() == block_tables.size(), "the two block tables differ in shape");
+}
+
+Paging::Paging(const BatchArrays& batch, int window) : slots(batch.slots), window_(window) {
+  for (size_t sequence = 0; sequence < batch.past_lengths.size(); ++sequence) list_tiles(batch, sequence);
   for (int slot : slots) {
     require(slot >= 0 && slot < 1 << 30, "a slot is outside the cache");
     slots_needed = std::max(slots_needed, slot + 1);
   }
-  for (size_t sequence = 0; sequence < sequences; ++sequence) list_tiles(sequence);
-  make_tasks();
+  make_tasks(batch);
 }
 
-void Batch::list_tiles(int sequence) {
-  const int past = past_lengths[sequence], new_rows = row_offsets[sequence + 1] - row_offsets[sequence];
-  require(past >= 0 && past <= kMaxDimension && past + new_rows <= int64_t(table_width) * block_size,
+void Paging::list_tiles(const BatchArrays& batch, int sequence) {
+  const int past = batch.past_lengths[sequence], first_row = batch.row_offsets[sequence];
+  const int new_rows = batch.row_offsets[sequence + 1] - first_row, block_size = batch.block_size;
+  require(past >= 0 && past <= kMaxDimension && past + new_rows <= int64_t(batch.table_width) * block_size,
           "a sequence is longer than its block table");
-  for (int row = 1; row <= new_rows; ++row) visible.push_back(past + row);
+  const bool has_own_blocks = window_ > 0 && !batch.window_tables.empty();
+  const int* table =
+      (has_own_blocks ? batch.window_tables : batch.block_tables).data() + size_t(sequence) * batch.table_width;
+  // The blocks before the window may have been given up, and are never read.
+  const int skipped = first_in_window(past + 1, window_) / kTileSize;
   first_tile_.push_back(tiles_.size());
-  for (int position = 0; position < past + new_rows; position += kTileSize) {
-    const int64_t block = block_tables[size_t(sequence) * table_width + position / block_size];
-    const int64_t slot = block * block_size + position % block_size;
+  tiles_.resize(tiles_.size() + skipped);
+  for (int position = skipped * kTileSize; position < past + new_rows; position += kTileSize) {
+    const int64_t slot = int64_t(table[position / block_size]) * block_size + position % block_size;
     require(slot >= 0 && slot < 1 << 30, "a block is outside the cache");
     slots_needed = std::max<int>(slots_needed, slot + kTileSize);
     tiles_.push_back(slot / kTileSize);
   }
+  for (int position = past; position < past + new_rows; ++position) {
+    visible.push_back(position + 1);
+    if (has_own_blocks)
+      slots[first_row + position - past] = tiles_of(sequence)[position / kTileSize] * kTileSize + position % kTileSize;
+  }
 }
 
-void Batch::make_tasks() {
+void Paging::make_tasks(const BatchArrays& batch) {
   // Tasks point into this, so it must never move.
-  task_rows_.reserve(num_rows() + kMaxPartials);
+  task_rows_.reserve(visible.size() + kMaxPartials);
   const auto start_task = [&](int sequence, int span) {
     tasks.push_back({task_rows_.data() + task_rows_.size(), 0, tiles_of(sequence), span});
   };
@@ -68,11 +82,13 @@ void Batch::make_tasks() {
     ++tasks.back().num_rows;
   };
 
-  first_partial.resize(num_rows());
+  const auto first_span = [&](int row) { return first_in_window(visible[row], window_) / kSpanSize; };
+
+  first_partial.resize(visible.size());
   std::vector<RowSpan> row_spans;
-  for (int sequence = 0; sequence < int(past_lengths.size()); ++sequence) {
-    const int first = row_offsets[sequence], count = row_offsets[sequence + 1] - first;
-    const int spans = ceil_div(past_lengths[sequence] + count, kSpanSize);
+  for (int sequence = 0; sequence < int(batch.past_lengths.size()); ++sequence) {
+    const int first = batch.row_offsets[sequence], count = batch.row_offsets[sequence + 1] - first;
+    const int spans = count ? ceil_div(visible[first + count - 1], kSpanSize) - first_span(first) : 0;
     const bool split = count <= kMaxSplitRows && spans > 1 && num_partials + count * spans <= kMaxPartials;
     for (int row = first; row < first + count; ++row) {
       if (!split) {
@@ -83,7 +99,7 @@ void Batch::make_tasks() {
       split_rows.push_back(row);
       first_partial[row] = num_partials;
       const int* tiles = tiles_of(sequence);
-      for (int span = 0; span * kSpanSize < visible[row]; ++span, ++num_partials) {
+      for (int span = first_span(row); span * kSpanSize < visible[row]; ++span, ++num_partials) {
         const int last = std::min((span + 1) * kSpanSize, visible[row]) - 1;
         row_spans.push_back({span, tiles[span * kSpanTiles], tiles[last / kTileSize], row, sequence});
       }

@@ -1,6 +1,7 @@
 // One step's tokens, checked, and their attention cut into tasks.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "kernels.h"
@@ -14,28 +15,40 @@ struct BatchArrays {
   std::vector<int> block_tables;                 // [sequence][table_width]
   int table_width, block_size;
   std::vector<int> logit_rows;
+  std::vector<int> window_tables = {};  // like block_tables, if layers with a window have blocks of their own
 };
 
-class Batch : public BatchArrays {
+// Where the layers that have one window, or none, find their keys and values.
+class Paging {
  public:
-  explicit Batch(BatchArrays arrays);
-  Batch(const Batch&) = delete;
-
-  int num_rows() const { return token_ids.size(); }
+  Paging(const BatchArrays& batch, int window);
+  Paging(const Paging&) = delete;
 
   int slots_needed = 0;  // one past the highest cache slot that the step touches
-  std::vector<int> visible;
+  std::vector<int> slots, visible;
   std::vector<AttentionTask> tasks;
   std::vector<int> split_rows, first_partial;
   int num_partials = 0;
 
  private:
-  void list_tiles(int sequence);
-  void make_tasks();
+  void list_tiles(const BatchArrays& batch, int sequence);
+  void make_tasks(const BatchArrays& batch);
   const int* tiles_of(int sequence) const { return tiles_.data() + first_tile_[sequence]; }
 
+  int window_;
   std::vector<int> tiles_, task_rows_;
   std::vector<size_t> first_tile_;
+};
+
+class Batch : public BatchArrays {
+ public:
+  explicit Batch(BatchArrays arrays);
+
+  int num_rows() const { return token_ids.size(); }
+  const Paging& paging(int window) const { return pagings_.try_emplace(window, *this, window).first->second; }
+
+ private:
+  mutable std::map<int, Paging> pagings_;
 };
 
 }  // namespace treadle

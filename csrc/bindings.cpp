@@ -55,6 +55,8 @@ BatchArrays read_batch(nb::handle inputs, int block_size) {
       .table_width = int(std::min<size_t>(array_field<int, 2>(inputs, "block_tables").shape(1), kMaxDimension)),
       .block_size = block_size,
       .logit_rows = copy_field<int>(inputs, "logit_rows"),
+      .window_tables = inputs.attr("window_block_tables").is_none() ? std::vector<int>()
+                                                                    : copy_field<int, 2>(inputs, "window_block_tables"),
   };
 }
 
@@ -129,6 +131,13 @@ void pack(Matrix& matrix, Device& device, int first_row, nb::ndarray<nb::ro, nb:
               source.stride(1));
 }
 
+void repack(Matrix& matrix, Device& device, int first_row,
+            nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu> source, bool paired_nibbles) {
+  require(source.stride(1) == 1, "the bytes of a row must lie together");
+  const nb::gil_scoped_release released;
+  matrix.repack(device, first_row, source.data(), source.shape(0), source.shape(1), source.stride(0), paired_nibbles);
+}
+
 void bind_storage(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>(), "isa"_a, "num_threads"_a)
@@ -136,9 +145,10 @@ void bind_storage(nb::module_& module) {
       .def("multiply_adds_per_second", &multiply_adds_per_second, "format"_a);
   nb::class_<Arena>(module, "Arena").def(nb::init<size_t>(), "num_bytes"_a);
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<std::shared_ptr<Arena>, Format, int, int, bool>(), "arena"_a, "format"_a, "outputs"_a, "inputs"_a,
-           "gated"_a)
-      .def_static("bytes_for", &Matrix::bytes_for, "format"_a, "outputs"_a, "inputs"_a, "gated"_a)
+      .def(nb::init<std::shared_ptr<Arena>, Format, int, int, bool, int>(), "arena"_a, "format"_a, "outputs"_a,
+           "inputs"_a, "gated"_a, "first_group"_a = 0)
+      .def_static("bytes_for", &Matrix::bytes_for, "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "first_group"_a = 0)
+      .def("repack", &repack, "device"_a, "first_row"_a, "source"_a, "paired_nibbles"_a)
       .def("pack", &pack, "device"_a, "first_row"_a, "source"_a, "format"_a)
       .def(
           "unpack",
@@ -157,7 +167,7 @@ void bind_storage(nb::module_& module) {
         return to_numpy(values, {values.size()});
       });
   nb::class_<Cache>(module, "Cache")
-      .def(nb::init<Format, int, int, int>(), "format"_a, "num_slots"_a, "heads"_a, "head_size"_a)
+      .def(nb::init<Format, int, int, int, int>(), "format"_a, "num_slots"_a, "heads"_a, "head_size"_a, "window"_a = 0)
       .def_static("bytes_per_slot", &Cache::bytes_per_slot, "format"_a, "heads"_a, "head_size"_a)
       .def("copy", &Cache::copy, "from_slot"_a, "to_slot"_a, "count"_a);
 }
@@ -166,17 +176,26 @@ void bind_plan(nb::module_& module) {
   nb::class_<Profile>(module, "Profile")
       .def_ro("seconds", &Profile::seconds)
       .def_ro("fewest_items", &Profile::fewest_items);
+  using MaybeVector = std::shared_ptr<Vector>;
+  nb::class_<Projection>(module, "Projection")
+      .def(nb::init<std::shared_ptr<Matrix>, MaybeVector>(), "matrix"_a, "bias"_a.none());
+  nb::class_<AttentionWeights>(module, "AttentionWeights")
+      .def(nb::init<MaybeVector, MaybeVector, MaybeVector, float, float>(), "query_norm"_a.none(), "key_norm"_a.none(),
+           "sinks"_a.none(), "norm_epsilon"_a, "norm_offset"_a);
   nb::class_<Team>(module, "Team").def(nb::init<int>(), "size"_a).def("abort", &Team::abort).def("reset", &Team::reset);
   nb::class_<Plan>(module, "Plan")
       .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Team>, int>(), "device"_a, "team"_a = nb::none(),
            "rank"_a = 0)
       .def("add_buffer", &Plan::add_buffer, "width"_a)
-      .def("embed", &Plan::embed, "table"_a, "by_position"_a, "first_id"_a, "num_ids"_a, "output"_a)
+      .def("embed", &Plan::embed, "table"_a, "by_position"_a, "first_id"_a, "num_ids"_a, "scale"_a, "output"_a)
       .def("add_norm", &Plan::add_norm, "input"_a, "residual"_a.none(), "weight"_a, "bias"_a.none(), "epsilon"_a,
-           "centered"_a, "output"_a, "sum"_a)
-      .def("linear", &Plan::linear, "input"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "output"_a)
+           "weight_offset"_a, "centered"_a, "output"_a, "sum"_a)
+      .def("linear", &Plan::linear, "input"_a, "matrices"_a, "bias"_a.none(), "activation"_a, "output"_a)
+      .def("experts", &Plan::experts, "input"_a, "logits"_a, "ups"_a, "downs"_a, "activation"_a, "top_k"_a,
+           "normalise"_a, "output"_a)
       .def("rotation", &Plan::rotation, "frequencies"_a, "magnitude"_a, "output"_a)
-      .def("attention", &Plan::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "heads"_a, "scale"_a, "output"_a)
+      .def("attention", &Plan::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "heads"_a, "scale"_a, "weights"_a,
+           "output"_a)
       .def("all_reduce", &Plan::all_reduce, "input"_a, "output"_a)
       .def("gather", &Plan::gather, "input"_a, "output"_a.none())
       .def("hand_over", &Plan::hand_over, "part"_a, "buffer"_a, "outwards"_a)
@@ -201,11 +220,17 @@ NB_MODULE(_native, module) {
       .value("f16", Format::f16)
       .value("bf16", Format::bf16)
       .value("q8", Format::q8)
-      .value("q4", Format::q4);
+      .value("q4", Format::q4)
+      .value("q5", Format::q5)
+      .value("q4k", Format::q4k)
+      .value("q5k", Format::q5k)
+      .value("q6k", Format::q6k)
+      .value("mxfp4", Format::mxfp4);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
   module.def("supported_isas", &supported_isas);
   bind_storage(module);
   bind_plan(module);

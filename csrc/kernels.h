@@ -9,7 +9,7 @@
 
 namespace treadle {
 
-enum class Activation { none, silu, gelu_tanh };
+enum class Activation { none, silu, gelu_tanh, clamped_swiglu };
 
 struct PackArgs {
   MatrixView matrix;
@@ -30,14 +30,20 @@ struct MatmulArgs {
   Activation activation;
   RowsView input, output;
   int num_rows, block_rows;
-  std::byte* staged;  // the input as the format wants it: [block][group of inputs][row]
+  std::byte* staged;                // the input as the format wants it: [block][group of inputs][row]
+  const int* input_rows = nullptr;  // which rows of the input to take, if not the first
+};
+
+struct ExpertChoice {
+  int expert;
+  float weight;
 };
 
 struct NormArgs {
   RowsView input, residual, output, sum;  // residual.data may be null
   const float* weight;
   const float* bias;  // may be null
-  float epsilon;
+  float epsilon, weight_offset;
   bool centered;  // LayerNorm rather than RMSNorm
 };
 
@@ -51,20 +57,26 @@ struct AttentionTask {
 constexpr int kAllSpans = -1;
 constexpr int kMaxTaskRows = 16;
 
+constexpr int first_in_window(int visible, int window) { return window > 0 && visible > window ? visible - window : 0; }
+
 struct AttentionArgs {
   CacheView cache;
   int heads;
   float scale;
+  const float *query_norm, *key_norm, *sinks;  // each may be null
+  float norm_epsilon, norm_offset;
   RowsView qkv, rotation, queries, output;  // a rotation row is cosines, then sines; its width may be 0
   const int* slots;
-  const int* visible;        // how many cached positions each row attends to
+  const int* visible;        // one past the last position that each row attends to
   const int* first_partial;  // where the spans of each split row start in `partials`
   float* partials;           // [span of a row][head][record]
 
   // A record is a weighted sum of values, then the greatest score and the sum of the weights.
   constexpr int record_size() const { return cache.padded_head_size() + 16; }
+  constexpr int first_visible(int row) const { return first_in_window(visible[row], cache.window); }
+  constexpr int first_span(int row) const { return first_visible(row) / kSpanSize; }
   constexpr float* partial(int row, int span, int head) const {
-    return partials + (size_t(first_partial[row] + span) * heads + head) * record_size();
+    return partials + (size_t(first_partial[row] + span - first_span(row)) * heads + head) * record_size();
   }
   constexpr size_t scratch_floats() const { return 2 * size_t(kMaxTaskRows) * (heads / cache.heads) * record_size(); }
 };
@@ -104,6 +116,7 @@ struct Kernels {
   void (*rotate_and_cache)(const AttentionArgs&, int row);
   void (*attend)(const AttentionArgs&, const AttentionTask&, int kv_head, float* scratch);
   void (*merge_spans)(const AttentionArgs&, int row, int kv_head);
+  void (*route)(const float* logits, int num_experts, int top_k, bool normalise, ExpertChoice*);
   void (*sample)(const SampleArgs&, float* logits, int width, float* scratch);
   void (*read_memory)(const std::byte* data, size_t bytes);
   int64_t (*multiply_idly)(Format, int rounds);

@@ -14,23 +14,35 @@ constexpr int kMaxDimension = 1 << 24;
 
 // A matrix is stored as panels of 32 rows (outputs). A panel is a run of steps, and a step holds one
 // 32-bit word of consecutive inputs for each row: one f32, two bf16, four 8-bit or eight 4-bit codes
-// (f16 takes half a word). Quantised panels follow each group of 32 inputs with 32 f16 scales.
-// In a gated matrix a panel has 16 rows of the gate, then the same 16 rows of the up projection.
-enum class Format { f32, f16, bf16, q8, q4 };
+// (f16 takes half a word). In a gated matrix a panel has 16 rows of the gate, then the same 16 of the up projection.
+//
+// Quantised panels go by groups of 32 inputs: the codes, then the bits of 5- and 6-bit codes above the fourth, then
+// a scale for each row. The formats from q5 on are GGUF's, value for value:
+//   q8, q4, q5  an f16 scale
+//   q4k, q5k    a byte of scale and one of minimum, times the two f16 of a header
+//   q6k         a signed byte of scale for each half of the group, times the f16 of a header
+//   mxfp4       a byte of exponent; the codes index a table
+enum class Format { f32, f16, bf16, q8, q4, q5, q4k, q5k, q6k, mxfp4 };
 constexpr int kPanelRows = 32;
 constexpr int kHalfPanel = kPanelRows / 2;
 constexpr int kStepBytes = 4 * kPanelRows;
 constexpr int kGroupSize = 32;
+// A header stands before the groups that it serves.
+constexpr int kHeaderGroups = 8;
 
-// The bytes that kGroupSize inputs take in one panel.
+constexpr int weight_bits(Format format) {
+  constexpr int kBits[] = {32, 16, 16, 8, 4, 5, 4, 5, 6, 4};
+  return kBits[int(format)];
+}
+
+// The bytes that kGroupSize inputs take in one panel, without their scales and with them.
+constexpr int code_bytes(Format format) { return kPanelRows * kGroupSize * weight_bits(format) / 8; }
 constexpr int group_bytes(Format format) {
-  constexpr int kWeights = kPanelRows * kGroupSize, kScaleBytes = 2 * kPanelRows;
-  switch (format) {
-    case Format::f32: return 4 * kWeights;
-    case Format::q8: return kWeights + kScaleBytes;
-    case Format::q4: return kWeights / 2 + kScaleBytes;
-    default: return 2 * kWeights;
-  }
+  return code_bytes(format) + kPanelRows * (format < Format::q8 ? 0 : format == Format::mxfp4 ? 1 : 2);
+}
+
+constexpr int header_bytes(Format format) {
+  return kPanelRows * (format == Format::q4k || format == Format::q5k ? 4 : format == Format::q6k ? 2 : 0);
 }
 
 struct MatrixView {
@@ -39,12 +51,23 @@ struct MatrixView {
   int outputs;  // of the product: a gated matrix has twice as many rows
   int inputs;
   bool gated;
+  int first_group = 0;  // of the whole matrix, if this is a rank's share of its columns
 
   constexpr int rows() const { return gated ? 2 * outputs : outputs; }
   constexpr int panels() const { return ceil_div(outputs, kPanelRows) * (gated ? 2 : 1); }
-  constexpr size_t panel_bytes() const { return size_t(ceil_div(inputs, kGroupSize)) * group_bytes(format); }
+  constexpr int groups() const { return ceil_div(inputs, kGroupSize); }
+  constexpr size_t panel_bytes() const { return group_offset(groups() - 1) + group_bytes(format); }
   constexpr size_t bytes() const { return panels() * panel_bytes(); }
   constexpr std::byte* panel(int index) const { return data + index * panel_bytes(); }
+
+  constexpr size_t group_offset(int group) const {
+    const size_t headers = (first_group % kHeaderGroups + group) / kHeaderGroups + 1;
+    return size_t(group) * group_bytes(format) + headers * header_bytes(format);
+  }
+  constexpr size_t header_offset(int group) const {
+    const int leader = group - (first_group + group) % kHeaderGroups;
+    return group_offset(leader > 0 ? leader : 0) - header_bytes(format);
+  }
 
   // The row at a place in the panels, or -1 for padding. All gate rows count before the up rows.
   constexpr int row_at(int place) const {
@@ -81,6 +104,7 @@ struct CacheView {
   Format format;  // f32 or f16
   int heads;
   int head_size;
+  int window;  // the most positions that a query sees, its own included; 0 is no limit
 
   constexpr int padded_head_size() const { return round_up(head_size, 16); }
   constexpr size_t plane_bytes() const {

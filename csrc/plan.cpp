@@ -51,7 +51,7 @@ void Plan::record(std::initializer_list<int> buffers, Call call) {
   (recording_head_ ? head_ : body_).push_back(std::move(call));
 }
 
-void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, int num_ids, int output) {
+void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, int num_ids, float scale, int output) {
   require(!recording_head_ && first_id >= 0 && width(output) == table->view().inputs,
           "the embedding does not fit its buffer");
   record({output}, [=, this](const Step& step, Rows rows) {
@@ -62,48 +62,62 @@ void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, 
         device_->kernels.unpack_row(table->view(), index, view(output)[row]);
       else
         std::memset(view(output)[row], 0, bytes_of(view(output), 1));
+      if (scale != 1)
+        for (float& value : std::span(view(output)[row], width(output))) value *= scale;
     });
   });
 }
 
 void Plan::add_norm(int input, std::optional<int> residual, std::shared_ptr<Vector> weight,
-                    std::shared_ptr<Vector> bias, float epsilon, bool centered, int output, int sum) {
+                    std::shared_ptr<Vector> bias, float epsilon, float weight_offset, bool centered, int output,
+                    int sum) {
   const int size = width(input);
   require(width(residual.value_or(input)) == size && width(output) == size && width(sum) == size &&
               weight->fits(size, false) && (!bias || bias->fits(size, false)),
           "a norm's operands differ in width");
   record({input, residual.value_or(input), output, sum}, [=, this](const Step&, Rows rows) {
     const NormArgs args{view(input),    residual ? view(*residual) : RowsView{}, view(output), view(sum),
-                        weight->data(), bias ? bias->data() : nullptr,           epsilon,      centered};
+                        weight->data(), bias ? bias->data() : nullptr,           epsilon,      weight_offset,
+                        centered};
     for_rows(rows.count, [&](int row) { device_->kernels.add_norm(args, row); });
   });
 }
 
-void Plan::linear(int input, std::shared_ptr<Matrix> matrix, std::shared_ptr<Vector> bias, Activation activation,
-                  int output) {
-  const MatrixView& shape = matrix->view();
-  require(width(input) == shape.inputs && width(output) == shape.outputs &&
-              (!bias || bias->fits(shape.outputs, shape.gated)),
+void Plan::linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std::shared_ptr<Vector> bias,
+                  Activation activation, int output) {
+  int64_t outputs = 0;
+  for (const auto& matrix : matrices) {
+    require(matrix && matrix->view().inputs == width(input) && outputs % kPanelRows == 0 &&
+                (matrices.size() == 1 || !matrix->view().gated),
+            "a matrix does not fit its operands");
+    outputs += matrix->view().outputs;
+  }
+  require(outputs == width(output) && (!bias || bias->fits(outputs, matrices[0]->view().gated)),
           "a matrix does not fit its operands");
   record({input, output}, [=, this](const Step&, Rows rows) {
-    const Kernels& kernels = device_->kernels;
-    const MatrixView& weights = matrix->view();
-    const int block_rows = rows.count <= kMaxBlockRows
-                               ? rows.count
-                               : round_up(ceil_div(rows.count, ceil_div(rows.count, kMaxBlockRows)), kItemRows);
-    const int blocks = ceil_div(rows.count, block_rows);
-    staged_.reserve(size_t(blocks) * block_rows * view(input).stride() * kStagedBytesPerInput);
-    const MatmulArgs args{
-        weights,       bias ? bias->data() : nullptr, activation, view(input), view(output), rows.count, block_rows,
-        staged_.data()};
-    for_rows(rows.count, [&](int row) { kernels.stage(args, row); });
-
-    // Whole panels are faster, unless they are too few to share out evenly.
-    const bool halve = !weights.gated && blocks * weights.panels() < 4 * device_->pool.size();
-    const int places = halve ? kHalfPanel : kPanelRows, per_block = weights.panels() * kPanelRows / places;
-    parallel(kMatmul, blocks * per_block,
-             [&](int item, int) { kernels.matmul(args, item / per_block, item % per_block * places, places); });
+    for (int first = 0; const auto& matrix : matrices) {
+      const RowsView columns{view(output).data + first, width(output)};
+      multiply(matrix->view(), bias ? bias->data() + first : nullptr, activation, view(input), columns, rows.count);
+      first += matrix->view().outputs;
+    }
   });
+}
+
+void Plan::multiply(const MatrixView& weights, const float* bias, Activation activation, RowsView input,
+                    RowsView output, int num_rows) {
+  const Kernels& kernels = device_->kernels;
+  const int block_rows =
+      num_rows <= kMaxBlockRows ? num_rows : round_up(ceil_div(num_rows, ceil_div(num_rows, kMaxBlockRows)), kItemRows);
+  const int blocks = ceil_div(num_rows, block_rows);
+  staged_.reserve(size_t(blocks) * block_rows * input.stride() * kStagedBytesPerInput);
+  const MatmulArgs args{weights, bias, activation, input, output, num_rows, block_rows, staged_.data()};
+  for_rows(num_rows, [&](int row) { kernels.stage(args, row); });
+
+  // Whole panels are faster, unless they are too few to share out evenly.
+  const bool halve = !weights.gated && blocks * weights.panels() < 4 * device_->pool.size();
+  const int places = halve ? kHalfPanel : kPanelRows, per_block = weights.panels() * kPanelRows / places;
+  parallel(kMatmul, blocks * per_block,
+           [&](int item, int) { kernels.matmul(args, item / per_block, item % per_block * places, places); });
 }
 
 void Plan::rotation(std::vector<float> frequencies, float magnitude, int output) {
@@ -121,44 +135,56 @@ void Plan::rotation(std::vector<float> frequencies, float magnitude, int output)
   });
 }
 
-void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, int output) {
+void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, AttentionWeights weights,
+                     int output) {
   const int qkv_width = width(qkv), output_width = width(output), rotation_width = rotation ? width(*rotation) : 0;
   require(!recording_head_ && heads > 0 && output_width % heads == 0 && rotation_width <= output_width / heads,
           "attention's heads do not fit its operands");
+  const auto data_of = [](const std::shared_ptr<Vector>& vector, int size) {
+    require(!vector || vector->fits(size, false), "a norm or the sinks do not fit attention's heads");
+    return vector ? vector->data() : nullptr;
+  };
+  const float *query_norm = data_of(weights.query_norm, output_width / heads),
+              *key_norm = data_of(weights.key_norm, output_width / heads), *sinks = data_of(weights.sinks, heads);
   record({qkv, rotation.value_or(qkv), output}, [=, this](const Step& step, Rows rows) {
     const Kernels& kernels = device_->kernels;
-    const Batch& batch = step.batch;
     require(cache >= 0 && cache < int(step.caches.size()) && step.caches[cache], "a layer has no cache");
     const CacheView& kv = step.caches[cache]->view();
+    const Paging& paging = step.batch.paging(kv.window);
     require(heads % kv.heads == 0 && kv.head_size == output_width / heads &&
                 qkv_width == output_width + 2 * kv.heads * kv.head_size,
             "a cache does not fit its layer");
-    require(batch.slots_needed <= step.caches[cache]->num_slots(), "a block or a slot is outside the cache");
+    require(paging.slots_needed <= step.caches[cache]->num_slots(), "a block or a slot is outside the cache");
 
     AttentionArgs args{kv,
                        heads,
                        scale,
+                       query_norm,
+                       key_norm,
+                       sinks,
+                       weights.norm_epsilon,
+                       weights.norm_offset,
                        view(qkv),
                        rotation ? view(*rotation) : RowsView{},
                        {nullptr, output_width},
                        view(output),
-                       batch.slots.data(),
-                       batch.visible.data(),
-                       batch.first_partial.data(),
+                       paging.slots.data(),
+                       paging.visible.data(),
+                       paging.first_partial.data(),
                        nullptr};
     queries_.reserve(bytes_of(args.queries, rows.count));
-    partials_.reserve(size_t(batch.num_partials) * heads * args.record_size() * sizeof(float));
+    partials_.reserve(size_t(paging.num_partials) * heads * args.record_size() * sizeof(float));
     args.queries.data = queries_.data<float>();
     args.partials = partials_.data<float>();
     float* scratch = thread_scratch(args.scratch_floats());
 
     for_rows(rows.count, [&](int row) { kernels.rotate_and_cache(args, row); });
-    const int num_tasks = batch.tasks.size(), num_split = batch.split_rows.size();
+    const int num_tasks = paging.tasks.size(), num_split = paging.split_rows.size();
     parallel(kAttention, kv.heads * num_tasks, [&](int item, int thread) {
-      kernels.attend(args, batch.tasks[item % num_tasks], item / num_tasks, scratch + thread * args.scratch_floats());
+      kernels.attend(args, paging.tasks[item % num_tasks], item / num_tasks, scratch + thread * args.scratch_floats());
     });
     parallel(kSmallOps, kv.heads * num_split,
-             [&](int item, int) { kernels.merge_spans(args, batch.split_rows[item % num_split], item / num_split); });
+             [&](int item, int) { kernels.merge_spans(args, paging.split_rows[item % num_split], item / num_split); });
   });
 }
 
@@ -201,11 +227,13 @@ void Plan::run(const Step& step) {
   if (!step.sampling) step.logits->resize(size_t(num_logit_rows) * logit_width_);
   std::ranges::fill(fewest_items_, INT_MAX);
 
+  std::vector<std::pair<Cache*, const Paging*>> written;
+  for (const auto& cache : step.caches)
+    if (cache) written.emplace_back(cache.get(), &step.batch.paging(cache->view().window));
   // Within a layer all threads would wait for the same huge page. Here each takes layers of its own.
   if (num_rows >= kTileSize) {
-    parallel(kSmallOps, step.caches.size(), [&](int cache, int) {
-      if (step.caches[cache])
-        for (int slot : step.batch.slots) step.caches[cache]->touch(slot);
+    parallel(kSmallOps, written.size(), [&](int layer, int) {
+      for (int slot : written[layer].second->slots) written[layer].first->touch(slot);
     });
   }
 

@@ -30,19 +30,35 @@ struct Profile {
   std::map<std::string, int> fewest_items;  // that a call of each kind offered the threads in the last step
 };
 
+struct Projection {
+  std::shared_ptr<Matrix> matrix;
+  std::shared_ptr<Vector> bias;  // may be null
+};
+
+// What some families add to attention. Each vector may be null.
+struct AttentionWeights {
+  std::shared_ptr<Vector> query_norm, key_norm, sinks;
+  float norm_epsilon = 0, norm_offset = 0;
+};
+
 class Plan {
  public:
   explicit Plan(std::shared_ptr<Device> device, std::shared_ptr<Team> team = nullptr, int rank = 0);
 
   int add_buffer(int width);
   // The table has the rows from `first_id` on, of `num_ids` in all. Another rank's ids give zeros.
-  void embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, int num_ids, int output);
+  void embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, int num_ids, float scale, int output);
   void add_norm(int input, std::optional<int> residual, std::shared_ptr<Vector> weight, std::shared_ptr<Vector> bias,
-                float epsilon, bool centered, int output, int sum);
-  void linear(int input, std::shared_ptr<Matrix> matrix, std::shared_ptr<Vector> bias, Activation activation,
-              int output);
+                float epsilon, float weight_offset, bool centered, int output, int sum);
+  // The matrices' outputs lie side by side. There are several if the projections differ in format.
+  void linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std::shared_ptr<Vector> bias,
+              Activation activation, int output);
+  // Each row goes through the `top_k` experts with the greatest logits, and gets their weighted sum.
+  void experts(int input, int logits, std::vector<Projection> ups, std::vector<Projection> downs, Activation activation,
+               int top_k, bool normalise, int output);
   void rotation(std::vector<float> frequencies, float magnitude, int output);
-  void attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, int output);
+  void attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, AttentionWeights weights,
+                 int output);
   void all_reduce(int input, int output);
   // Joins the ranks' columns, on the rank that gives an output.
   void gather(int input, std::optional<int> output);
@@ -74,6 +90,11 @@ class Plan {
   int width(int buffer) const;
   RowsView view(int buffer) const { return {buffers_[buffer].pages.data<float>(), buffers_[buffer].width}; }
   void record(std::initializer_list<int> buffers, Call call);
+  void multiply(const MatrixView& weights, const float* bias, Activation activation, RowsView input, RowsView output,
+                int num_rows);
+  struct Routing;
+  void multiply_routed(const Routing& routing, const std::vector<Projection>& projections, Activation activation,
+                       RowsView input, const int* input_rows, RowsView output);
   float* thread_scratch(size_t floats_each);
   template <class Work>
   void parallel(Kind kind, int num_items, const Work& work);
@@ -90,7 +111,7 @@ class Plan {
   std::vector<int> body_buffers_, head_buffers_;
   bool recording_head_ = false;
   int logit_width_ = 0;
-  Pages staged_, queries_, partials_, scratch_;
+  Pages staged_, queries_, partials_, scratch_, expanded_, contracted_;
   double seconds_[kNumKinds] = {}, seconds_waiting_ = 0;
   int fewest_items_[kNumKinds] = {};
   std::atomic<bool> in_use_{false};

@@ -4,21 +4,24 @@
 #include <cstring>
 
 #include "float_mode.h"
+#include "repack.h"
 #include "require.h"
 
 namespace treadle {
 namespace {
 
-MatrixView matrix_shape(Format format, int outputs, int inputs, bool gated) {
-  require(outputs > 0 && outputs <= kMaxDimension && inputs > 0 && inputs <= kMaxDimension,
+MatrixView matrix_shape(Format format, int outputs, int inputs, bool gated, int first_group = 0) {
+  require(outputs > 0 && outputs <= kMaxDimension && inputs > 0 && inputs <= kMaxDimension && first_group >= 0 &&
+              first_group <= kMaxDimension,
           "a weight's size is out of range");
-  return {nullptr, format, outputs, inputs, gated};
+  return {nullptr, format, outputs, inputs, gated, first_group};
 }
 
-CacheView cache_shape(Format format, int heads, int head_size) {
+CacheView cache_shape(Format format, int heads, int head_size, int window = 0) {
+  require(window >= 0, "a window is negative");
   require(format == Format::f32 || format == Format::f16, "a cache holds f32 or f16");
   require(heads > 0 && heads <= 4096 && head_size > 0 && head_size <= kMaxHeadSize, "a cache's heads are out of range");
-  return {nullptr, format, heads, head_size};
+  return {nullptr, format, heads, head_size, window};
 }
 
 }  // namespace
@@ -29,26 +32,44 @@ std::byte* Arena::take(size_t bytes) {
   return pages_.data() + used_ - bytes;
 }
 
-Matrix::Matrix(std::shared_ptr<Arena> arena, Format format, int outputs, int inputs, bool gated)
-    : arena_(std::move(arena)), view_(matrix_shape(format, outputs, inputs, gated)) {
+Matrix::Matrix(std::shared_ptr<Arena> arena, Format format, int outputs, int inputs, bool gated, int first_group)
+    : arena_(std::move(arena)), view_(matrix_shape(format, outputs, inputs, gated, first_group)) {
   view_.data = arena_->take(view_.bytes());
 }
 
-size_t Matrix::bytes_for(Format format, int outputs, int inputs, bool gated) {
-  return matrix_shape(format, outputs, inputs, gated).bytes();
+size_t Matrix::bytes_for(Format format, int outputs, int inputs, bool gated, int first_group) {
+  return matrix_shape(format, outputs, inputs, gated, first_group).bytes();
+}
+
+// Calls work(panel) for those that may hold some of the rows.
+template <class Work>
+void Matrix::for_panels(Device& device, int first_row, int64_t rows, const Work& work) {
+  require(first_row >= 0 && first_row + rows <= view_.rows(), "the rows do not fit the matrix");
+  if (rows == 0) return;
+  const int first_panel = view_.gated ? 0 : first_row / kPanelRows;
+  const int end_panel = view_.gated ? view_.panels() : ceil_div(first_row + rows, kPanelRows);
+  const DefaultFloatMode float_mode;
+  device.pool.run(end_panel - first_panel, [&](int item, int) { work(first_panel + item); });
 }
 
 void Matrix::pack(Device& device, int first_row, const void* source, Format source_format, int64_t rows,
                   int64_t columns, ptrdiff_t row_stride, ptrdiff_t column_stride) {
-  require(columns == view_.inputs && first_row >= 0 && first_row + rows <= view_.rows(),
-          "the rows do not fit the matrix");
-  if (rows == 0) return;
+  require(columns == view_.inputs, "the rows do not fit the matrix");
+  require(view_.format <= Format::q4, "floats cannot be quantised to this format");
   const PackArgs args{view_,         first_row,  int(rows),    static_cast<const std::byte*>(source),
                       source_format, row_stride, column_stride};
-  const int first_panel = view_.gated ? 0 : first_row / kPanelRows;
-  const int end_panel = view_.gated ? view_.panels() : ceil_div(first_row + rows, kPanelRows);
-  const DefaultFloatMode float_mode;
-  device.pool.run(end_panel - first_panel, [&](int item, int) { device.kernels.pack(args, first_panel + item); });
+  for_panels(device, first_row, rows, [&](int panel) { device.kernels.pack(args, panel); });
+}
+
+void Matrix::repack(Device& device, int first_row, const void* source, int64_t rows, int64_t row_bytes,
+                    ptrdiff_t row_stride, bool paired_nibbles) {
+  require(view_.format >= Format::q8 && view_.inputs % kGroupSize == 0 && row_bytes >= stored_row_bytes(view_),
+          "the blocks do not fit the matrix");
+  for_panels(device, first_row, rows, [&](int panel) {
+    for (int place = panel * kPanelRows; place < (panel + 1) * kPanelRows; ++place)
+      if (const int row = view_.row_at(place) - first_row; row >= 0 && row < rows)
+        repack_row(view_, place, static_cast<const uint8_t*>(source) + row * row_stride, paired_nibbles);
+  });
 }
 
 std::vector<float> Matrix::unpack(Device& device) const {
@@ -74,8 +95,8 @@ std::vector<float> Vector::read() const {
   return values;
 }
 
-Cache::Cache(Format format, int num_slots, int heads, int head_size)
-    : view_(cache_shape(format, heads, head_size)), num_slots_(num_slots) {
+Cache::Cache(Format format, int num_slots, int heads, int head_size, int window)
+    : view_(cache_shape(format, heads, head_size, window)), num_slots_(num_slots) {
   require(num_slots > 0 && num_slots <= 1 << 30 && num_slots % kTileSize == 0, "a cache's size is out of range");
   pages_ = Pages(view_.key_offset(round_up(num_slots / kTileSize, kSpanTiles), 0));
   view_.data = pages_.data();

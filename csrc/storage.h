@@ -32,16 +32,22 @@ class Arena {
 
 class Matrix {
  public:
-  Matrix(std::shared_ptr<Arena> arena, Format format, int outputs, int inputs, bool gated);
-  static size_t bytes_for(Format format, int outputs, int inputs, bool gated);
+  Matrix(std::shared_ptr<Arena> arena, Format format, int outputs, int inputs, bool gated, int first_group = 0);
+  static size_t bytes_for(Format format, int outputs, int inputs, bool gated, int first_group = 0);
 
   const MatrixView& view() const { return view_; }
   // Strides are in elements.
   void pack(Device& device, int first_row, const void* source, Format source_format, int64_t rows, int64_t columns,
             ptrdiff_t row_stride, ptrdiff_t column_stride);
+  // Takes whole rows of blocks in the matrix's own format. `row_stride` is in bytes.
+  void repack(Device& device, int first_row, const void* source, int64_t rows, int64_t row_bytes, ptrdiff_t row_stride,
+              bool paired_nibbles);
   std::vector<float> unpack(Device& device) const;
 
  private:
+  template <class Work>
+  void for_panels(Device& device, int first_row, int64_t rows, const Work& work);
+
   std::shared_ptr<Arena> arena_;
   MatrixView view_;
 };
@@ -64,7 +70,7 @@ class Vector {
 // One layer's keys and values.
 class Cache {
  public:
-  Cache(Format format, int num_slots, int heads, int head_size);
+  Cache(Format format, int num_slots, int heads, int head_size, int window = 0);
   static size_t bytes_per_slot(Format format, int heads, int head_size);
 
   const CacheView& view() const { return view_; }

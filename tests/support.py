@@ -1,5 +1,6 @@
 """Helpers that tests share."""
 
+import copy
 import json
 import os
 import shutil
@@ -59,8 +60,7 @@ def run_to_end(engine):
 
 
 def assert_no_block_is_held(engine):
-    cache = engine._engine.scheduler.cache
-    assert cache.num_free == cache.num_blocks
+    assert engine._engine.scheduler.cache.usage == 0
 
 
 def wait_until(condition):
@@ -116,16 +116,63 @@ def save_tiny_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **config}))
 
 
+_DECODER = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 16.0, "original_max_position_embeddings": 64}
+# Every special feature of each family is in play. Windows and original contexts are shorter than the tests' prompts.
 TINY_CONFIGS = {
-    "llama": {
-        "hidden_size": 72,
-        "intermediate_size": 100,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-    },
+    "llama": _DECODER | {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6},
     "gpt2": {"n_embd": 60, "n_layer": 2, "n_head": 3, "n_positions": 1024},
+    "mistral": _DECODER | {"sliding_window": 37, "head_dim": 24},
+    "qwen2": _DECODER
+    | {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 1, "rope_parameters": _YARN},
+    "qwen3": _DECODER | {"head_dim": 24, "attention_bias": True, "tie_word_embeddings": True},
+    "qwen3_moe": _DECODER
+    | {
+        "num_hidden_layers": 3,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": True,
+    },
+    "smollm3": _DECODER | {"num_hidden_layers": 4},
+    "phi3": _DECODER
+    | {
+        "original_max_position_embeddings": 64,
+        "sliding_window": 270,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+            "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0],
+        },
+    },
+    "gemma3_text": _DECODER
+    | {
+        "num_hidden_layers": 6,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 32,
+        "sliding_window": 20,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    },
+    "gpt_oss": _DECODER
+    | {
+        "head_dim": 16,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "sliding_window": 9,
+        "rope_parameters": _YARN | {"truncate": False},
+    },
 }
 
 
@@ -135,17 +182,41 @@ def save_tiny_model(folder, model_type="llama", dtype="float32", shard_size="1GB
     import transformers
 
     settings = {"vocab_size": TINY_VOCAB, "bos_token_id": TINY_BOS, "eos_token_id": TINY_EOS, "pad_token_id": 2}
-    config = transformers.AutoConfig.for_model(model_type, **{**settings, **TINY_CONFIGS[model_type], **overrides})
+    config = transformers.AutoConfig.for_model(
+        model_type, **copy.deepcopy(settings | TINY_CONFIGS[model_type] | overrides)
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             is_norm_weight = weight.ndim == 1 and name.endswith("weight")
-            weight.copy_(weight.normal_(float(is_norm_weight), 0.2).to(getattr(torch, dtype)))
+            # gpt-oss's gates have to reach their limit, and its sinks have to rival the scores.
+            spread = 4 if name.endswith(("gate_up_proj_bias", "sinks")) else 0.2
+            weight.copy_(weight.normal_(float(is_norm_weight), spread).to(getattr(torch, dtype)))
     model.save_pretrained(folder, max_shard_size=shard_size)
     for path in folder.glob("*.safetensors"):
         edit_tensors(path, lambda tensors: {name: each.to(getattr(torch, dtype)) for name, each in tensors.items()})
     save_tiny_tokenizer(folder)
+    return model
+
+
+def save_mxfp4_gpt_oss(folder, **overrides):
+    """Saves random MXFP4 experts. Returns the model, with those experts as transformers decodes them."""
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model, packed = save_tiny_model(folder, "gpt_oss", **overrides), {}
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            shape = len(weight), weight.shape[2], weight.shape[1] // 32
+            blocks = packed[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            scales = packed[f"{name}_scales"] = torch.randint(121, 125, shape, dtype=torch.uint8)
+            weight.data = convert_moe_packed_tensors(blocks, scales).float()
+    edit_tensors(
+        folder / "model.safetensors",
+        lambda tensors: {name: each for name, each in tensors.items() if f"{name}_blocks" not in packed} | packed,
+    )
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     return model
 
 

@@ -20,6 +20,9 @@ TREADLE_INLINE void store_int8(void* to, Ints value) {
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(value)), _mm256_extracti128_si256(__m256i(value), 1));
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
+TREADLE_INLINE Words look_up(const uint8_t* table, Words indices) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
+}
 
 #ifdef __AVXVNNI__
 
@@ -43,10 +46,21 @@ TREADLE_INLINE Ints in_order(Ints sum) {
   return sum;
 }
 
-// A whole group of small codes fits in int16, so it is widened once.
 template <int Bits>
 struct CodeDot {
-  static_assert(kGroupSize / 2 * ((1 << Bits) - 1) * 127 <= INT16_MAX);
+  static_assert(2 * ((1 << Bits) - 1) * 127 <= INT16_MAX);
+  static TREADLE_INLINE Ints prepare(Words codes) { return Ints(codes); }
+  static TREADLE_INLINE Ints start(int32_t correction) { return splat(correction); }
+  static TREADLE_INLINE Ints step(Ints sum, Ints codes, Ints inputs) {
+    return in_order(sum + widen_pairs(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
+  }
+  static TREADLE_INLINE Ints finish(Ints sum, int32_t) { return sum; }
+};
+
+// A whole group of 4-bit codes fits in int16, so it is widened once.
+template <>
+struct CodeDot<4> {
+  static_assert(kGroupSize / 2 * 15 * 127 <= INT16_MAX);
   static TREADLE_INLINE Ints prepare(Words codes) { return Ints(codes); }
   static TREADLE_INLINE Ints start(int32_t) { return Ints{}; }
   static TREADLE_INLINE Ints step(Ints sum, Ints codes, Ints inputs) {

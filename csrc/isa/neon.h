@@ -19,6 +19,9 @@ TREADLE_INLINE void store_int8(void* to, Ints value) {
   const int16x4_t shorts = vmovn_s32(value);
   store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
+TREADLE_INLINE Words look_up(const uint8_t* table, Words indices) {
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
+}
 
 // Arm multiplies signed by signed, so the zero point comes off the codes and needs no correction.
 template <int Bits>

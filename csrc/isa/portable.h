@@ -42,6 +42,13 @@ TREADLE_INLINE void store_int8(void* to, Ints value) {
   store(to, __builtin_convertvector(value, VectorOf<int8_t, kLanes>::type));
 }
 
+// Replaces each byte, which is below 16, with its entry in the table.
+TREADLE_INLINE Words look_up(const uint8_t* table, Words indices) {
+  auto bytes = VectorOf<uint8_t, 4 * kLanes>::type(indices);
+  for (int index = 0; index < 4 * kLanes; ++index) bytes[index] = table[bytes[index]];
+  return Words(bytes);
+}
+
 // Sums a group's products of unsigned weight codes and signed inputs, four in each lane at a step.
 // `correction` is what the codes' zero point takes away from that sum.
 template <int Bits>

@@ -3,65 +3,15 @@
 // whether a thread takes one span or all, and whichever other queries share the pass.
 #pragma once
 
-#include "math.h"
+#include "cache.h"
 
 namespace treadle::TREADLE_ISA {
 
 constexpr int kQueryTile = 6;
 
-// A cache's elements are float, or uint16_t for f16.
-TREADLE_INLINE Floats load_cached(const float* from) { return load(from); }
-TREADLE_INLINE Floats load_cached(const uint16_t* from) { return load_f16(from); }
-TREADLE_INLINE void store_cached(float* to, Floats value) { store(to, value); }
-TREADLE_INLINE void store_cached(uint16_t* to, Floats value) { store_saturated_f16(to, value); }
-
-// Turns dimensions i and i + half together. `rotation` holds `half` cosines, then as many sines.
-TREADLE_INLINE void rotate(float* __restrict head, const float* __restrict rotation, int half) {
-  for (int index = 0; index < half; ++index) {
-    const float low = head[index], high = head[index + half];
-    head[index] = low * rotation[index] - high * rotation[index + half];
-    head[index + half] = high * rotation[index] + low * rotation[index + half];
-  }
-}
-
-template <class Element>
-void write_cache(const CacheView& cache, int slot, int head, const float* key, const float* value) {
-  const int tile = slot / kTileSize, position = slot % kTileSize;
-  auto* keys = reinterpret_cast<Element*>(cache.keys(tile, head)) + position;
-  auto* values = reinterpret_cast<Element*>(cache.values(tile, head)) + position * cache.padded_head_size();
-  for (int first = 0; first < cache.padded_head_size(); first += kLanes) {
-    Element narrowed[kLanes];
-    store_cached(narrowed, load(key + first));
-    for (int lane = 0; lane < kLanes; ++lane) keys[(first + lane) * kTileSize] = narrowed[lane];
-    store_cached(values + first, load(value + first));
-  }
-}
-
-// Rotates one row's queries and keys, scales the queries, and writes the keys and values to the cache.
-inline void rotate_and_cache(const AttentionArgs& args, int row) {
-  const int size = args.cache.head_size, half = args.rotation.width / 2, width = args.heads * size;
-  const float *qkv = args.qkv[row], *rotation = args.rotation[row], scale = args.scale;
-  float* queries = args.queries[row];
-  for (int index = 0; index < width; ++index) queries[index] = qkv[index] * scale;
-  for (int head = 0; head < args.heads; ++head) rotate(queries + head * size, rotation, half);
-
-  float key[kMaxHeadSize], value[kMaxHeadSize];
-  for (int index = size; index < args.cache.padded_head_size(); ++index) key[index] = value[index] = 0;
-  for (int head = 0; head < args.cache.heads; ++head) {
-    std::memcpy(key, qkv + width + head * size, size * sizeof(float));
-    std::memcpy(value, qkv + width + (args.cache.heads + head) * size, size * sizeof(float));
-    rotate(key, rotation, half);
-    if (args.cache.format == Format::f32)
-      write_cache<float>(args.cache, args.slots[row], head, key, value);
-    else
-      write_cache<uint16_t>(args.cache, args.slots[row], head, key, value);
-  }
-  for (int index = width; index < args.output.stride(); ++index) args.output[row][index] = 0;
-}
-
 struct Query {
   const float* vector;
-  int visible;  // positions of this span
+  int first, visible;  // it sees the span's positions [first, visible)
   float* record;
 };
 
@@ -117,10 +67,11 @@ TREADLE_INLINE void score(const Span<Element>& span, const Query* queries, int f
 }
 
 // Turns scores into weights. Hidden positions are overwritten, not multiplied away: they may hold NaN.
-TREADLE_INLINE void exponentiate(float* scores, int visible, float* statistics) {
-  const int padded = round_up(visible, 16);
+TREADLE_INLINE void exponentiate(float* scores, const Query& query, float* statistics) {
+  const int padded = round_up(query.visible, 16);
   for (int first = padded - 16; first < padded; first += kLanes)
-    store(scores + first, lane_indices() + first < visible ? load(scores + first) : splat(-kInfinity));
+    store(scores + first, lane_indices() + first < query.visible ? load(scores + first) : splat(-kInfinity));
+  for (int position = 0; position < query.first; ++position) scores[position] = -kInfinity;
   const float top = greatest(scores, padded);
   statistics[0] = top;
   statistics[1] = ordered_sum(padded, [&](int index) TREADLE_LAMBDA {
@@ -130,16 +81,27 @@ TREADLE_INLINE void exponentiate(float* scores, int visible, float* statistics) 
   });
 }
 
-// The weighted sums of V vectors of dimensions, each in the order of the positions.
+// The weighted sums of V vectors of dimensions, each in the order of the positions. All queries see [shared,
+// shared_end).
 template <int Q, int V, class Element>
-TREADLE_INLINE void weigh(const Span<Element>& span, const Query* queries, int seen_by_all, const Scores* weights,
-                          int first_dimension) {
+TREADLE_INLINE void weigh(const Span<Element>& span, const Query* queries, int shared, int shared_end,
+                          const Scores* weights, int first_dimension) {
   Floats sums[Q][V] = {};
-  for (int position = 0; position < seen_by_all;) {
+  const auto add_alone = [&](auto q, int from, int to) TREADLE_LAMBDA {
+    for (int position = from; position < min(to, queries[q].visible); ++position) {
+      const Element* values =
+          span.values(position / kTileSize) + position % kTileSize * span.padded_size + first_dimension;
+      const Floats weight = splat(weights[q][position]);
+      unroll<V>([&](auto v) TREADLE_LAMBDA { sums[q][v] = fma(weight, load_cached(values + v * kLanes), sums[q][v]); });
+    }
+  };
+  if (shared > 0) unroll<Q>([&](auto q) TREADLE_LAMBDA { add_alone(q, queries[q].first, shared); });
+  for (int position = shared; position < shared_end;) {
     const Element *values = span.values(position / kTileSize),
                   *ahead = span.values(position / kTileSize + kPlanesAhead);
-    const int end = min(seen_by_all, position + kTileSize);
-    for (ptrdiff_t offset = first_dimension; position < end; ++position, offset += span.padded_size) {
+    const int end = min(shared_end, (position / kTileSize + 1) * kTileSize);
+    ptrdiff_t offset = position % kTileSize * span.padded_size + first_dimension;
+    for (; position < end; ++position, offset += span.padded_size) {
       Floats value[V];
       unroll<V>([&](auto v) TREADLE_LAMBDA {
         value[v] = load_cached(values + offset + v * kLanes);
@@ -152,30 +114,26 @@ TREADLE_INLINE void weigh(const Span<Element>& span, const Query* queries, int s
     }
   }
   unroll<Q>([&](auto q) TREADLE_LAMBDA {
-    for (int position = seen_by_all; position < queries[q].visible; ++position) {
-      const Element* values =
-          span.values(position / kTileSize) + position % kTileSize * span.padded_size + first_dimension;
-      const Floats weight = splat(weights[q][position]);
-      unroll<V>([&](auto v) TREADLE_LAMBDA { sums[q][v] = fma(weight, load_cached(values + v * kLanes), sums[q][v]); });
-    }
+    add_alone(q, shared_end, kSpanSize);
     unroll<V>([&](auto v) TREADLE_LAMBDA { store(queries[q].record + first_dimension + v * kLanes, sums[q][v]); });
   });
 }
 
 template <int Q, class Element>
 void write_records(const Span<Element>& span, const Query* queries) {
-  int seen_by_all = kSpanSize, seen_by_any = 0;
+  int shared = 0, shared_end = kSpanSize, seen_by_any = 0;
   for (int q = 0; q < Q; ++q) {
-    seen_by_all = min(seen_by_all, queries[q].visible);
+    shared = max(shared, queries[q].first);
+    shared_end = min(shared_end, queries[q].visible);
     seen_by_any = max(seen_by_any, queries[q].visible);
   }
   alignas(kCacheLine) Scores scores[Q];
   for_tiles<kAttentionVectors>(ceil_div(seen_by_any, kLanes), [&](int first, auto vectors) TREADLE_LAMBDA {
     score<Q, vectors>(span, queries, first * kLanes, scores);
   });
-  for (int q = 0; q < Q; ++q) exponentiate(scores[q], queries[q].visible, queries[q].record + span.padded_size);
+  for (int q = 0; q < Q; ++q) exponentiate(scores[q], queries[q], queries[q].record + span.padded_size);
   for_tiles<kAttentionVectors>(span.padded_size / kLanes, [&](int first, auto vectors) TREADLE_LAMBDA {
-    weigh<Q, vectors>(span, queries, seen_by_all, scores, first * kLanes);
+    weigh<Q, vectors>(span, queries, shared, max(shared, shared_end), scores, first * kLanes);
   });
 }
 
@@ -183,18 +141,23 @@ void write_records(const Span<Element>& span, const Query* queries) {
 template <class Element, class RecordFor>
 void attend_span(const AttentionArgs& args, const AttentionTask& task, int kv_head, int span_index,
                  RecordFor record_for) {
-  const int group = args.heads / args.cache.heads, start = span_index * kSpanSize;
-  int longest = 0, num_queries = 0;
-  for (int index = 0; index < task.num_rows; ++index) longest = max(longest, args.visible[task.rows[index]] - start);
-  const int num_tiles = min(kSpanTiles, ceil_div(longest, kTileSize));
-  const Span<Element> span(args.cache, task.tiles + span_index * kSpanTiles, num_tiles, kv_head);
+  const int group = args.heads / args.cache.heads, span_start = span_index * kSpanSize;
+  int start = span_start + kSpanSize, end = 0, num_queries = 0;
+  for (int index = 0; index < task.num_rows; ++index) {
+    start = min(start, args.first_visible(task.rows[index]));
+    end = max(end, args.visible[task.rows[index]]);
+  }
+  // Whole tiles before the window are left out, which moves no position to another lane.
+  start = max(span_start, start / kTileSize * kTileSize), end = min(end, span_start + kSpanSize);
+  const Span<Element> span(args.cache, task.tiles + start / kTileSize, ceil_div(end - start, kTileSize), kv_head);
   Query queries[kQueryTile];
   for (int index = 0; index < task.num_rows; ++index) {
-    const int row = task.rows[index], visible = min(kSpanSize, args.visible[row] - start);
-    if (visible <= 0) continue;
+    const int row = task.rows[index], first = max(start, args.first_visible(row)),
+              visible = min(end, args.visible[row]);
+    if (visible <= first) continue;
     for (int head = 0; head < group; ++head) {
-      queries[num_queries++] = {args.queries[row] + (kv_head * group + head) * span.head_size, visible,
-                                record_for(index, head)};
+      queries[num_queries++] = {args.queries[row] + (kv_head * group + head) * span.head_size, first - start,
+                                visible - start, record_for(index, head)};
       if (num_queries == kQueryTile) write_records<kQueryTile>(span, queries), num_queries = 0;
     }
   }
@@ -212,7 +175,9 @@ TREADLE_INLINE void merge_record(float* total, const float* next, int size) {
 
 TREADLE_INLINE void write_output(const AttentionArgs& args, int row, int head, const float* __restrict record) {
   const int size = args.cache.head_size;
-  const float inverse = 1 / record[args.cache.padded_head_size() + 1];
+  const float top = record[args.cache.padded_head_size()], total = record[args.cache.padded_head_size() + 1];
+  // A sink takes its share of the weight, and has no value.
+  const float inverse = 1 / (args.sinks ? total + exp(min(args.sinks[head] - top, 88.0f)) : total);
   float* __restrict output = args.output[row] + head * size;
   for (int index = 0; index < size; ++index) output[index] = record[index] * inverse;
 }
@@ -228,11 +193,14 @@ void run_task(const AttentionArgs& args, const AttentionTask& task, int kv_head,
   const int record_size = args.record_size();
   const auto total = [&](int index, int head) { return scratch + size_t(index * group + head) * record_size; };
   const auto next = [&](int index, int head) { return total(kMaxTaskRows + index, head); };
-  attend_span<Element>(args, task, kv_head, 0, total);
-  for (int span = 1; span * kSpanSize < args.visible[task.rows[task.num_rows - 1]]; ++span) {
-    attend_span<Element>(args, task, kv_head, span, next);
+  for (int span = args.first_span(task.rows[0]); span * kSpanSize < args.visible[task.rows[task.num_rows - 1]];
+       ++span) {
+    const auto continues = [&](int index) { return span > args.first_span(task.rows[index]); };
+    attend_span<Element>(args, task, kv_head, span, [&](int index, int head) {
+      return continues(index) ? next(index, head) : total(index, head);
+    });
     for (int index = 0; index < task.num_rows; ++index)
-      if (span * kSpanSize < args.visible[task.rows[index]])
+      if (continues(index) && span * kSpanSize < args.visible[task.rows[index]])
         for (int head = 0; head < group; ++head)
           merge_record(total(index, head), next(index, head), args.cache.padded_head_size());
   }
@@ -250,8 +218,8 @@ inline void attend(const AttentionArgs& args, const AttentionTask& task, int kv_
 inline void merge_spans(const AttentionArgs& args, int row, int kv_head) {
   const int group = args.heads / args.cache.heads;
   for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-    float* total = args.partial(row, 0, head);
-    for (int span = 1; span * kSpanSize < args.visible[row]; ++span)
+    float* total = args.partial(row, args.first_span(row), head);
+    for (int span = args.first_span(row) + 1; span * kSpanSize < args.visible[row]; ++span)
       merge_record(total, args.partial(row, span, head), args.cache.padded_head_size());
     write_output(args, row, head, total);
   }

@@ -87,11 +87,21 @@ TREADLE_INLINE Floats log(Floats x) {
 TREADLE_INLINE float exp(float x) { return exp(splat(x))[0]; }
 TREADLE_INLINE float log(float x) { return log(splat(x))[0]; }
 
-// Both activations are x times a sigmoid: tanh(y) = 2 sigmoid(2y) - 1.
+// The constants of gpt-oss's clamped SwiGLU.
+constexpr float kSwigluLimit = 7, kSwigluSlope = 1.702f;
+
+// Every activation is x times a sigmoid: tanh(y) = 2 sigmoid(2y) - 1.
 TREADLE_INLINE Floats activate(Activation activation, Floats x) {
   if (activation == Activation::none) return x;
-  const Floats gate = activation == Activation::silu ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
+  Floats gate = x;
+  if (activation == Activation::gelu_tanh) gate = x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
+  if (activation == Activation::clamped_swiglu) x = min(splat(kSwigluLimit), x), gate = x * kSwigluSlope;
   return x / (1.0f + exp(min(splat(88.0f), -gate)));
+}
+
+// What the activation of a gate is multiplied by.
+TREADLE_INLINE Floats open_gate(Activation activation, Floats up) {
+  return activation == Activation::clamped_swiglu ? clamp(up, -kSwigluLimit, kSwigluLimit) + 1.0f : up;
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -3,7 +3,7 @@
 // Lanes own outputs, and each output adds its terms in the order of the inputs, whatever the batch.
 #pragma once
 
-#include "formats.h"
+#include "quantised.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -14,7 +14,7 @@ constexpr int kMatmulRows = 4;
 // the first. With many rows there is time to fetch all the way.
 template <int kBytes>
 TREADLE_INLINE void prefetch_weights(const std::byte* group, int num_rows) {
-  constexpr int kFewRows = 24, kFar = 12288, kNear = 6144, kLines = kBytes / kCacheLine;
+  constexpr int kFewRows = 24, kFar = 12288, kNear = 6144, kLines = ceil_div(kBytes, kCacheLine);
   if (num_rows <= kFewRows)
     unroll<kLines>([&](auto line) TREADLE_LAMBDA { __builtin_prefetch(group + kFar + line * kCacheLine, 0, 2); });
   else
@@ -36,7 +36,7 @@ inline void stage(const MatmulArgs& args, int row) {
   with_format(args.matrix.format, [&]<class F>(F) {
     const size_t stride = args.block_rows;
     auto* staged = staged_block<F>(args, row / args.block_rows) + row % args.block_rows;
-    const float* values = args.input[row];
+    const float* values = args.input[args.input_rows ? args.input_rows[row] : row];
     for (int index = 0, end = args.input.stride(); index < end; index += kGroupSize)
       F::stage(values + index, staged + index / F::kInputs * stride, stride);
   });
@@ -47,13 +47,20 @@ template <class F, int kPlaces>
 void sum_panel(const MatmulArgs& args, int block, int num_rows, int first_place, float* __restrict totals) {
   constexpr int kVectors = min(kMatmulVectors, kPlaces / kLanes);
   const std::byte* group = args.matrix.panel(first_place / kPanelRows);
+  const std::byte* header = nullptr;
   const auto* inputs = staged_block<F>(args, block);
   const int block_rows = args.block_rows, offset = kPlaces == kPanelRows ? 0 : first_place % kPanelRows;
-  for (int left = staged_groups<F>(args); left > 0; --left, group += F::kBytes, inputs += block_rows) {
+  for (int index = 0, end = staged_groups<F>(args); index < end; ++index, group += F::kBytes, inputs += block_rows) {
+    if constexpr (F::kHeaderBytes > 0) {
+      if (index == 0 || (args.matrix.first_group + index) % kHeaderGroups == 0) {
+        prefetch_weights<F::kHeaderBytes>(group, num_rows);
+        header = std::exchange(group, group + F::kHeaderBytes);
+      }
+    }
     prefetch_weights<F::kBytes>(group, num_rows);
     for (int place = offset; place < offset + kPlaces; place += kVectors * kLanes) {
       typename F::Weights weights[kVectors];
-      unroll<kVectors>([&](auto v) TREADLE_LAMBDA { weights[v].read(group, place + v * kLanes); });
+      unroll<kVectors>([&](auto v) TREADLE_LAMBDA { weights[v].read(group, header, place + v * kLanes); });
       for_tiles<kMatmulRows>(num_rows, [&](int row, auto rows) TREADLE_LAMBDA {
         F::template multiply<rows, kVectors>(weights, inputs + row, totals + row * kPanelRows + place);
       });
@@ -81,7 +88,7 @@ inline void matmul(const MatmulArgs& args, int block, int first_place, int num_p
     for (int row = 0; row < num_rows; ++row) {
       const float* total = totals + row * kPanelRows + place % kPanelRows;
       const Floats value = activate(activation, load(total) + bias);
-      store(output[row], gated ? value * (load(total + kHalfPanel) + up_bias) : value);
+      store(output[row], gated ? value * open_gate(activation, load(total + kHalfPanel) + up_bias) : value);
     }
   }
 }

@@ -25,7 +25,7 @@ inline void add_norm(const NormArgs& args, int row) {
 
   const float *weight = args.weight, *bias = args.bias;
   for (int index = 0; index < stride; index += kLanes) {
-    const Floats value = deviation(index) * scale * load(weight + index);
+    const Floats value = deviation(index) * scale * (load(weight + index) + args.weight_offset);
     store(output + index, bias ? value + load(bias + index) : value);
   }
 }

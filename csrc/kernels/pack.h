@@ -1,7 +1,7 @@
 // Moves weights into the packed layout, quantising them on the way, and reads rows back out.
 #pragma once
 
-#include "formats.h"
+#include "quantised.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -57,7 +57,7 @@ TREADLE_INLINE Floats reciprocal_or_zero(Floats value) { return value * value > 
 
 template <int Bits>
 TREADLE_INLINE Floats nearest_level(Floats scaled) {
-  constexpr float kZeroPoint = Quantised<Bits>::kZeroPoint;
+  constexpr float kZeroPoint = 1 << (Bits - 1);
   return round(clamp(scaled, -kZeroPoint, kZeroPoint - 1));
 }
 
@@ -71,7 +71,7 @@ Floats choose_scale(const Columns& columns) {
   const Floats unit = -reciprocal_or_zero(extreme);
   Floats best_scale{}, best_fit{};
   for (float shift : {0.0f, -0.3f, 0.3f, -0.6f, 0.6f, -1.0f}) {
-    const Floats inverse = unit * (Quantised<Bits>::kZeroPoint + shift);
+    const Floats inverse = unit * ((1 << (Bits - 1)) + shift);
     Floats correlation{}, energy{};
     for (const Floats& weight : columns) {
       const Floats level = nearest_level<Bits>(weight * inverse);
@@ -87,20 +87,22 @@ Floats choose_scale(const Columns& columns) {
   return best_scale;
 }
 
-template <int Bits>
-void encode(Quantised<Bits>, const Columns& columns, std::byte* group, int place, Ints owned) {
-  using F = Quantised<Bits>;
-  std::byte* scales = group + F::kCodeBytes + 2 * place;
-  store_owned_f16(scales, choose_scale<Bits>(columns), owned);
-  const Floats inverse = reciprocal_or_zero(load_f16(scales));
-  Words words[kSteps / F::kStepsPerWord] = {};
-  unroll<kGroupSize>([&](auto column) TREADLE_LAMBDA {
-    constexpr int kStep = column / 4;
-    const Words code = Words(round_to_ints(nearest_level<Bits>(columns[column] * inverse))) + F::kZeroPoint;
-    words[kStep / F::kStepsPerWord] |= code << (column % 4 * 8 + kStep % F::kStepsPerWord * Bits);
-  });
-  for (int word = 0; word < kSteps / F::kStepsPerWord; ++word)
-    store_owned(group + word * kStepBytes + 4 * place, words[word], owned);
+// The other quantised formats are only ever repacked.
+template <Format kFormat>
+void encode(Quantised<kFormat>, const Columns& columns, std::byte* group, int place, Ints owned) {
+  if constexpr (kFormat == Format::q8 || kFormat == Format::q4) {
+    constexpr int kBits = weight_bits(kFormat);
+    std::byte* scales = group + code_bytes(kFormat) + 2 * place;
+    store_owned_f16(scales, choose_scale<kBits>(columns), owned);
+    const Floats inverse = reciprocal_or_zero(load_f16(scales));
+    Words words[kBits] = {};
+    unroll<kGroupSize>([&](auto column) TREADLE_LAMBDA {
+      constexpr int kBit = column / 4 * kBits;
+      const Ints level = round_to_ints(nearest_level<kBits>(columns[column] * inverse));
+      words[kBit / 8] |= (Words(level) + Quantised<kFormat>::kZeroPoint) << (column % 4 * 8 + kBit % 8);
+    });
+    for (int word = 0; word < kBits; ++word) store_owned(group + word * kStepBytes + 4 * place, words[word], owned);
+  }
 }
 
 inline void pack(const PackArgs& args, int panel) {
@@ -130,7 +132,7 @@ TREADLE_INLINE float read_f16(const std::byte* from) {
 }
 
 template <Format kFormat>
-void decode(Dense<kFormat>, const std::byte* group, int place, float* output) {
+void decode(Dense<kFormat>, const std::byte* group, const std::byte*, int place, float* output) {
   for (int column = 0; column < kGroupSize; ++column) {
     if constexpr (kFormat == Format::f32) {
       output[column] = load<float>(group + column * kStepBytes + 4 * place);
@@ -143,22 +145,31 @@ void decode(Dense<kFormat>, const std::byte* group, int place, float* output) {
   }
 }
 
-template <int Bits>
-void decode(Quantised<Bits>, const std::byte* group, int place, float* output) {
-  using F = Quantised<Bits>;
-  const float scale = read_f16(group + F::kCodeBytes + 2 * place);
-  for (int column = 0; column < kGroupSize; ++column) {
-    const int step = column / 4, byte = int(group[step / F::kStepsPerWord * kStepBytes + 4 * place + column % 4]);
-    output[column] = ((byte >> (step % F::kStepsPerWord * Bits) & ((1 << Bits) - 1)) - F::kZeroPoint) * scale;
-  }
+template <Format kFormat>
+void decode(Quantised<kFormat>, const std::byte* group, const std::byte* header, int place, float* output) {
+  using F = Quantised<kFormat>;
+  const int lane = place % kLanes;
+  typename F::Weights weights;
+  weights.read(group, header, place - lane);
+  unroll<kSteps>([&](auto step) TREADLE_LAMBDA {
+    const uint32_t codes = F::template read_codes<step>(group, place - lane)[lane];
+    for (int byte = 0; byte < 4; ++byte) {
+      float& value = output[4 * step + byte];
+      value = (int(codes >> 8 * byte & 0xff) - F::kZeroPoint) * weights.scales[step * F::kParts / kSteps][lane];
+      if constexpr (F::kHasOffset) value += weights.offsets[lane];
+    }
+  });
 }
 
 // Writes whole groups, so `output` is a padded row.
 inline void unpack_row(const MatrixView& matrix, int row, float* output) {
   const int place = matrix.place_of(row);
-  const std::byte* group = matrix.panel(place / kPanelRows);
-  for (int first = 0; first < matrix.inputs; first += kGroupSize, group += group_bytes(matrix.format))
-    with_format(matrix.format, [&](auto format) { decode(format, group, place % kPanelRows, output + first); });
+  const std::byte* panel = matrix.panel(place / kPanelRows);
+  with_format(matrix.format, [&](auto format) {
+    for (int group = 0; group < matrix.groups(); ++group)
+      decode(format, panel + matrix.group_offset(group), panel + matrix.header_offset(group), place % kPanelRows,
+             output + group * kGroupSize);
+  });
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -4,11 +4,12 @@
 #include "norm.h"
 #include "pack.h"
 #include "peaks.h"
+#include "route.h"
 #include "sample.h"
 
 namespace treadle::TREADLE_ISA {
 
-extern const Kernels kKernels = {pack,   unpack_row,  stage,  matmul,      add_norm,     rotate_and_cache,
-                                 attend, merge_spans, sample, read_memory, multiply_idly};
+extern const Kernels kKernels = {pack,   unpack_row,  stage, matmul, add_norm,    rotate_and_cache,
+                                 attend, merge_spans, route, sample, read_memory, multiply_idly};
 
 }  // namespace treadle::TREADLE_ISA

@@ -9,6 +9,7 @@ from treadle.engine.handle import GenerationHandle
 from treadle.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError, TreadleError
 from treadle.executor.infer_engine import InferEngine
 from treadle.inputs import PromptType, TextPrompt, TokensPrompt
+from treadle.models import register_model
 from treadle.ops import ModelInputs, SampledTokens, SamplingInputs
 from treadle.outputs import (
     BeamSearchOutput,
@@ -59,5 +60,6 @@ __all__ = [
     "TokensPrompt",
     "TreadleError",
     "__version__",
+    "register_model",
     "register_processor",
 ]

@@ -119,14 +119,20 @@ class CacheConfig:
     # None keeps the format of the cache that this one replaces, and is float16 for the first.
     kv_format: Literal[CacheFormat, None] = None
     enable_prefix_caching: bool = True
+    # The layers with a sliding window have blocks of their own. None chooses their number to go with the others'.
+    num_window_blocks: int | None = None
 
     def __post_init__(self) -> None:
         _require_choices(self)
-        _require_positive(self, "block_size", "num_blocks", "memory_bytes")
+        _require_positive(self, "block_size", "num_blocks", "memory_bytes", "num_window_blocks")
         if self.block_size % 16 or self.block_size > 4096:
             raise ConfigError(f"block_size must be a multiple of 16 up to 4096, not {self.block_size}")
         if (share := self.memory_utilization) is not None and not (isinstance(share, int | float) and 0 < share <= 1):
             raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
+
+    def blocks_for(self, window: int | None) -> int:
+        """Those of a layer with this window, once the sizes are settled."""
+        return (self.num_window_blocks if window else self.num_blocks) or 0
 
 
 @dataclass(frozen=True)
@@ -149,7 +155,7 @@ class EngineArgs:
 
     model: str
     revision: str | None = _option(None, "A branch, tag or commit of a Hub model.")
-    tokenizer: str | None = _option(None, "Take the tokenizer from this Hub name or folder.")
+    tokenizer: str | None = _option(None, "Take the tokenizer from this Hub name, folder or GGUF file.")
     download_dir: str | None = _option(None, "Where Hub models are kept.")
     hf_token: str | None = field(default=None, repr=False, metadata={"help": "A token for gated Hub models."})
     hf_overrides: dict[str, Any] | None = _option(None, "Values that replace those of config.json.")

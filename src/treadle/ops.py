@@ -11,7 +11,9 @@ from treadle.weights import Weight
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
-Activation = Literal["none", "silu", "gelu_tanh"]
+Activation = Literal["none", "silu", "gelu_tanh", "clamped_swiglu"]
+# clamped_swiglu is gpt-oss's: g * sigmoid(slope * g) * (u + 1), with the gate g at most the limit and u within it.
+SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
 
 # A back end's activations, one row for each token. Models pass them on and never look inside.
 Rows = TypeVar("Rows")
@@ -30,6 +32,8 @@ class Norm:
     bias: Weight | None = None
     # LayerNorm rather than RMSNorm.
     centered: bool = False
+    # Added to the weight.
+    offset: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Rope:
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0
+    # The context that these frequencies are for, if it is less than the model's.
+    max_positions: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +55,31 @@ class AttentionSpec:
     head_size: int
     scale: float
     rope: Rope | None = None
+    # The most positions that a query sees, its own included.
+    window: int | None = None
+    # An RMSNorm of each query and of each key, before rope. They differ only in their weights.
+    head_norms: tuple[Norm, Norm] | None = None
+    # A logit for each head, which joins the softmax and has no value.
+    sinks: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Each row gets the weighted sum of its `top_k` likeliest experts, each a gated feed-forward network."""
+
+    router: Linear
+    up: Linear
+    activation: Activation
+    down: Linear
+    top_k: int
+    # The weights are the softmax of the router's logits: over the chosen experts, or else over all.
+    normalise: bool
 
 
 class Ops(Protocol[Rows]):
     """The fused operations that models are written in, bound to one step's inputs."""
 
-    def embed(self, table: Weight) -> Rows:
+    def embed(self, table: Weight, scale: float = 1.0) -> Rows:
         """Looks up each row's token or, in a table of positions, its position. Another rank's ids give zeros."""
 
     def add_norm(self, rows: Rows, residual: Rows | None, norm: Norm) -> tuple[Rows, Rows]:
@@ -67,6 +92,8 @@ class Ops(Protocol[Rows]):
 
     def attention(self, qkv: Rows, spec: AttentionSpec) -> Rows:
         """Applies rope, writes keys and values to the cache, and attends causally over the cache."""
+
+    def experts(self, rows: Rows, experts: Experts) -> Rows: ...
 
     def all_reduce(self, rows: Rows) -> Rows:
         """Sums the ranks' partial results."""
@@ -149,6 +176,8 @@ class ModelInputs:
     slot_mapping: Ints | None = None  # the cache slot of each new token
     sampling: SamplingInputs | None = None
     logit_rows: Ints | None = None  # the rows that need logits, repeats allowed; None is all of them
+    # Like block_tables, for the layers with a sliding window. None has them use the same blocks as the others.
+    window_block_tables: Ints | None = None
 
 
 # `id` is -1 where no token qualifies. `score` is a candidate's log-probability after its row's rules.

@@ -11,6 +11,7 @@ from ray import serve
 from treadle.api.async_llm import AsyncLLM
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError, EngineStateError
+from treadle.executor.ranks import check_device_for_ray
 from treadle.server.app import create_app
 from treadle.server.service import Service
 from treadle.server.settings import ServerSettings
@@ -53,9 +54,10 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     if api_key == "":
         raise ConfigError("api_key is empty")
     args = EngineArgs(**values)
+    check_device_for_ray(args.device)
     settings = ServerSettings([name or args.model], api_key, chat_template)
     # With a Ray executor the ranks are actors that reserve their own.
-    holds_gpus = args.device not in ("cpu", "auto") and args.distributed_executor_backend != "ray"
+    holds_gpus = args.device != "cpu" and args.distributed_executor_backend != "ray"
     deployment = serve.deployment(
         serve.ingress()(_Replica),
         name="treadle",

@@ -1,14 +1,19 @@
 """How a model declares its weights. A declaration holds no values: each back end stores those its own way."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Literal
-
-import numpy as np
 
 from treadle.config import WeightFormat
 
-# NumPy has no bfloat16, and the package that adds one takes over half a second to import.
-BFLOAT16 = np.dtype([("bfloat16_bits", np.uint16)])
+# The later ones come only from checkpoints that are quantised already.
+MatrixFormat = Literal[WeightFormat, "q5", "q4k", "q5k", "q6k", "mxfp4"]
+DENSE_FORMATS = ("f32", "f16", "bf16")
+FOUR_BIT_FORMATS = ("q4", "q4k", "mxfp4")
+# Weights are quantised in groups of this many inputs.
+GROUP_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -19,16 +24,20 @@ class Source:
     # Its rows, as the sizes of the projections that it holds: Q, K and V may come as one tensor.
     sections: tuple[int, ...]
     transposed: bool = False
-    # The runs of rows that a rank keeps, if not all.
+    # The rows of its two sections alternate.
+    interleaved: bool = False
+    # In a stack of experts: the one that it is for, or None if its first axis runs over them all.
+    expert: int | None = None
+    # The run of each section that a rank keeps, if not all.
     share: tuple[range, ...] | None = None
 
     @property
     def kept(self) -> tuple[range, ...]:
-        return self.share or (range(sum(self.sections)),)
+        return self.share or tuple(range(*ends) for ends in pairwise(accumulate(self.sections, initial=0)))
 
     @property
     def rows(self) -> int:
-        return sum(map(len, self.kept))
+        return sum(map(len, self.share)) if self.share else sum(self.sections)
 
 
 @dataclass(frozen=True)
@@ -41,24 +50,34 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A matrix of `inputs` columns or, if that is None, a vector."""
+    """A matrix of `inputs` columns or, if that is None, a vector. A stack has one for each expert, row after row."""
 
     sources: tuple[Source, ...]
     inputs: int | None = None
     split: Split | None = None
     # The first half of the rows is a gate for the second.
     gated: bool = False
-    role: Literal["layer", "vocabulary", "positions"] = "layer"
+    role: Literal["layer", "vocabulary", "positions", "router"] = "layer"
+    num_experts: int = 0
     # The columns of the checkpoint's tensors that lie before and after those that a rank keeps.
     skipped_inputs: tuple[int, int] = (0, 0)
 
+    @cached_property
+    def rows(self) -> int:
+        """Of one expert, in a stack."""
+        return sum(source.rows for source in self.sources if not source.expert)
+
     @property
     def outputs(self) -> int:
-        return sum(source.rows for source in self.sources) // (2 if self.gated else 1)
+        return self.rows // (2 if self.gated else 1)
+
+    @property
+    def total_rows(self) -> int:
+        return self.rows * (self.num_experts or 1)
 
     @property
     def num_values(self) -> int:
-        return sum(source.rows for source in self.sources) * (self.inputs or 1)
+        return self.total_rows * (self.inputs or 1)
 
     @property
     def id_range(self) -> tuple[int, int]:
@@ -66,15 +85,30 @@ class Weight:
         (source,) = self.sources
         return source.kept[0].start, sum(source.sections)
 
+    def is_stacked_in(self, source: Source) -> bool:
+        return self.num_experts > 0 and source.expert is None
+
     def shape_of(self, source: Source) -> tuple[int, ...]:
         """In the checkpoint, whatever a rank keeps of it."""
-        if self.inputs is None:
-            return (sum(source.sections),)
-        shape = sum(source.sections), self.inputs + sum(self.skipped_inputs)
-        return shape[::-1] if source.transposed else shape
+        shape = (sum(source.sections), *([self.inputs + sum(self.skipped_inputs)] if self.inputs else []))
+        return (self.num_experts,) * self.is_stacked_in(source) + (shape[::-1] if source.transposed else shape)
 
-    def format_in(self, model_format: WeightFormat) -> WeightFormat:
-        """The head and the embeddings lose too much at the precision that suits the layers."""
-        if self.inputs is None or self.role == "positions":
+
+@dataclass(frozen=True)
+class Formats:
+    """The format in which each matrix is kept."""
+
+    default: WeightFormat
+    # By tensor name, those that the checkpoint decides.
+    stored: Mapping[str, MatrixFormat] = field(default_factory=dict)
+
+    def of(self, weight: Weight, source: Source) -> MatrixFormat:
+        # These are small, and a router's rounding would change which experts run.
+        if weight.inputs is None or weight.role in ("positions", "router"):
             return "f32"
-        return "q8" if self.role == "vocabulary" and model_format == "q4" else model_format
+        # The head and the embeddings lose too much at the precision that suits the layers.
+        default = "q8" if weight.role == "vocabulary" and self.default == "q4" else self.default
+        stored = self.stored.get(source.name, default)
+        if stored not in DENSE_FORMATS and any(count % GROUP_SIZE for count in weight.skipped_inputs):
+            return stored if stored == default else "q8"
+        return stored

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from tests.support import step_inputs
+from treadle import CacheConfig
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.torch.backend import TorchBackend
-from treadle.weights import Source, Weight
+from treadle.weights import Formats, Source, Weight
 
 ISAS = _native.supported_isas()
 FORMATS = ["f32", "f16", "bf16", "q8", "q4"]
@@ -32,7 +33,7 @@ def normal(*shape, seed=0):
 
 
 class Harness:
-    def __init__(self, isa, rows, body, weights=(), weight_format="f32", specs=(), num_threads=2):
+    def __init__(self, isa, rows, body, weights=(), weight_format="f32", specs=(), num_threads=2, stored=None):
         table = declare(rows, role="positions" if weight_format != "f32" else "layer")
         values = {table: rows, **dict(weights)}
 
@@ -44,12 +45,12 @@ class Harness:
         )
         if isa in ISAS:
             with mock.patch.dict(os.environ, TREADLE_ISA=isa):
-                self.backend = CpuBackend(network, weight_format, num_threads)
+                self.backend = CpuBackend(network, Formats(weight_format, stored or {}), num_threads)
         else:
             self.backend = TorchBackend(network, weight_format, num_threads, isa)
         for weight, value in values.items():
             self.backend.weights.write(weight, 0, value)
-        self.backend.allocate_cache("f32", 1, 16)
+        self.backend.allocate_cache(CacheConfig(kv_format="f32", num_blocks=1, num_window_blocks=1))
         self.num_rows = len(rows)
 
     def inputs(self, picks=None, **fields):

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from tests.backends.harness import ISAS, Harness, every_isa, every_isa_and_device, normal
+from tests.backends.harness import ISAS, Harness, declare, every_isa, every_isa_and_device, normal
 from tests.support import step_inputs
+from treadle import CacheConfig
 from treadle.ops import AttentionSpec, Rope
 
 NUM_BLOCKS = 128
@@ -10,14 +11,21 @@ NUM_BLOCKS = 128
 F16_TOLERANCE = 2**-8
 
 
-def make_spec(heads, kv_heads, size, rotated):
+def make_spec(heads, kv_heads, size, rotated, window=None, has_sinks=False):
     rope = Rope(tuple((0.7 ** np.arange(rotated // 2, dtype=np.float32)).tolist()), 1.1) if rotated else None
-    return AttentionSpec(heads, kv_heads, size, size**-0.5, rope)
+    return AttentionSpec(
+        heads, kv_heads, size, size**-0.5, rope, window, sinks=declare(sinks_of(heads)) if has_sinks else None
+    )
+
+
+def sinks_of(heads):
+    return 3 * normal(heads)
 
 
 def make_backend(isa, spec, qkv, kv_format, **options):
-    backend = Harness(isa, qkv, lambda ops, rows: ops.attention(rows, spec), specs=[spec], **options).backend
-    backend.allocate_cache(kv_format, NUM_BLOCKS, 16)
+    sinks = {spec.sinks: sinks_of(spec.heads)} if spec.sinks else {}
+    backend = Harness(isa, qkv, lambda ops, rows: ops.attention(rows, spec), sinks, specs=[spec], **options).backend
+    backend.allocate_cache(CacheConfig(kv_format=kv_format, num_blocks=NUM_BLOCKS, num_window_blocks=NUM_BLOCKS))
     return backend
 
 
@@ -40,13 +48,14 @@ def plain_attention(spec, qkv, kv_format):
         cached = np.clip(cached, -65504, 65504).astype(np.float16)
     keys, values = (np.repeat(each, spec.heads // spec.kv_heads, 1) for each in np.split(cached.astype(float), 2, 1))
     scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale
-    scores = np.where(np.tri(len(qkv), dtype=bool), scores, -np.inf)
-    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-    return (
-        (weights / weights.sum(axis=2, keepdims=True) @ values.transpose(1, 0, 2))
-        .transpose(1, 0, 2)
-        .reshape(len(qkv), -1)
+    length = len(qkv)
+    scores = np.where(np.tri(length) > np.tri(length, k=-(spec.window or length)), scores, -np.inf)
+    top = scores.max(axis=2, keepdims=True)
+    weights = np.exp(scores - top)
+    totals = weights.sum(axis=2, keepdims=True) + (
+        np.exp(sinks_of(spec.heads)[:, None, None] - top) if spec.sinks else 0
     )
+    return (weights / totals @ values.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(length, -1)
 
 
 def in_chunks(backend, ends, blocks):
@@ -58,7 +67,17 @@ def in_chunks(backend, ends, blocks):
 
 @every_isa_and_device
 @pytest.mark.parametrize("kv_format", ["f32", "f16"])
-@pytest.mark.parametrize(("shape", "length"), [((1, 1, 2, 2), 1), ((6, 2, 20, 12), 531), ((7, 1, 80, 0), 270)])
+@pytest.mark.parametrize(
+    ("shape", "length"),
+    [
+        ((1, 1, 2, 2), 1),
+        ((6, 2, 20, 12), 531),
+        ((7, 1, 80, 0), 270),
+        ((2, 1, 16, 8, 1), 40),
+        ((4, 2, 20, 20, 45, True), 531),
+        ((1, 1, 16, 0, 300), 800),
+    ],
+)
 def test_attention_matches_numpy(isa, kv_format, shape, length):
     spec = make_spec(*shape)
     qkv = random_qkv(spec, length)
@@ -87,8 +106,9 @@ def test_nan_left_in_a_block_or_in_a_later_token_is_never_read(isa):
     np.testing.assert_array_equal(in_chunks(backend, [5, 6, 22], [0, 1])[:21], clean)
 
 
-def test_any_chunks_threads_and_isa_give_the_same_bits():
-    spec = make_spec(6, 2, 40, 40)
+@pytest.mark.parametrize("window", [None, 3, 16, 100, 257])
+def test_any_chunks_threads_and_isa_give_the_same_bits(window):
+    spec = make_spec(6, 2, 40, 40, window, has_sinks=window == 100)
     qkv = random_qkv(spec, 560)
     expected = in_chunks(make_backend("portable", spec, qkv, "f16", num_threads=1), [560], range(35))
     for isa in ISAS:
@@ -98,8 +118,9 @@ def test_any_chunks_threads_and_isa_give_the_same_bits():
 
 
 @every_isa
-def test_sequences_that_share_a_prefix_get_what_each_gets_alone(isa):
-    spec = make_spec(4, 2, 16, 16)
+@pytest.mark.parametrize("window", [None, 290])
+def test_sequences_that_share_a_prefix_get_what_each_gets_alone(isa, window):
+    spec = make_spec(4, 2, 16, 16, window)
     backend = make_backend(isa, spec, random_qkv(spec, 600), "f16")
     prefix = list(range(33))
     in_chunks(backend, [33 * 16], prefix)

@@ -77,22 +77,51 @@ def test_plans_and_storage_made_at_random_raise_or_run():
     pick = generator.choice
     for _ in range(400):
         arena, plan = _native.Arena(1 << 20), _native.Plan(device, pick([None, _native.Team(1)]))
-        sizes = [pick([1, 4, 12, 33]) for _ in range(2)]
+        sizes = [pick([1, 4, 12, 32, 33]) for _ in range(2)]
         buffers = [*(plan.add_buffer(size) for size in sizes * 2), -1, 9]
-        shapes = [(pick(list(_native.Format)), pick(sizes), pick(sizes), pick([False, True])) for _ in range(3)]
+        shapes = [
+            (pick(list(_native.Format)), pick(sizes), pick(sizes), pick([False, True]), pick([0, 7])) for _ in range(3)
+        ]
         matrices = [None, *(_native.Matrix(arena, *shape) for shape in shapes)]
         vectors = [None, *(_native.Vector(size, False) for size in sizes)]
-        caches = [pick([None, _native.Cache(_native.Format.f16, 16, pick([1, 2]), pick([1, 4]))])]
+        caches = [pick([None, _native.Cache(_native.Format.f16, 16, pick([1, 2]), pick([1, 4]), pick([0, 2]))])]
         formats = list(_native.Format)
+        extras = [_native.AttentionWeights(pick(vectors), None, pick(vectors), 0, 0) for _ in range(3)]
+        stacks = [[], *([_native.Projection(each, pick(vectors))] * sizes[0] for each in matrices[1:])]
         calls = [
-            (plan.embed, matrices, [False, True], [-1, 0, 0, 3], [0, 99, 99], buffers),
+            (plan.embed, matrices, [False, True], [-1, 0, 0, 3], [0, 99, 99], [2.0], buffers),
             (plan.all_reduce, buffers, buffers),
             (plan.gather, buffers, [None, *buffers]),
             (plan.hand_over, [-1, 0, 2**30], buffers, [False, True]),
-            (plan.add_norm, buffers, [None, *buffers], vectors, vectors, [0.0], [True], buffers, buffers),
-            (plan.linear, buffers, matrices, vectors, list(_native.Activation), buffers),
+            (plan.add_norm, buffers, [None, *buffers], vectors, vectors, [0.0], [1.0], [True], buffers, buffers),
+            (
+                plan.linear,
+                buffers,
+                [[], *([each] for each in matrices), matrices[1:]],
+                vectors,
+                list(_native.Activation),
+                buffers,
+            ),
             (plan.rotation, [[], [1.0, 2.0]], [1.0], buffers),
-            (plan.attention, buffers, [None, *buffers], [-1, 0, 1], [-1, 0, 1, 2], [1.0], buffers),
+            (plan.attention, buffers, [None, *buffers], [-1, 0, 1], [-1, 0, 1, 2], [1.0], extras, buffers),
+            (
+                plan.experts,
+                buffers,
+                buffers,
+                stacks,
+                stacks,
+                list(_native.Activation),
+                [-1, 1, 1, 4, 5],
+                [False, True],
+                buffers,
+            ),
+            (
+                matrices[1].repack,
+                [device],
+                [0, *HOSTILE],
+                [np.ones((n, 40), np.uint8)[::-1] for n in (0, *sizes)],
+                [False, True],
+            ),
             (matrices[1].pack, [device], HOSTILE, [np.ones((n, n), np.float32)[::-1] for n in (0, *sizes)], formats),
             (vectors[1].write, HOSTILE, [np.ones(n, np.float32) for n in (0, 4, 100)]),
             (_native.Matrix, [arena, None], formats, HOSTILE, HOSTILE, [False, True]),

@@ -22,7 +22,7 @@ def product(isa, rows, matrix, weight_format, bias=None, activation="none", gate
         return (ops.gated_linear if gated else ops.linear)(x, linear, activation)
 
     harness = Harness(isa, rows, body, weights, weight_format, **options)
-    return harness, harness.backend.weights.read(linear.weight)
+    return harness, harness.backend.weights.read(linear.weight, 0, len(matrix))
 
 
 def as_the_kernel_reads(rows, weight_format):

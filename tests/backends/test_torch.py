@@ -22,7 +22,7 @@ from treadle.backends.torch import attention
 
 every_device = pytest.mark.parametrize("device", TORCH_DEVICES)
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
-SHAPES = [(1, 1, 2, 2), (6, 2, 20, 12), (18, 1, 80, 0)]
+SHAPES = [(1, 1, 2, 2), (6, 2, 20, 12), (18, 1, 80, 0), (4, 2, 16, 16, 21, True)]
 
 
 def check_mixed_step(backend, spec, kv_format):
@@ -67,7 +67,8 @@ def test_the_triton_kernel_matches_numpy_in_the_interpreter():
 
 @needs_triton
 @pytest.mark.parametrize(
-    ("shape", "max_rows", "element"), [((15, 5, 64), 1, "fp16"), ((32, 8, 128), 16, "fp16"), ((8, 1, 256), 16, "fp32")]
+    ("shape", "max_rows", "element"),
+    [((15, 5, 64, 0), 1, "fp16"), ((32, 8, 128, 0, 128, True), 16, "fp16"), ((8, 1, 256, 0), 16, "fp32")],
 )
 def test_the_triton_kernel_compiles_for_sm_90(shape, max_rows, element, tmp_path, monkeypatch):
     import triton
@@ -76,8 +77,8 @@ def test_the_triton_kernel_compiles_for_sm_90(shape, max_rows, element, tmp_path
     from treadle.backends.torch.triton_attention import attention_kernel, kernel_constants
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = kernel_constants(make_spec(*shape, 0), 16, max_rows, int(element[2:]) // 8)
-    kinds = [f"*{element}"] * 4 + ["*i32", "*i32", "i32", "fp32"] + ["constexpr"] * len(constants)
+    constants = kernel_constants(make_spec(*shape), 16, max_rows, int(element[2:]) // 8)
+    kinds = [f"*{element}"] * 5 + ["*i32", "*i32", "i32", "fp32"] + ["constexpr"] * len(constants)
     signature = dict(zip(attention_kernel.arg_names, kinds, strict=True))
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(4)}
     source = triton.compiler.ASTSource(attention_kernel, signature, constants, aligned)

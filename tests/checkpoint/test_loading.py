@@ -45,7 +45,7 @@ def test_a_truncated_file_is_named(folder, kept):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "bert"}, "'bert' is not supported; these are: gpt2, llama"),
+        ({"model_type": "bert"}, "'bert' is not supported; these are: gemma3, .*llama"),
         ({"hidden_size": 96}, r"has shape \(259, 72\), but the model needs \(259, 96\)"),
         ({"hidden_size": "72"}, "unusable hidden_size"),
         ({"num_attention_heads": 0}, "unusable num_attention_heads"),
@@ -53,6 +53,13 @@ def test_a_truncated_file_is_named(folder, kept):
         ({"head_dim": None, "num_attention_heads": 100}, "head"),
         ({"num_hidden_layers": 10**7}, "layers"),
         ({"vocab_size": None}, "no vocab_size"),
+        ({"head_dim": 2**24}, "heads of size"),
+        ({"num_attention_heads": 2**24, "num_key_value_heads": 1}, "rows or columns"),
+        ({"intermediate_size": 2**24}, "rows or columns"),
+        ({"rope_parameters": {"rope_type": "longrope", "short_factor": [1], "long_factor": [1]}}, "needs 6 factors"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "every layer"),
+        ({"model_type": "qwen3_moe", "num_experts": 2**20}, "experts"),
+        ({"model_type": "gemma3"}, "text_config"),
         ({"hidden_act": "relu2"}, "'relu2' is not supported"),
         ({"rope_parameters": 3, "rope_scaling": {"type": "linear"}}, "rope"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
@@ -83,7 +90,7 @@ def test_files_saved_with_a_bom_and_crlf_read_like_clean_ones(folder):
 
 def test_a_cached_model_opens_without_the_network(smol, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
-    assert [path.name for path in Repository(SMOL).weight_files()] == ["model.safetensors"]
+    assert [path.name for path in Repository(SMOL).weight_files(())] == ["model.safetensors"]
 
 
 def test_only_the_needed_files_are_downloaded(tmp_path):

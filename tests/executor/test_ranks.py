@@ -150,7 +150,7 @@ def test_a_killed_process_gives_its_rank_and_ends_the_others(tiny):
     processes = [child.process for child in llm.llm_engine.infer_engine._ranks._children]
     processes[1].kill()
     for _ in range(2):
-        with pytest.raises(EngineStateError, match="rank 1 died"):
+        with pytest.raises(EngineStateError, match="rank 1 died: it got signal 9"):
             generate_one(llm, PROMPT, greedy())
     assert all(process.poll() is not None for process in processes)
 
@@ -199,6 +199,7 @@ def test_ranks_are_pinned_to_numa_nodes(tiny_folder, monkeypatch):
         ({"tensor_parallel_size": 5}, "100 wide"),
         ({"pipeline_parallel_size": 3}, "2 layers"),
         ({"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, "native back end"),
+        ({"distributed_executor_backend": "ray", "device": "auto"}, "'cpu' or 'cuda'"),
         ({"tensor_parallel_size": 0}, "positive"),
         ({"tensor_parallel_size": 10**6}, "at most 256"),
     ],

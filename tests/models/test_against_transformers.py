@@ -3,16 +3,19 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from tests.support import (
     GPT2,
     SMOL,
+    TINY_CONFIGS,
     all_logits,
     edit_json,
     generate_one,
     greedy,
     random_ids,
     reference_logits,
+    save_mxfp4_gpt_oss,
     save_tiny_model,
 )
 from treadle import CheckpointError, InferEngine
@@ -65,10 +68,10 @@ def test_real_greedy_tokens_are_equal(pair):
     assert result.outputs[0].token_ids == expected[0, -64:].tolist()
 
 
-def assert_matches(folder, model, backend="native"):
-    token_ids = random_ids(300)
-    logits = all_logits(InferEngine.from_pretrained(folder, dtype="float32", backend=backend), token_ids)
-    np.testing.assert_allclose(logits, reference_logits(model, token_ids), atol=2e-4, rtol=0)
+def assert_matches(folder, model, backend="native", length=300, **options):
+    token_ids = random_ids(length)
+    engine = InferEngine.from_pretrained(folder, dtype="float32", backend=backend, max_model_len=length, **options)
+    np.testing.assert_allclose(all_logits(engine, token_ids), reference_logits(model, token_ids), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -78,13 +81,74 @@ def assert_matches(folder, model, backend="native"):
         ("llama", {"dtype": "float16", "tie_word_embeddings": True, "num_key_value_heads": 1}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 34, "hidden_act": "gelu_pytorch_tanh"}),
         ("llama", {"rope_parameters": LLAMA3_ROPE}),
-        ("gpt2", {}),
+        *((model_type, {}) for model_type in TINY_CONFIGS),
+        ("mistral", {"sliding_window": None}),
+        (
+            "qwen3",
+            {"use_sliding_window": True, "sliding_window": 30, "layer_types": ["sliding_attention", "full_attention"]},
+        ),
+        (
+            "qwen3_moe",
+            {"norm_topk_prob": False, "decoder_sparse_step": 3, "use_sliding_window": True, "sliding_window": 50},
+        ),
+        ("smollm3", {"no_rope_layers": [1, 0, 0, 1], "use_sliding_window": True, "sliding_window": 30}),
+        ("gemma3_text", {"query_pre_attn_scalar": 70, "layer_types": ["sliding_attention", "full_attention"] * 3}),
         ("gpt2", {"n_inner": 77, "scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
         ("gpt2", {"dtype": "bfloat16", "scale_attn_weights": False, "n_head": 15}),
     ],
 )
 def test_tiny_logits_match(tmp_path, model_type, options, backend):
     assert_matches(tmp_path, save_tiny_model(tmp_path, model_type, **options), backend)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3_moe", "phi3", "gemma3_text", "gpt_oss"])
+def test_ranks_match_too(tmp_path, model_type):
+    assert_matches(tmp_path, save_tiny_model(tmp_path, model_type), tensor_parallel_size=2)
+
+
+def test_longrope_has_its_short_factors_and_its_original_context_unless_more_is_asked_for(tmp_path):
+    assert_matches(tmp_path, save_tiny_model(tmp_path, "phi3"), length=64)
+    assert InferEngine.from_pretrained(tmp_path).max_model_len == 64
+
+
+def test_the_text_part_of_a_gemma_that_can_see(tmp_path):
+    text = save_tiny_model(tmp_path / "text", "gemma3_text")
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 16,
+        "patch_size": 4,
+    }
+    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    whole = transformers.Gemma3ForConditionalGeneration(config).eval()
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path)
+    assert_matches(tmp_path, whole)
+    # The published files have the older spelling of all this.
+    older = {"rope_theta": 5000, "rope_local_base_freq": 100, "rope_scaling": {"rope_type": "linear", "factor": 8}}
+    kept = {
+        name: value for name, value in text.config.to_dict().items() if name not in ("rope_parameters", "layer_types")
+    }
+    edit_json(tmp_path / "config.json", text_config=kept | older)
+    assert_matches(tmp_path, whole)
+
+
+def test_mxfp4_experts_stay_at_four_bits_and_keep_their_values(tmp_path, backend):
+    model = save_mxfp4_gpt_oss(tmp_path)
+    assert_matches(tmp_path, model, backend)
+    for num_ranks in (1, 2):
+        engine = InferEngine.from_pretrained(tmp_path, tensor_parallel_size=num_ranks)
+        assert "mxfp4" in engine.describe()
+        for name, axis in (("gate_up_proj", 2), ("down_proj", 1)):
+            found = np.concatenate([state[f"model.layers.1.mlp.experts.{name}"] for state in engine.state_dict()], axis)
+            np.testing.assert_array_equal(found, getattr(model.model.layers[1].mlp.experts, name).detach())
+        expected = reference_logits(model, random_ids(100))
+        # The experts' inputs are rounded to 8 bits, and now and then that changes a later choice of experts.
+        assert np.median(np.abs(all_logits(engine, random_ids(100)) - expected)) < 0.02 * expected.std()
+    with pytest.raises(CheckpointError, match="kept as mxfp4"):
+        engine.load_param("model.layers.1.mlp.experts.down_proj", model.model.layers[1].mlp.experts.down_proj)
 
 
 def test_old_and_new_spellings_of_rope_agree(tmp_path):

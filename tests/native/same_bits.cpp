@@ -30,9 +30,19 @@ void record(Plan& plan, Device& device, Format format) {
   Numbers numbers;
   const auto arena = std::make_shared<Arena>(1 << 22);
   const auto matrix = [&](int outputs, int inputs, bool gated = false) {
-    auto made = std::make_shared<Matrix>(arena, format, outputs, inputs, gated);
+    auto made = std::make_shared<Matrix>(arena, std::min(format, Format::q4), outputs, inputs, gated);
     const int rows = made->view().rows();
     made->pack(device, 0, numbers.take(rows * inputs, 0.3f).data(), Format::f32, rows, inputs, inputs, 1);
+    return made;
+  };
+  // With these bits clear, any two bytes are a small f16. MXFP4's exponent is set apart.
+  const auto repacked = [&](int outputs, int inputs) {
+    if (format <= Format::q4) return matrix(outputs, inputs);
+    auto made = std::make_shared<Matrix>(arena, format, outputs, inputs, false);
+    std::vector<uint8_t> bytes;
+    for (float value : numbers.take(outputs * 272, 128))
+      bytes.push_back(format == Format::mxfp4 && bytes.size() % 17 == 0 ? 122 : int(value) & 0x9f);
+    made->repack(device, 0, bytes.data(), outputs, 272, 272, false);
     return made;
   };
   const auto vector = [&](int size) {
@@ -42,21 +52,29 @@ void record(Plan& plan, Device& device, Format format) {
   };
   const auto linear = [&](int input, int inputs, int outputs, Activation activation = Activation::none) {
     const int output = plan.add_buffer(outputs);
-    plan.linear(input, matrix(outputs, inputs, activation == Activation::silu), nullptr, activation, output);
+    plan.linear(input, {matrix(outputs, inputs, activation == Activation::silu)}, nullptr, activation, output);
     return output;
   };
 
   const int embedded = plan.add_buffer(kWidth), normed = plan.add_buffer(kWidth), sum = plan.add_buffer(kWidth);
   const int rotation = plan.add_buffer(8), attended = plan.add_buffer(kHeads * kHeadSize),
             kept = plan.add_buffer(kWidth);
-  plan.embed(matrix(kVocabulary, kWidth), false, 0, kVocabulary, embedded);
-  plan.add_norm(embedded, {}, vector(kWidth), nullptr, 1e-5f, false, normed, sum);
+  plan.embed(matrix(kVocabulary, kWidth), false, 0, kVocabulary, 1.5f, embedded);
+  plan.add_norm(embedded, {}, vector(kWidth), nullptr, 1e-5f, 1, false, normed, sum);
   plan.rotation({1, 0.1f, 0.01f, 0.001f}, 1, rotation);
-  plan.attention(linear(normed, kWidth, (kHeads + 2 * kKvHeads) * kHeadSize), rotation, 0, kHeads, 0.5f, attended);
+  const AttentionWeights extras{vector(kHeadSize), vector(kHeadSize), vector(kHeads), 1e-6f, 1};
+  plan.attention(linear(normed, kWidth, (kHeads + 2 * kKvHeads) * kHeadSize), rotation, 0, kHeads, 0.5f, extras,
+                 attended);
   const int mixed = linear(attended, kHeads * kHeadSize, kWidth);
   const auto weight = vector(kWidth), bias = vector(kWidth);
-  plan.add_norm(mixed, embedded, weight, bias, 1e-5f, true, normed, sum);
-  plan.take_rows(linear(linear(normed, kWidth, kInner, Activation::silu), kInner, kWidth, Activation::gelu_tanh), kept);
+  plan.add_norm(mixed, embedded, weight, bias, 1e-5f, 0, true, normed, sum);
+  std::vector<Projection> ups, downs;
+  for (int expert = 0; expert < 3; ++expert) {
+    ups.push_back({matrix(256, kWidth, true), nullptr});
+    downs.push_back({repacked(kWidth, 256), vector(kWidth)});
+  }
+  plan.experts(normed, linear(normed, kWidth, 3), ups, downs, Activation::clamped_swiglu, 2, false, sum);
+  plan.take_rows(linear(linear(sum, kWidth, kInner, Activation::silu), kInner, kWidth, Activation::gelu_tanh), kept);
   plan.sample(linear(kept, kWidth, kVocabulary));
 }
 
@@ -94,11 +112,12 @@ uint64_t digest_of(const std::string& isa) {
       digest = (digest ^ bytes[index]) * 0x100000001b3;
   };
   const auto device = std::make_shared<Device>(isa, 3);
-  for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4}) {
+  for (int number = 0; number <= int(Format::mxfp4); ++number) {
+    const Format format{number};
     Plan plan(device);
     record(plan, *device, format);
-    const auto cache =
-        std::make_shared<Cache>(format == Format::f32 ? format : Format::f16, kSlots, kKvHeads, kHeadSize);
+    const auto cache = std::make_shared<Cache>(format == Format::f32 ? format : Format::f16, kSlots, kKvHeads,
+                                               kHeadSize, number % 2 * 21);
     for (int start = 0; int count : {1, 270, 1, 2, 3, 7}) {
       const Batch batch(chunk(start, count));
       std::vector<float> logits;

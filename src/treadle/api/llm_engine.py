@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any, Self
 
 from treadle.api.requests import RequestMaker
+from treadle.checkpoint import open_checkpoint
 from treadle.config import CacheConfig, EngineArgs
 from treadle.decoding.rules import ModelTraits
 from treadle.engine.core import Engine, EngineStats
@@ -29,6 +30,11 @@ def load_tokenizer(args: EngineArgs) -> Tokenizer:
     repository = repository_of(args)
     if args.tokenizer:
         repository = replace(repository, name=str(args.tokenizer), revision=None)
+    if repository.is_gguf:
+        from treadle.checkpoint.gguf.model import GgufModel
+        from treadle.text.gguf_tokenizer import tokenizer_from_gguf
+
+        return tokenizer_from_gguf(GgufModel(repository).metadata)
     return Tokenizer.from_folder(repository.folder_with("tokenizer.json"))
 
 
@@ -44,25 +50,25 @@ def _sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     try:
         SamplingParams(**defaults)
     except InvalidRequestError as error:
-        raise CheckpointError(f"in generation_config.json, {error}") from None
+        raise CheckpointError(f"in the model's sampling defaults (generation_config.json), {error}") from None
     return defaults
 
 
 class LLMEngine:
     def __init__(self, args: EngineArgs) -> None:
         self.args = args = args.replace()
-        repository = repository_of(args)
-        hf_config = {**repository.config, **(args.hf_overrides or {})}
+        checkpoint = open_checkpoint(repository_of(args))
+        hf_config = {**checkpoint.config, **(args.hf_overrides or {})}
         # The quick checks come before the weights, which may have to be downloaded.
         build_model(hf_config)
-        self._defaults = _sampling_defaults(repository.generation_config)
+        self._defaults = _sampling_defaults(checkpoint.generation_config)
         tokenizer = load_tokenizer(args)
         self.processor = make_processor(hf_config["model_type"], tokenizer)
 
         self.infer_engine = InferEngine.from_pretrained(**asdict(args))
         vocab_size = min(len(tokenizer), self.infer_engine.vocab_size)
         eos_ids = frozenset(
-            each for each in _eos_ids(tokenizer, hf_config, repository.generation_config) if 0 <= each < vocab_size
+            each for each in _eos_ids(tokenizer, hf_config, checkpoint.generation_config) if 0 <= each < vocab_size
         )
         traits = ModelTraits(tokenizer, vocab_size, eos_ids, args.max_logprobs)
         self._engine = Engine(self.infer_engine, traits, args.scheduler_config())

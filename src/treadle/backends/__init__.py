@@ -1,21 +1,20 @@
 """What runs a network. Each back end implements `Ops` for its models, and `Backend` for its rank."""
 
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
-from numpy.typing import NDArray
-
-from treadle.config import CacheFormat
+from treadle.config import CacheConfig
 from treadle.ops import Floats, ModelInputs, SampledTokens
+from treadle.values import Values
 from treadle.weights import Weight
 
 
 class WeightStore(Protocol):
     num_bytes: int
 
-    def write(self, weight: Weight, first_row: int, values: NDArray[Any]) -> None: ...
+    def write(self, weight: Weight, first_row: int, values: Values) -> None: ...
 
-    def read(self, weight: Weight) -> Floats: ...
+    def read(self, weight: Weight, first_row: int, count: int) -> Floats: ...
 
 
 class Backend(Protocol):
@@ -24,13 +23,16 @@ class Backend(Protocol):
     @property
     def weights(self) -> WeightStore: ...
 
-    def allocate_cache(self, kv_format: CacheFormat, num_blocks: int, block_size: int) -> None: ...
+    def allocate_cache(self, config: CacheConfig) -> None: ...
 
-    def copy_blocks(self, copies: Iterable[tuple[int, int]]) -> None:
-        """As (source, target), in order."""
+    def copy_blocks(self, copies: Sequence[tuple[int, int]], windowed: bool) -> None:
+        """As (source, target), in order, for the layers with a window or for those without."""
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
         """Only the rank that samples has a result."""
+
+    def close(self) -> None:
+        """Frees the memory at once."""
 
     def profile(self) -> dict[str, float]:
         """The seconds spent so far on each kind of work."""

@@ -1,4 +1,4 @@
-"""How far a weight format moves a model's predictions from those in float32."""
+"""How well a model predicts a text, and how far a weight format moves its predictions from those in float32."""
 
 from dataclasses import asdict
 from typing import Any, cast
@@ -26,20 +26,32 @@ def _logprobs(engine: InferEngine, token_ids: list[int]) -> NDArray[Any]:
     return np.asarray(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
 
 
-def kl_divergence(args: EngineArgs, text_ids: list[int]) -> float:
-    """The mean of KL(float32 || the engine that `args` describe) over the text's first eight 512-token windows."""
+def _windows(text_ids: list[int]) -> list[list[int]]:
     windows = [text_ids[start : start + _WINDOW] for start in range(0, len(text_ids) - _WINDOW + 1, _WINDOW)]
     if not windows:
-        raise ConfigError(f"the text has {len(text_ids)} tokens, and the KL divergence needs at least {_WINDOW}")
-    tested_args = args.replace(
-        cache_type="static", max_model_len=_WINDOW, num_kv_blocks=None, kv_cache_memory_bytes=None
-    )
-    tested = InferEngine.from_pretrained(**asdict(tested_args))
-    exact = InferEngine.from_pretrained(
-        **asdict(tested_args.replace(quantization=None, dtype="float32", kv_cache_dtype="auto"))
-    )
-    divergences = []
-    for window in windows[:_MAX_WINDOWS]:
+        raise ConfigError(f"the text has {len(text_ids)} tokens, and measuring accuracy needs at least {_WINDOW}")
+    return windows[:_MAX_WINDOWS]
+
+
+def _engine(args: EngineArgs, **changes: Any) -> InferEngine:
+    cache = {"cache_type": "static", "max_model_len": _WINDOW, "num_kv_blocks": None, "kv_cache_memory_bytes": None}
+    return InferEngine.from_pretrained(**asdict(args.replace(**cache, **changes)))
+
+
+def kl_divergence(args: EngineArgs, text_ids: list[int]) -> float:
+    """The mean of KL(float32 || the engine that `args` describe) over the text's first eight 512-token windows."""
+    windows, divergences = _windows(text_ids), []
+    tested, exact = _engine(args), _engine(args, quantization=None, dtype="float32", kv_cache_dtype="auto")
+    for window in windows:
         reference = _logprobs(exact, window)
         divergences.append((np.exp(reference) * (reference - _logprobs(tested, window))).sum(axis=1).mean())
     return float(np.mean(divergences))
+
+
+def perplexity(args: EngineArgs, text_ids: list[int]) -> float:
+    """Over the same positions, which are those of `llama-perplexity -c 512 --chunks 8` for a model without BOS."""
+    windows, engine = _windows(text_ids), _engine(args)
+    scores = [
+        np.take_along_axis(_logprobs(engine, each), np.array(each)[_WINDOW // 2 + 1 :, None], 1) for each in windows
+    ]
+    return float(np.exp(-np.mean(scores)))

@@ -17,6 +17,8 @@ class LocalEngine:
         if with_peaks and self.engine.infer_engine.get_dist_config().backend != "native":
             raise ConfigError("--profile needs the native back end")
         self.max_model_len = self.engine.max_model_len
+        # How much of a mixture of experts a step reads depends on its tokens.
+        self._reads_all_weights = not any(each.num_experts for each in self.engine.infer_engine._whole.weights)
         self._with_peaks = with_peaks
 
     def run(self, workload: Workload) -> Measurement:
@@ -26,7 +28,8 @@ class LocalEngine:
         seconds, after = time.perf_counter() - start, self.engine.stats
 
         result = Measurement(seconds, workload.num_rated_tokens / seconds)
-        result.weight_bytes_per_second = (after.num_steps - before.num_steps) * executor.weight_bytes / seconds
+        if self._reads_all_weights:
+            result.weight_bytes_per_second = (after.num_steps - before.num_steps) * executor.weight_bytes / seconds
         result.profile = {kind: total - profile_before[kind] for kind, total in executor.profile().items()}
         result.profile["python"] = seconds - sum(result.profile.values())
         for times in requests:
@@ -35,7 +38,7 @@ class LocalEngine:
             if times.num_generation_tokens > 1:
                 result.between_token_seconds.append((last - first) / (times.num_generation_tokens - 1))
         # Measured anew beside each run, since a shared machine's limits drift.
-        if self._with_peaks:
+        if self._with_peaks and result.weight_bytes_per_second:
             tokens = after.num_computed_tokens - before.num_computed_tokens
             products = self._multiply_adds(tokens, after.num_generated_tokens - before.num_generated_tokens)
             bandwidth, arithmetic = measure_peaks(

@@ -1,10 +1,14 @@
-"""The paged cache: blocks shared by reference count, and found again by their content."""
+"""The paged cache: sequences share blocks, and find them again by their content."""
 
 import itertools
-from collections import OrderedDict
-from collections.abc import Hashable
+from array import array
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeAlias
 
+from treadle.cache.pool import BlockPool
 from treadle.cache.table import BlockCopy, BlockTable, TokenIds
+
+BlockIds: TypeAlias = "array[int]"
 
 
 def block_key(parent: Hashable, tokens: bytes) -> Hashable:
@@ -21,96 +25,99 @@ class PagedCache:
 
     def __init__(self, num_blocks: int, block_size: int, keep_released: bool) -> None:
         self.num_blocks, self.block_size = num_blocks, block_size
-        self._keep_released = keep_released
-        self._references = [0] * num_blocks
+        self._pool = BlockPool(num_blocks, keep_released)
         self._prefix_ids = [0] * num_blocks
         self._new_prefix_ids = itertools.count()
-        self._keys: dict[int, Hashable] = {}
-        self._blocks_by_key: dict[Hashable, int] = {}
-        # A stack, so that pages that were touched are used again before new ones.
-        self._blank = list(reversed(range(num_blocks)))
-        # Free but still findable, least recently used first.
-        self._reclaimable: OrderedDict[int, None] = OrderedDict()
 
     @property
-    def num_free(self) -> int:
-        return len(self._blank) + len(self._reclaimable)
+    def usage(self) -> float:
+        return 1 - self._pool.num_free / self.num_blocks
 
     def reuse_prefix(self, table: BlockTable, token_ids: TokenIds, limit: int, scope: Hashable) -> None:
-        for index in range(table.num_tokens // self.block_size, limit // self.block_size):
-            block = self._blocks_by_key.get(self._key(table, token_ids, index, scope))
+        for index in range(max(table.num_tokens // self.block_size, table.num_found), limit // self.block_size):
+            block = self._pool.find(self._key(table, token_ids, index, scope))
             if block is None:
-                return
-            self.truncate(table, index)
-            self._reclaimable.pop(block, None)
-            self._references[block] += 1
+                break
+            self._pool.share(block)
+            if index < len(table.blocks):
+                self._pool.release(table.blocks.pop())
             table.blocks.append(block)
-            table.num_tokens += self.block_size
+            table.num_found = index + 1
+        if table.num_found * self.block_size > table.num_tokens:
+            self._skip_found(table)
+
+    def can_hold(self, wanted: Sequence[tuple[BlockTable, int]], takeable: Iterable[BlockTable]) -> bool:
+        lacking = sum(self._blocks_for(length) - len(table.blocks) for table, length in wanted) - self._pool.num_free
+        return lacking <= 0 or lacking <= sum(len(table.blocks) for table in takeable)
 
     def room_for(self, table: BlockTable) -> int:
-        blocks = len(table.blocks) + self.num_free - self._must_copy_tail(table)
-        return max(0, blocks * self.block_size - table.num_tokens)
+        return self._room(self._pool, table.blocks, table.num_tokens, self._writes_own_tail(table))
 
-    def extend(self, table: BlockTable, token_ids: TokenIds, count: int, scope: Hashable) -> BlockCopy | None:
-        copy = None
-        if self._must_copy_tail(table):
-            shared, table.blocks[-1] = table.blocks[-1], self._allocate()
-            self._references[shared] -= 1
-            copy = shared, table.blocks[-1]
+    def has_room_for_a_token_each(self, tables: Sequence[BlockTable]) -> bool:
+        return self._pool.num_free >= self._blocks_for_a_token_each([(each.blocks, each.num_tokens) for each in tables])
+
+    def shorter_chunk(self, table: BlockTable, count: int) -> int:
+        return count
+
+    def extend(self, table: BlockTable, token_ids: TokenIds, count: int, scope: Hashable) -> list[BlockCopy]:
         start = table.num_tokens
+        copies = self._grow(self._pool, table.blocks, start + count, self._writes_own_tail(table))
         table.num_tokens += count
-        while len(table.blocks) * self.block_size < table.num_tokens:
-            table.blocks.append(self._allocate())
-        for index in range(start // self.block_size, table.num_tokens // self.block_size):
-            self._register(table.blocks[index], self._key(table, token_ids, index, scope))
-        return copy
+        for index in range(max(start // self.block_size, table.num_found), table.num_tokens // self.block_size):
+            block = table.blocks[index]
+            first = self._pool.register(block, self._key(table, token_ids, index, scope))
+            # A block that repeats another takes its id, so that what follows either is found from both.
+            self._prefix_ids[block] = next(self._new_prefix_ids) if first == block else self._prefix_ids[first]
+        return copies
+
+    def settle(self, table: BlockTable) -> None:
+        pass
 
     def fork(self, table: BlockTable) -> BlockTable:
         child = BlockTable()
         child.blocks, child.num_tokens = table.blocks[:], table.num_tokens
         for block in table.blocks:
-            self._references[block] += 1
+            self._pool.share(block)
         return child
 
     def owns_tail(self, table: BlockTable) -> bool:
-        return self._references[table.blocks[-1]] == 1
+        return not self._pool.is_shared(table.blocks[-1])
 
     def truncate(self, table: BlockTable, num_blocks: int) -> None:
         # From the tail, so that a block is reclaimed before the prefix that it hangs on.
         while len(table.blocks) > num_blocks:
-            self._release(table.blocks.pop())
+            self._pool.release(table.blocks.pop())
         table.num_tokens = min(table.num_tokens, num_blocks * self.block_size)
+        table.num_found = min(table.num_found, num_blocks)
 
-    def _must_copy_tail(self, table: BlockTable) -> bool:
-        return table.num_tokens % self.block_size != 0 and self._references[table.blocks[-1]] > 1
+    def _skip_found(self, table: BlockTable) -> None:
+        table.num_tokens = table.num_found * self.block_size
+
+    def _blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+    def _writes_own_tail(self, table: BlockTable) -> bool:
+        """Whether the next token goes into a block that is partly filled, and would change it."""
+        return table.num_tokens % self.block_size != 0 and table.num_tokens > table.num_found * self.block_size
+
+    def _room(self, pool: BlockPool, blocks: BlockIds, num_tokens: int, writes_tail: bool) -> int:
+        reach = len(blocks) + pool.num_free - (writes_tail and pool.is_shared(blocks[-1]))
+        return max(0, reach * self.block_size - num_tokens)
+
+    def _grow(self, pool: BlockPool, blocks: BlockIds, num_tokens: int, writes_tail: bool) -> list[BlockCopy]:
+        copies = []
+        if writes_tail and pool.is_shared(blocks[-1]):
+            shared, blocks[-1] = blocks[-1], pool.allocate()
+            pool.release(shared)
+            copies.append((shared, blocks[-1]))
+        while len(blocks) * self.block_size < num_tokens:
+            blocks.append(pool.allocate())
+        return copies
+
+    def _blocks_for_a_token_each(self, tables: list[tuple[BlockIds, int]]) -> int:
+        """Each needs a new block or a copy of a shared one, except the last holder of a block with room."""
+        return len(tables) - len({blocks[-1] for blocks, num_tokens in tables if num_tokens % self.block_size})
 
     def _key(self, table: BlockTable, token_ids: TokenIds, index: int, scope: Hashable) -> Hashable:
         parent = self._prefix_ids[table.blocks[index - 1]] if index else (scope,)
         return block_key(parent, token_ids[index * self.block_size : (index + 1) * self.block_size].tobytes())
-
-    def _register(self, block: int, key: Hashable) -> None:
-        first = self._blocks_by_key.setdefault(key, block)
-        if first == block:
-            self._keys[block] = key
-        # A block that repeats another takes its id, so that what follows either is found from both.
-        self._prefix_ids[block] = next(self._new_prefix_ids) if first == block else self._prefix_ids[first]
-
-    def _forget(self, block: int) -> None:
-        if block in self._keys:
-            del self._blocks_by_key[self._keys.pop(block)]
-
-    def _allocate(self) -> int:
-        block = self._blank.pop() if self._blank else self._reclaimable.popitem(last=False)[0]
-        self._forget(block)
-        self._references[block] = 1
-        return block
-
-    def _release(self, block: int) -> None:
-        self._references[block] -= 1
-        if self._references[block]:
-            return
-        if self._keep_released and block in self._keys:
-            self._reclaimable[block] = None
-        else:
-            self._forget(block)
-            self._blank.append(block)

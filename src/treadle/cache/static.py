@@ -1,11 +1,11 @@
 """The static cache: one sequence at a time in one buffer, reused to the token by the next."""
 
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from treadle.cache.table import BlockTable, TokenIds
+from treadle.cache.table import BlockCopy, BlockTable, TokenIds
 
 
 class StaticCache:
@@ -16,8 +16,8 @@ class StaticCache:
         self._resident = array("i")
 
     @property
-    def num_free(self) -> int:
-        return self.num_blocks - len(self._owner.blocks)
+    def usage(self) -> float:
+        return len(self._owner.blocks) / self.num_blocks
 
     def reuse_prefix(self, table: BlockTable, token_ids: TokenIds, limit: int, scope: Hashable) -> None:
         """Also takes the buffer from its last owner, who can only be finished, paused or outranked."""
@@ -29,13 +29,26 @@ class StaticCache:
         self._owner, self._scope = table, scope
         self.extend(table, token_ids, int(differences[0]) if len(differences) else length, scope)
 
+    def can_hold(self, wanted: Sequence[tuple[BlockTable, int]], takeable: Iterable[BlockTable]) -> bool:
+        return len(wanted) == 1
+
+    def has_room_for_a_token_each(self, tables: Sequence[BlockTable]) -> bool:
+        return len(tables) == 1 and self.room_for(tables[0]) > 0
+
     def room_for(self, table: BlockTable) -> int:
         return self.num_blocks * self.block_size - table.num_tokens
 
-    def extend(self, table: BlockTable, token_ids: TokenIds, count: int, scope: Hashable) -> None:
+    def shorter_chunk(self, table: BlockTable, count: int) -> int:
+        return count
+
+    def extend(self, table: BlockTable, token_ids: TokenIds, count: int, scope: Hashable) -> list[BlockCopy]:
         self._resident[table.num_tokens :] = token_ids[table.num_tokens : table.num_tokens + count]
         table.num_tokens += count
         table.blocks.extend(range(len(table.blocks), -(-table.num_tokens // self.block_size)))
+        return []
+
+    def settle(self, table: BlockTable) -> None:
+        """Even layers with a window keep everything, since the next request may go on from any token."""
 
     def fork(self, table: BlockTable) -> BlockTable:
         raise RuntimeError("the static cache holds one sequence")

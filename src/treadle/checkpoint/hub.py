@@ -1,13 +1,16 @@
 """Finds a model's files in a folder or on the Hugging Face Hub, and downloads only those that are needed."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint.safetensors import SafetensorsFiles
+from treadle.checkpoint.tensors import TensorFinder
 from treadle.errors import CheckpointError
 
 _SMALL_FILES = [
@@ -21,6 +24,22 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
     "model.safetensors.index.json",
 ]
+_HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
+_MXFP4_PART = re.compile("_(blocks|scales)$")
+
+
+def _gguf_parts(files: list[str], label: str) -> list[str]:
+    """The files of the whole model whose name ends in the label, as Q4_K_M does. Of several, the plainest."""
+    models: dict[tuple[str, int], list[str]] = {}
+    for name in sorted(files):
+        found = re.fullmatch(rf"((?:.*[-._/])?{re.escape(label)})(?:-\d{{5}}-of-(\d{{5}}))?\.gguf", name, re.IGNORECASE)
+        if found and "mmproj" not in name:
+            models.setdefault((found[1], int(found[2] or 1)), []).append(name)
+    return min(
+        (parts for (_, count), parts in models.items() if len(parts) == count),
+        key=lambda parts: len(parts[0]),
+        default=[],
+    )
 
 
 def read_text(path: Path) -> str:
@@ -46,7 +65,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Repository:
-    """A folder, or a model on the Hub. One that is already cached opens without the network."""
+    """A folder, a GGUF file, or a model on the Hub. One that is already cached opens without the network."""
 
     name: str
     revision: str | None = None
@@ -65,13 +84,47 @@ class Repository:
     def generation_config(self) -> dict[str, Any]:
         return read_json(self.folder_with("config.json") / "generation_config.json")
 
+    @property
+    def is_gguf(self) -> bool:
+        path = Path(self.name).expanduser()
+        return path.is_file() or (not path.exists() and re.fullmatch(rf"{_HUB_NAME}:[\w.-]+", self.name) is not None)
+
+    def gguf_file(self) -> Path:
+        """One of its files, with the others beside it."""
+        if (path := Path(self.name).expanduser()).is_file():
+            with path.open("rb") as file:
+                if file.read(4) != b"GGUF":
+                    raise CheckpointError(f"{path} is not a GGUF file; for safetensors, give their folder")
+            return path
+        import huggingface_hub as hub
+
+        name, _, label = self.name.partition(":")
+        options: dict[str, Any] = {"revision": self.revision, "cache_dir": self.download_dir, "token": self.token}
+        with contextlib.suppress(OSError, ValueError):
+            folder = Path(hub.snapshot_download(name, local_files_only=True, allow_patterns=[], **options))
+            if cached := _gguf_parts([str(path.relative_to(folder)) for path in folder.rglob("*.gguf")], label):
+                return folder / cached[0]
+        with self._hub_errors():
+            files = hub.list_repo_files(name, revision=self.revision, token=self.token)
+            if parts := _gguf_parts(files, label):
+                return Path(hub.snapshot_download(name, allow_patterns=parts, **options)) / parts[0]
+        others = [Path(each).name for each in files if each.endswith(".gguf")]
+        raise CheckpointError(f"{name} has no GGUF file of the type {label}; it has: {', '.join(others) or 'none'}")
+
+    def open_tensors(self, wanted: Container[str]) -> TensorFinder:
+        return SafetensorsFiles(self.weight_files(wanted)).find
+
     def weight_files(self, wanted: Container[str]) -> list[Path]:
         """Those that hold the tensors of these names."""
         index = self.folder_with("config.json") / "model.safetensors.index.json"
         shards = read_json(index).get("weight_map", {})
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise CheckpointError(f"{index} has no usable weight_map")
-        names = sorted({shards[name] for name in shards if name in wanted}) if shards else ["model.safetensors"]
+        names = (
+            sorted({shards[name] for name in shards if _MXFP4_PART.sub("", name) in wanted})
+            if shards
+            else ["model.safetensors"]
+        )
         folder = self._fetch(names, names)
         return [folder / name for name in names]
 
@@ -84,15 +137,17 @@ class Repository:
             folder = self._snapshot(patterns, missing)
         if absent := missing(folder):
             hint = "; only safetensors weights are read, never pickles" if absent[0].endswith(".safetensors") else ""
+            if absent[0] == "config.json":
+                hint = "; for GGUF, give the file, or the Hub name with a type, as in NAME:Q4_K_M"
             raise CheckpointError(f"{self.name} has no {absent[0]}{hint}")
         return folder
 
     def _snapshot(self, patterns: list[str], missing: Callable[[Path], list[str]]) -> Path:
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
-            raise CheckpointError(f"{self.name!r} is neither a folder nor the name of a Hub model")
+        if not re.fullmatch(_HUB_NAME, self.name):
+            raise CheckpointError(f"{self.name!r} is neither a folder, a GGUF file nor the name of a Hub model")
         from huggingface_hub import try_to_load_from_cache
 
-        try:
+        with self._hub_errors():
             for anchor in ("config.json", "tokenizer.json"):
                 cached = try_to_load_from_cache(self.name, anchor, cache_dir=self.download_dir, revision=self.revision)
                 if isinstance(cached, str) and not missing(Path(cached).parent):
@@ -102,6 +157,11 @@ class Repository:
 
             options = {"revision": self.revision, "cache_dir": self.download_dir, "token": self.token}
             return Path(snapshot_download(self.name, allow_patterns=patterns, **options))  # type: ignore[call-overload]
+
+    @contextlib.contextmanager
+    def _hub_errors(self) -> Iterator[None]:
+        try:
+            yield
         # The Hub's client raises its own errors, its HTTP library's and the system's.
         except Exception as error:
             cause = str(error).strip().partition("\n")[0] or type(error).__name__

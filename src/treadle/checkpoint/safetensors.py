@@ -10,32 +10,30 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from treadle.checkpoint.tensors import Tensor, array_tensor, check_shape, select_rows
 from treadle.errors import CheckpointError
-from treadle.weights import BFLOAT16
-
-_DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": BFLOAT16}
+from treadle.values import DTYPES, Blocks
+from treadle.weights import GROUP_SIZE, Source, Weight
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class _Stored:
     name: str
     path: Path
     offset: int
     dtype: str
     shape: tuple[int, ...]
 
+    def require(self, shape: tuple[int, ...], dtypes: Iterable[str]) -> None:
+        if self.dtype not in dtypes:
+            raise CheckpointError(f"{self.name} is stored as {self.dtype}; {', '.join(dtypes)} can be read")
+        check_shape(self.name, self.shape, shape)
+
     def map(self) -> NDArray[Any]:
-        """The values, in a mapping of their own, whose pages are released with the array."""
-        if self.dtype not in _DTYPES:
-            raise CheckpointError(f"{self.name} is stored as {self.dtype}; {', '.join(_DTYPES)} are supported")
-        return np.memmap(self.path, _DTYPES[self.dtype], "r", self.offset, self.shape)
+        return np.asarray(np.memmap(self.path, DTYPES.get(self.dtype, np.uint8), "r", self.offset, self.shape))
 
 
-def index_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
-    return {tensor.name: tensor for path in paths for tensor in _read_header(path)}
-
-
-def _read_header(path: Path) -> list[StoredTensor]:
+def _read_header(path: Path) -> list[_Stored]:
     # The library checks the file, but it would copy each tensor and keep the whole file resident.
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:
@@ -45,6 +43,36 @@ def _read_header(path: Path) -> list[StoredTensor]:
         raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
     header.pop("__metadata__", None)
     return [
-        StoredTensor(name, path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        _Stored(name, path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
     ]
+
+
+class SafetensorsFiles:
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._stored = {tensor.name: tensor for path in paths for tensor in _read_header(path)}
+
+    def find(self, weight: Weight, source: Source, names: list[str]) -> Tensor:
+        for name in names:
+            if stored := self._stored.get(name):
+                stored.require(weight.shape_of(source), DTYPES)
+                return array_tensor(weight, source, stored.dtype, stored.map)
+            if weight.inputs and {f"{name}_blocks", f"{name}_scales"} <= self._stored.keys():
+                return self._mxfp4(weight, source, self._stored[f"{name}_blocks"], self._stored[f"{name}_scales"])
+        raise CheckpointError(f"the checkpoint has no tensor {source.name}")
+
+    def _mxfp4(self, weight: Weight, source: Source, nibbles: _Stored, scales: _Stored) -> Tensor:
+        """Its groups run along the inputs, even where the unquantised tensor would be transposed."""
+        *stack, rows, inputs = weight.shape_of(Source(source.name, source.sections, expert=source.expert))
+        if inputs % GROUP_SIZE:
+            raise CheckpointError(f"{nibbles.name} cannot hold rows of {inputs} inputs")
+        nibbles.require((*stack, rows, inputs // GROUP_SIZE, GROUP_SIZE // 2), ["U8"])
+        scales.require((*stack, rows, inputs // GROUP_SIZE), ["U8"])
+
+        def read(expert: int, picked: range) -> Blocks:
+            parts = [
+                select_rows(weight, source, each, expert, picked) for each in (scales.map()[..., None], nibbles.map())
+            ]
+            return Blocks(np.concatenate(parts, axis=2).reshape(len(picked), -1), "MXFP4", paired_nibbles=True)
+
+        return Tensor("MXFP4", read)

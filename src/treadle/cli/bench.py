@@ -10,19 +10,23 @@ import numpy as np
 import typer
 
 from treadle.api.llm_engine import load_tokenizer
-from treadle.bench.divergence import kl_divergence
+from treadle.bench.divergence import kl_divergence, perplexity
 from treadle.bench.local import LocalEngine
 from treadle.bench.remote import RemoteServer
 from treadle.bench.workloads import WORKLOADS, Measurement, Take, token_source, warm_up
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError
 
+_ACCURACIES = {"kl": ("KL divergence from float32", kl_divergence), "perplexity": ("Perplexity", perplexity)}
+
 
 def bench(
     args: EngineArgs,
     only: Annotated[str, typer.Option(help="What to measure, with commas between.")] = ",".join([*WORKLOADS, "kl"]),
     repeat: Annotated[int, typer.Option(min=1, help="Runs of each workload; the median is printed.")] = 3,
-    text: Annotated[Path | None, typer.Option(help="Take prompts from this file, and measure KL on it.")] = None,
+    text: Annotated[
+        Path | None, typer.Option(help="Take prompts from this file, and measure kl or perplexity on it.")
+    ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Also print where the time went.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
     base_url: Annotated[
@@ -32,11 +36,11 @@ def bench(
 ) -> None:
     """Measure speed, and the accuracy of a weight format."""
     names = only.split(",")
-    if unknown := set(names) - {*WORKLOADS, "kl"}:
-        raise ConfigError(f"--only has {min(unknown)!r}; choose from {', '.join(WORKLOADS)}, kl")
-    measures_kl = "kl" in names and text is not None and base_url is None
-    if (names == ["kl"] and not measures_kl) or (profile and base_url):
-        raise ConfigError("kl needs --text, and neither it nor --profile can go with --base-url")
+    if unknown := set(names) - {*WORKLOADS, *_ACCURACIES}:
+        raise ConfigError(f"--only has {min(unknown)!r}; choose from {', '.join([*WORKLOADS, *_ACCURACIES])}")
+    can_measure_accuracy = text is not None and base_url is None
+    if (set(names) <= set(_ACCURACIES) and not can_measure_accuracy) or (profile and base_url):
+        raise ConfigError("kl and perplexity need --text, and neither they nor --profile can go with --base-url")
     corpus = text.read_text(encoding="utf-8-sig", errors="replace") if text else ""
     tokenizer = load_tokenizer(args)
     text_ids = tokenizer.encode(corpus, add_special_tokens=False)
@@ -46,9 +50,10 @@ def bench(
             figures = _figures(runs, profile)
             print(json.dumps({"workload": name, **figures}) if as_json else _format(name, figures), flush=True)
         del target
-    if measures_kl:
-        divergence = kl_divergence(args, text_ids)
-        print(json.dumps({"kl": divergence}) if as_json else f"KL divergence from float32: {divergence:.5f}")
+    for name, (label, measure) in _ACCURACIES.items():
+        if name in names and can_measure_accuracy:
+            figure = measure(args, text_ids)
+            print(json.dumps({name: figure}) if as_json else f"{label}: {figure:.5f}")
 
 
 def _measure(
@@ -89,7 +94,7 @@ def _format(name: str, figures: dict[str, Any]) -> str:
             line += f"   {label} p50/p90/p99 {'/'.join(f'{value:.0f}' for value in figures[key].values())} ms"
     if "profile" in figures:
         line += "\n" + " " * 10 + ", ".join(f"{kind} {share:.1%}" for kind, share in figures["profile"].items())
-        peaks = figures["reached_and_peak"].items()
+    if peaks := figures.get("reached_and_peak", {}).items():
         line += (
             "\n" + " " * 10 + ", ".join(f"{rate} of {peak} {unit} ({rate / peak:.0%})" for unit, (rate, peak) in peaks)
         )

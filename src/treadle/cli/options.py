@@ -68,7 +68,7 @@ def with_flags(command: Command) -> Command:
         grouped = {"args": EngineArgs(model, **given(engine))} | ({"sampling": given(sampling)} if sampling else {})
         command(**grouped, **values)
 
-    argument = typer.Argument(help="A Hugging Face name or a folder.")
+    argument = typer.Argument(help="A Hugging Face name, a folder, a GGUF file, or NAME:Q4_K_M.")
     model = inspect.Parameter("model", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Annotated[str, argument])
     parameters = [model, *(each for name, each in own.items() if name not in ("args", "sampling")), *sampling, *engine]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

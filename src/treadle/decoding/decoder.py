@@ -34,6 +34,8 @@ def accept_rows(
     group: SequenceGroup, sequences: list[Sequence], rows: list[RowResult], cache: Cache, vocabulary: Vocabulary
 ) -> int:
     """Takes the rows that `request_rows` asked for. Returns how many tokens that generated."""
+    for sequence in sequences:
+        cache.settle(sequence.table)
     if group.prompt_logprobs is not None:
         unscored = len(group.prompt_token_ids) - len(group.prompt_logprobs)
         group.prompt_logprobs += [position_logprobs(group, token, top, vocabulary) for token, top, _ in rows[:unscored]]

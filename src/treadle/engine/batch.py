@@ -12,7 +12,12 @@ import numpy as np
 from treadle.decoding.decoder import request_rows
 from treadle.decoding.rows import RowRequests
 from treadle.engine.scheduler import SchedulerOutput
-from treadle.ops import ModelInputs
+from treadle.ops import Ints, ModelInputs
+
+
+def _padded(tables: list[bytes], width: int) -> Ints:
+    # Bytes of all ones read as -1.
+    return np.frombuffer(b"".join([table.ljust(width, b"\xff") for table in tables]), np.int32).reshape(len(tables), -1)
 
 
 def build_model_inputs(schedule: SchedulerOutput, vocab_size: int) -> ModelInputs:
@@ -20,7 +25,7 @@ def build_model_inputs(schedule: SchedulerOutput, vocab_size: int) -> ModelInput
         raise ValueError("a batch needs at least one token")
     rows, size = RowRequests(vocab_size), schedule.block_size
     token_ids: list[int] = []
-    positions, slots, past, total, tables = [], [], [], [], []
+    positions, slots, past, total, tables, window_tables = [], [], [], [], [], []
     for group, sequences, starts in schedule.groups:
         rows_before = len(rows)
         for sequence, start in zip(sequences, starts, strict=True):
@@ -33,11 +38,10 @@ def build_model_inputs(schedule: SchedulerOutput, vocab_size: int) -> ModelInput
             past.append(start)
             total.append(end)
             tables.append(blocks.tobytes())
+            window_tables.append(sequence.table.window_blocks.tobytes())
         schedule.num_logit_rows.append(len(rows) - rows_before)
 
-    # Bytes of all ones read as -1.
     width = max(map(len, tables))
-    padded_tables = b"".join([table.ljust(width, b"\xff") for table in tables])
     logit_rows, sampling = rows.build()
     return ModelInputs(
         input_ids=np.array(token_ids, np.int32),
@@ -46,8 +50,9 @@ def build_model_inputs(schedule: SchedulerOutput, vocab_size: int) -> ModelInput
         total_kv_lengths=np.array(total, np.int32),
         input_offsets=np.array([0, *accumulate(map(sub, total, past))], np.int32),
         cu_seqlens=np.array([0, *accumulate(total)], np.int32),
-        block_tables=np.frombuffer(padded_tables, np.int32).reshape(len(tables), -1),
+        block_tables=_padded(tables, width),
         slot_mapping=np.array(slots, np.int32),
         sampling=sampling,
         logit_rows=logit_rows,
+        window_block_tables=_padded(window_tables, width) if window_tables[0] else None,
     )

@@ -10,7 +10,8 @@ from typing import cast
 
 from treadle.cache.paged import PagedCache
 from treadle.cache.static import StaticCache
-from treadle.cache.table import BlockTable
+from treadle.cache.table import BlockTable, Cache
+from treadle.cache.windowed import WindowedCache
 from treadle.config import SchedulerConfig
 from treadle.decoding.decoder import accept_rows, cut_short
 from treadle.decoding.rows import RowResult, row_results
@@ -185,14 +186,22 @@ class Engine:
             self.observer.request_ended(group)
         self._news[group] = None
 
+    def _new_cache(self) -> Cache:
+        config, window = self.executor.cache_config, self.executor.window
+        shape = self.executor.num_kv_blocks, config.block_size
+        if config.cache_type == "static":
+            return StaticCache(*shape)
+        if window and config.num_window_blocks:
+            return WindowedCache(*shape, config.enable_prefix_caching, window, config.num_window_blocks)
+        return PagedCache(*shape, config.enable_prefix_caching)
+
     def _start_afresh(self) -> None:
         """Forgets all that is cached. Unfinished requests keep their tokens, and compute them again."""
         with self.lock:
-            cache, blocks, config = self.executor.cache_config, self.executor.num_kv_blocks, self._config
-            if cache.cache_type == "static":
-                self.scheduler = Scheduler(replace(config, max_num_seqs=1), StaticCache(blocks, cache.block_size))
-            else:
-                self.scheduler = Scheduler(config, PagedCache(blocks, cache.block_size, cache.enable_prefix_caching))
+            is_static = self.executor.cache_config.cache_type == "static"
+            self.scheduler = Scheduler(
+                replace(self._config, max_num_seqs=1) if is_static else self._config, self._new_cache()
+            )
             for group in list(self.requests.values()):
                 for sequence in group.live:
                     sequence.table = BlockTable()

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from treadle.cache.table import BlockCopy, Cache
+from treadle.cache.table import BlockCopy, BlockTable, Cache
 from treadle.config import SchedulerConfig
 from treadle.sequence import Sequence, SequenceGroup
 
@@ -47,6 +47,11 @@ def _gap(group: SequenceGroup) -> int:
     for sequence in group.live:
         gap += len(sequence.token_ids) - sequence.table.num_tokens
     return gap
+
+
+def _expected_lengths(group: SequenceGroup) -> list[tuple[BlockTable, int]]:
+    growth = min(_EXPECTED_GROWTH, group.rules.max_tokens - group.live[0].num_generated - 1)
+    return [(each.table, len(each.token_ids) + growth) for each in group.live]
 
 
 class Scheduler:
@@ -97,7 +102,8 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Admits while those ranked before a request leave it a seat, and blocks for its prompt and a little more."""
-        taken = owed = counted = 0
+        taken = counted = 0
+        promised: list[tuple[BlockTable, int]] = []
         while self.waiting:
             group = self.waiting[0]
             place = bisect_left(self.running, group.rank, key=_by_rank)
@@ -106,23 +112,14 @@ class Scheduler:
             must_fit = taken > 0 and not group.paused
             if must_fit and taken + group.width > self.config.max_num_seqs:
                 return
-            owed += sum(map(self._blocks_owed, ahead))
+            promised += [each for other in ahead for each in _expected_lengths(other)]
             if must_fit:
                 self._reuse_prefix(group, group.live[0])
-                lacking = owed + self._blocks_owed(group) - self.cache.num_free
-                if lacking > 0 and lacking > self._blocks_to_take(group):
+                takeable = (sequence.table for victim in self._victims(group) for sequence in victim.live)
+                if not self.cache.can_hold(promised + _expected_lengths(group), takeable):
                     self.cache.truncate(group.live[0].table, 0)
                     return
             self.running.insert(place, self.waiting.pop(0))
-
-    def _blocks_owed(self, group: SequenceGroup) -> int:
-        growth = min(_EXPECTED_GROWTH, group.rules.max_tokens - group.live[0].num_generated - 1)
-        return sum(
-            -(-(len(each.token_ids) + growth) // self.cache.block_size) - len(each.table.blocks) for each in group.live
-        )
-
-    def _blocks_to_take(self, group: SequenceGroup) -> int:
-        return sum(len(sequence.table.blocks) for victim in self._victims(group) for sequence in victim.live)
 
     def _reserve(self, active: list[SequenceGroup], target_tokens: int | None) -> tuple[int, list[int]]:
         """Returns the budget, and what each request is sure of whatever those before it want.
@@ -161,15 +158,16 @@ class Scheduler:
             table = sequence.table
             self._reuse_prefix(group, sequence)
             count = self._chunk(len(sequence.token_ids) - table.num_tokens - withheld, allowance, output)
-            while count > self.cache.room_for(table) and self._preempt_a_block(group, output):
-                pass
-            if count > (room := self.cache.room_for(table)):
-                count, has_room = room, False
+            if count > 1:
+                count = self.cache.shorter_chunk(table, count)
+            if count > self.cache.room_for(table):
+                while count > (room := self.cache.room_for(table)) and self._preempt_a_block(group, output):
+                    pass
+                count, has_room = min(count, room), count <= room
             if count > 0:
                 scheduled.sequences.append(sequence)
                 scheduled.starts.append(table.num_tokens)
-                if copy := self.cache.extend(table, sequence.token_ids, count, group.cache_scope):
-                    output.copies.append(copy)
+                output.copies += self.cache.extend(table, sequence.token_ids, count, group.cache_scope)
                 allowance -= count
                 output.num_tokens += count
         if scheduled.sequences:
@@ -191,9 +189,7 @@ class Scheduler:
             group.num_cached_tokens = (before and group.num_cached_tokens) + sequence.table.num_tokens - before
 
     def _make_room_for_beams(self, group: SequenceGroup, output: SchedulerOutput) -> bool:
-        # Each needs a new block or a copy of a shared one, except the last holder of a block with room.
-        tails = {each.table.blocks[-1] for each in group.live if each.table.num_tokens % self.cache.block_size}
-        while self.cache.num_free < len(group.live) - len(tails):
+        while not self.cache.has_room_for_a_token_each([each.table for each in group.live]):
             if not self._preempt_a_block(group, output):
                 return False
         return True

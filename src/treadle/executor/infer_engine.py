@@ -5,24 +5,28 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 
+from treadle.checkpoint import Checkpoint, open_checkpoint
 from treadle.checkpoint.hub import Repository
+from treadle.checkpoint.tensors import check_shape
 from treadle.config import CacheConfig, DistConfig, EngineArgs, ModelConfig, WeightFormat
 from treadle.errors import CheckpointError, ConfigError
+from treadle.executor.formats import choose_formats, least_types, name_formats, report_conversions
 from treadle.executor.inputs import check_bounds, completed
-from treadle.executor.memory import Demand, block_bytes, format_size, size_cache
-from treadle.executor.parameters import parameters_by_name, stored_format, to_numpy
+from treadle.executor.memory import Demand, cache_bytes, format_size, size_cache
+from treadle.executor.parameters import parameters_by_name, to_numpy
 from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks import introduce, settle_backend, start_ranks
 from treadle.executor.ranks.base import Ranks
 from treadle.executor.sharding import split_model
-from treadle.models import build_model
+from treadle.models import build_model, is_mxfp4
 from treadle.models.model import Stage
 from treadle.ops import SCORED_TOKEN, Floats, ModelInputs, SampledTokens
 from treadle.version import __version__
+from treadle.weights import Formats
 
 _TORCH_FORMATS: dict[str, WeightFormat] = {"bfloat16": "bf16", "float16": "f16", "half": "f16"}
 
@@ -32,10 +36,10 @@ def repository_of(args: EngineArgs) -> Repository:
 
 
 @dataclass(frozen=True)
-class _Checkpoint:
-    repository: Repository
-    # Whether the format in which it is stored replaces that of the model's configuration.
-    decides_format: bool
+class _Source:
+    checkpoint: Checkpoint
+    # None keeps the weights as they are stored.
+    asked_format: WeightFormat | None
 
 
 class _RankState(Mapping[str, Floats]):
@@ -68,22 +72,24 @@ class InferEngine:
         cache_config: CacheConfig | None = None,
         *,
         _demand: Demand | None = None,
-        _checkpoint: _Checkpoint | None = None,
+        _source: _Source | None = None,
     ) -> None:
         self._dist_config, device = settle_backend(dist_config, str(device))
         if self._dist_config.backend == "torch" and model_config.weight_format in ("q8", "q4"):
             raise ConfigError(f"quantization={model_config.weight_format!r} needs the native back end, on the CPU")
         self.model_config, self.cache_config = model_config, cache_config or CacheConfig()
         self._demand = _demand or Demand()
-        model = build_model(model_config.hf_config)
+        model = build_model(model_config.hf_config, self._demand.max_model_len)
         self._whole, self._stages = Stage(model, range(len(model.layers))), split_model(model, self._dist_config)
-        self._parameters = parameters_by_name(self._whole)
+        # Of the layers that have one.
+        self.window = next((spec.window for spec in self._whole.attention_specs if spec.window), None)
+        self._parameters, self._formats = parameters_by_name(self._whole), Formats(model_config.weight_format)
         self._names_by_rank = [parameters_by_name(stage) for stage in self._stages]
         self._ranks: Ranks = start_ranks(self._stages, self._dist_config, device)
         # Also on garbage collection and at exit.
         self._close = weakref.finalize(self, self._ranks.close)
         try:
-            self._load(_checkpoint)
+            self._load(_source)
         except BaseException:
             self.close()
             raise
@@ -92,19 +98,20 @@ class InferEngine:
     def from_pretrained(cls, model: str, **engine_args: Any) -> Self:
         args = EngineArgs(model, **engine_args)
         dist_config, device = settle_backend(args.dist_config(), args.device)
-        repository = repository_of(args)
-        hf_config = {**repository.config, **(args.hf_overrides or {})}
+        checkpoint = open_checkpoint(repository_of(args))
+        hf_config = {**checkpoint.config, **(args.hf_overrides or {})}
         chosen_format: WeightFormat | None = "f32" if args.dtype == "float32" else args.quantization
         if dist_config.backend == "torch":
-            chosen_format = chosen_format or _TORCH_FORMATS.get(args.dtype)
+            # GGUF's F16 is only a way to store weights. Many models' activations need bf16's range.
+            usual: WeightFormat | None = None if isinstance(checkpoint, Repository) else "bf16"
+            chosen_format = chosen_format or _TORCH_FORMATS.get(args.dtype, usual)
         return cls(
-            # No checkpoint is smaller than bf16, so what cannot fit is known before the download.
             ModelConfig(hf_config, chosen_format or "bf16"),
             dist_config,
             device,
             args.cache_config(),
             _demand=Demand(args.scheduler_config(), args.context_limit),
-            _checkpoint=_Checkpoint(repository, decides_format=chosen_format is None),
+            _source=_Source(checkpoint, chosen_format),
         )
 
     @property
@@ -135,23 +142,26 @@ class InferEngine:
         layout = "".join(f" {size} {name}," for name, size in sizes.items() if size > 1)
         return (
             f"{self._backend_name},{layout} {config.num_threads} threads,"
-            f" {self.model_config.weight_format} weights ({format_size(self.weight_bytes)}),"
+            f" {self._format_names} weights ({format_size(self.weight_bytes)}),"
             f" {cache.kv_format} cache for {self.num_kv_blocks * cache.block_size:,} tokens"
-            f" (up to {format_size(self.num_kv_blocks * block_bytes(self._placed, cache))})"
+            f" (up to {format_size(cache_bytes(self._placed, cache))})"
         )
 
     def fingerprint(self) -> str:
         """Identifies what answers depend on: the version, the back end, the formats, the layout and the weights."""
-        settings = repr((self.model_config.hf_config, self._dist_config.backend)).encode()
+        ropes = list(dict.fromkeys(spec.rope for spec in self._whole.attention_specs))
+        settings = repr((self.model_config.hf_config, self._dist_config.backend, ropes)).encode()
         digest = hashlib.sha256(settings + b"".join(self._ranks.call(RankWorker.weights_digest))).hexdigest()
-        return f"treadle-{__version__}-{self.model_config.weight_format}-{self.cache_config.kv_format}-{digest[:12]}"
+        return f"treadle-{__version__}-{self._format_names}-{self.cache_config.kv_format}-{digest[:12]}"
 
     def load_param(self, name: str, tensor: Any) -> None:
         """Takes a whole NumPy or torch tensor under its checkpoint name. A wrong name or shape changes nothing."""
         parameter, array = self._parameters.get(name), to_numpy(name, tensor)
         if parameter is None:
             raise CheckpointError(f"the model has no tensor {name}")
-        parameter.check_shape(array.shape)
+        check_shape(name, array.shape, parameter.weight.shape_of(parameter.source))
+        if (kept := self._formats.of(parameter.weight, parameter.source)) not in get_args(WeightFormat):
+            raise CheckpointError(f"{name} is kept as {kept}, which cannot be made from floats")
         holders = [index for index, names in enumerate(self._names_by_rank) if name in names]
         self._ranks.call(RankWorker.load_param, name, array, only=holders)
 
@@ -166,17 +176,29 @@ class InferEngine:
         self.cache_config = cache
 
     def copy_blocks(self, copies: Iterable[tuple[int, int]]) -> None:
-        """Copies cache blocks, as (source, target), in order."""
-        if copies := list(copies):
-            if not all(0 <= block < self.num_kv_blocks for copy in copies for block in copy):
-                raise ValueError("a block to copy is outside the cache")
-            self._ranks.call(RankWorker.copy_blocks, copies)
+        """Copies cache blocks, as (source, target), in order. Window blocks are numbered after the others."""
+        if not (copies := list(copies)):
+            return
+        first_window_block = self.num_kv_blocks
+        own = [
+            (source, target)
+            for source, target in copies
+            if 0 <= min(source, target) <= max(source, target) < first_window_block
+        ]
+        windowed = [(source - first_window_block, target - first_window_block) for source, target in copies]
+        windowed = [
+            each for each in windowed if 0 <= min(each) <= max(each) < (self.cache_config.num_window_blocks or 0)
+        ]
+        if len(own) + len(windowed) < len(copies):
+            raise ValueError("a block to copy is outside the cache")
+        for chosen in filter(None, (own, windowed)):
+            self._ranks.call(RankWorker.copy_blocks, chosen, chosen is windowed)
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats:
         """Returns sampled tokens or, if `inputs.sampling` is None, whole logits."""
         inputs = completed(inputs, self.cache_config)
         if self._dist_config.backend == "torch" or not self._ranks.survives_bad_steps:
-            check_bounds(inputs, self._whole.model, self.cache_config)
+            check_bounds(inputs, self._whole.model, self.cache_config, self.window)
         for result in self._ranks.call(RankWorker.forward, inputs):
             if result is not None:
                 return result
@@ -195,18 +217,36 @@ class InferEngine:
         """Ends every worker, and frees the weights and the cache."""
         self._close()
 
-    def _load(self, checkpoint: _Checkpoint | None) -> None:
+    @property
+    def _format_names(self) -> str:
+        return name_formats(self._whole.weights, self._formats)
+
+    def _load(self, source: _Source | None) -> None:
         self._placed = list(zip(self._stages, self._ranks.call(RankWorker.survey), strict=True))
-        self._sized(self.cache_config)
+        # What cannot fit is known before the download, from the least that the files could hold.
+        if source is None or isinstance(source.checkpoint, Repository):
+            self._choose_formats(
+                least_types(self._whole.weights, is_mxfp4(self.model_config.hf_config)) if source else {}, source
+            )
         introduce(self._ranks)
-        if checkpoint:
-            dtypes = set().union(*self._ranks.call(RankWorker.open_checkpoint, checkpoint.repository))
-            if checkpoint.decides_format:
-                self.model_config = replace(self.model_config, weight_format=stored_format(dtypes))
-                self._sized(self.cache_config)
-        loaded = self._ranks.call(RankWorker.load, self.model_config.weight_format, self._share_threads())
+        if source:
+            types = {
+                name: kind
+                for each in self._ranks.call(RankWorker.open_checkpoint, source.checkpoint)
+                for name, kind in each.items()
+            }
+            self._choose_formats(types, source)
+            report_conversions(self._whole.weights, types, self._formats)
+        loaded = self._ranks.call(RankWorker.load, self._formats, self._share_threads())
         self._backend_name, self._weight_bytes_by_rank = loaded[0][0], [size for _, size in loaded]
         self.reset_cache(self.cache_config)
+
+    def _choose_formats(self, stored_types: Mapping[str, str], source: _Source | None) -> None:
+        """Refuses them if they do not fit."""
+        asked = source.asked_format if source else self.model_config.weight_format
+        self._formats = choose_formats(self._whole.weights, stored_types, asked, self._dist_config.backend == "native")
+        self.model_config = replace(self.model_config, weight_format=self._formats.default)
+        self._sized(self.cache_config)
 
     def _share_threads(self) -> list[int]:
         """Returns each rank's number. Stages take turns, so only the ranks of one stage compete for a host."""
@@ -220,4 +260,4 @@ class InferEngine:
         return threads
 
     def _sized(self, config: CacheConfig) -> CacheConfig:
-        return size_cache(self._placed, self.model_config.weight_format, config, self._demand)
+        return size_cache(self._placed, self._formats, config, self._demand)

@@ -42,7 +42,7 @@ def _require_offsets(name: str, offsets: Any, num_parts: int, total: int) -> Non
         raise ValueError(f"{name} does not run from 0 to {total}")
 
 
-def check_bounds(inputs: ModelInputs, model: Model, cache: CacheConfig) -> None:
+def check_bounds(inputs: ModelInputs, model: Model, cache: CacheConfig, window: int | None) -> None:
     """The native core does this for itself. On a GPU or among processes, a bad index would end the engine."""
     num_rows, num_sequences, num_blocks = len(inputs.input_ids), len(inputs.past_kv_lengths), cache.num_blocks or 0
     _require_indices("input_ids", inputs.input_ids, model.vocab_size)
@@ -51,14 +51,26 @@ def check_bounds(inputs: ModelInputs, model: Model, cache: CacheConfig) -> None:
     _require_indices("logit_rows", inputs.logit_rows, num_rows)
     _require_indices("past_kv_lengths", inputs.past_kv_lengths, model.max_positions)
     _require_offsets("input_offsets", inputs.input_offsets, num_sequences, num_rows)
-    tables, lengths = np.asarray(inputs.block_tables), np.add(inputs.past_kv_lengths, np.diff(inputs.input_offsets))
-    if tables.ndim != 2 or len(tables) != num_sequences or lengths.max() > tables.shape[1] * cache.block_size:
-        raise ValueError("block_tables does not cover every sequence")
-    _require_indices(
-        "block_tables", tables[np.arange(tables.shape[1]) * cache.block_size < lengths[:, None]], num_blocks
-    )
+    _check_tables("block_tables", inputs, inputs.block_tables, cache, None)
+    if window:
+        own = inputs.window_block_tables
+        _check_tables("window_block_tables", inputs, inputs.block_tables if own is None else own, cache, window)
+        if own is None:
+            _require_indices("slot_mapping", inputs.slot_mapping, cache.blocks_for(window) * cache.block_size)
     if inputs.sampling:
         _check_sampling(inputs.sampling, np.size(np.asarray(inputs.logit_rows)), model.vocab_size)
+
+
+def _check_tables(name: str, inputs: ModelInputs, tables: Any, cache: CacheConfig, window: int | None) -> None:
+    past, tables = np.asarray(inputs.past_kv_lengths)[:, None], np.asarray(tables)
+    lengths = past + np.diff(inputs.input_offsets)[:, None]
+    if tables.ndim != 2 or tables.shape != np.shape(np.asarray(inputs.block_tables)) or len(tables) != len(past):
+        raise ValueError(f"{name} is not an array of the right shape")
+    if lengths.max() > tables.shape[1] * cache.block_size:
+        raise ValueError(f"{name} does not cover every sequence")
+    starts = np.arange(tables.shape[1]) * cache.block_size
+    is_read = (starts < lengths) & (starts + cache.block_size > (past + 1 - window if window else 0))
+    _require_indices(name, tables[is_read], cache.blocks_for(window))
 
 
 def _check_sampling(sampling: SamplingInputs, num_rows: int, width: int) -> None:

@@ -1,14 +1,16 @@
 """Decides, before any weight is read, whether a model fits and how large its cache is."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from treadle.backends.cpu.backend import cache_bytes_per_token
 from treadle.backends.cpu.weights import packed_bytes
-from treadle.config import CacheConfig, SchedulerConfig, WeightFormat
+from treadle.config import CacheConfig, SchedulerConfig
 from treadle.errors import ConfigError
 from treadle.models.model import Stage
+from treadle.weights import FOUR_BIT_FORMATS, Formats
 
 # The interpreter, the tokenizer, requests, and a slice of a tensor on its way in.
 _PROCESS_BYTES = 400 << 20
@@ -16,6 +18,8 @@ _PROCESS_BYTES = 400 << 20
 _DEFAULT_RAM_SHARE, _DEFAULT_DEVICE_SHARE = 0.5, 0.9
 _LEAST_USEFUL_TOKENS = 512
 _MAX_TOKENS = 1 << 30
+# Experts hold their results for each of a row's choices, in fewer buffers than a dense layer.
+_USUAL_TOP_K = 4
 
 
 def format_size(num_bytes: float) -> str:
@@ -45,61 +49,113 @@ class Demand:
 Placed = tuple[Stage, Resources]
 
 
-def size_cache(ranks: Sequence[Placed], weight_format: WeightFormat, cache: CacheConfig, demand: Demand) -> CacheConfig:
-    """Returns `cache` with its format and its number of blocks settled. Every rank gets that number."""
-    max_positions, kv_format = ranks[0][0].model.max_positions, cache.kv_format or "f16"
+def size_cache(ranks: Sequence[Placed], formats: Formats, cache: CacheConfig, demand: Demand) -> CacheConfig:
+    """Returns `cache` with its format and its numbers of blocks settled. Every rank gets those numbers."""
+    max_positions = ranks[0][0].model.max_positions
     context = demand.max_model_len or max_positions
     if context > max_positions:
         raise ConfigError(f"max_model_len is {context}, but the model's context is {max_positions} tokens")
-    fixed_blocks = cache.num_blocks or (cache.memory_bytes and max(1, cache.memory_bytes // block_bytes(ranks, cache)))
+    with_blocks = _Shapes(ranks, replace(cache, kv_format=cache.kv_format or "f16"), demand, context).with_blocks
+
+    def most_blocks(fits: Callable[[CacheConfig], bool], limit: int) -> int:
+        return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(with_blocks(count)))
+
+    most, budget = _MAX_TOKENS // cache.block_size, cache.memory_bytes
+    sequences = 1 if cache.cache_type == "static" else _num_seats(demand)
+    useful_blocks = min(most, sequences * -(-context // cache.block_size))
+    fixed_blocks = cache.num_blocks or (
+        budget and max(1, most_blocks(lambda each: cache_bytes(ranks, each) <= budget, most))
+    )
     least_tokens = demand.max_model_len or min(context, _LEAST_USEFUL_TOKENS)
-    least_blocks = fixed_blocks or -(-least_tokens // cache.block_size)
-    if least_blocks * cache.block_size < (demand.max_model_len or 0):
-        raise ConfigError(f"max_model_len is {context}, but the cache holds {least_blocks * cache.block_size} tokens")
+    least = with_blocks(fixed_blocks or -(-least_tokens // cache.block_size))
+    if (capacity := least.blocks_for(None) * cache.block_size) < (demand.max_model_len or 0):
+        raise ConfigError(f"max_model_len is {context}, but the cache holds {capacity} tokens")
 
     by_memory = defaultdict(list)
     for stage, resources in ranks:
         by_memory[resources.host, resources.device].append((stage, resources))
-    spare_blocks = min(_spare_blocks(each, weight_format, cache, demand, least_blocks) for each in by_memory.values())
-    sequences = 1 if cache.cache_type == "static" else max(demand.scheduler.max_num_seqs, 16)
-    useful_blocks = min(sequences * -(-context // cache.block_size), _MAX_TOKENS // cache.block_size)
-    return replace(
-        cache, num_blocks=fixed_blocks or min(least_blocks + spare_blocks, useful_blocks), kv_format=kv_format
+    allowances = [(each, _allowance(each, formats, least, demand)) for each in by_memory.values()]
+    if fixed_blocks:
+        return least
+    return with_blocks(
+        most_blocks(lambda size: all(cache_bytes(each, size) <= allowed for each, allowed in allowances), useful_blocks)
     )
 
 
-def block_bytes(ranks: Sequence[Placed], cache: CacheConfig) -> int:
-    specs = [spec for stage, _ in ranks for spec in stage.attention_specs]
-    return cache.block_size * cache_bytes_per_token(specs, cache.kv_format or "f16")
+def cache_bytes(ranks: Sequence[Placed], cache: CacheConfig) -> int:
+    blocks = ((spec, cache.blocks_for(spec.window)) for stage, _ in ranks for spec in stage.attention_specs)
+    return cache.block_size * sum(
+        count * cache_bytes_per_token([spec], cache.kv_format or "f16") for spec, count in blocks
+    )
+
+
+def _num_seats(demand: Demand) -> int:
+    """A few more than run at once leave room for prefixes that may be reused."""
+    return max(demand.scheduler.max_num_seqs, 16)
+
+
+def _step_tokens(demand: Demand, context: int) -> int:
+    return demand.scheduler.max_num_batched_tokens + (0 if demand.scheduler.enable_chunked_prefill else context)
+
+
+class _Shapes:
+    """Chooses how many blocks the layers with a sliding window get, beside those of the others."""
+
+    def __init__(self, ranks: Sequence[Placed], cache: CacheConfig, demand: Demand, context: int) -> None:
+        specs = [spec for stage, _ in ranks for spec in stage.attention_specs]
+        self._cache, self._window = cache, next((spec.window for spec in specs if spec.window), 0)
+        # A window may straddle one more block, and a shared tail needs a copy.
+        each, step = -(-self._window // cache.block_size) + 2, -(-_step_tokens(demand, context) // cache.block_size)
+        self._least, self._most = each + step, each * _num_seats(demand) + step
+        # Half of the memory beyond a context that was asked for, or more if even the longest sequences need it.
+        full, windowed = (
+            cache_bytes_per_token([spec for spec in specs if bool(spec.window) == kind], "f16")
+            for kind in (False, True)
+        )
+        self._promised = 0 if cache.num_blocks else -(-(demand.max_model_len or 0) // cache.block_size)
+        self._ratio = 1 if cache.num_blocks else max(full / (windowed or 1), each * cache.block_size / context)
+
+    def with_blocks(self, count: int) -> CacheConfig:
+        cache, least = self._cache, min(count, self._least)
+        if not self._window or cache.cache_type == "static":
+            return replace(cache, num_blocks=count, num_window_blocks=count if self._window else None)
+        if (cache.num_window_blocks or least) < least:
+            raise ConfigError(f"num_window_blocks must be at least {least}, for one window and one step")
+        chosen = min(count, self._most, least + round(max(0, count - self._promised) * self._ratio))
+        return replace(cache, num_blocks=count, num_window_blocks=cache.num_window_blocks or chosen)
 
 
 def _scratch_bytes(stage: Stage, demand: Demand) -> int:
-    widest = max(weight.outputs for weight in stage.weights if weight.role == "layer")
-    rows = demand.scheduler.max_num_batched_tokens
-    if not demand.scheduler.enable_chunked_prefill:
-        rows += demand.max_model_len or stage.model.max_positions
+    widest = max(
+        weight.outputs * (_USUAL_TOP_K if weight.num_experts else 1)
+        for weight in stage.weights
+        if weight.role == "layer"
+    )
+    rows = _step_tokens(demand, demand.max_model_len or stage.model.max_positions)
     # Some eight float32 buffers are live in a layer, and the head holds about 128 rows of logits.
     return 4 * (8 * widest * rows + 128 * stage.model.vocab_size * stage.is_last)
 
 
-def _spare_blocks(
-    ranks: Sequence[Placed], weight_format: WeightFormat, cache: CacheConfig, demand: Demand, least_blocks: int
-) -> int:
-    """For ranks that share one memory."""
+def _allowance(ranks: Sequence[Placed], formats: Formats, least: CacheConfig, demand: Demand) -> int:
+    """The bytes of cache for ranks that share one memory."""
     place, weights = ranks[0][1], [weight for stage, _ in ranks for weight in stage.weights]
-    memory, cache_bytes = int(place.memory * (cache.memory_utilization or 1)), least_blocks * block_bytes(ranks, cache)
+    memory, least_bytes = int(place.memory * (least.memory_utilization or 1)), cache_bytes(ranks, least)
     scratch = _PROCESS_BYTES + sum(_scratch_bytes(stage, demand) + each.overhead for stage, each in ranks)
-    room, weight_bytes = memory - scratch - cache_bytes, packed_bytes(weights, weight_format)
+    room, weight_bytes = memory - scratch - least_bytes, packed_bytes(weights, formats)
     if weight_bytes > room:
-        fitting = [name for name in ("q8", "q4") if packed_bytes(weights, name) <= room]
+        small = {name: kept for name, kept in formats.stored.items() if kept in FOUR_BIT_FORMATS}
+        fitting = [name for name in ("q8", "q4") if packed_bytes(weights, Formats(name, small)) <= room]
         advice = f"it would fit with -q {fitting[0]}" if fitting else "it would not fit with -q q4 either"
         if place.device != "cpu":
             advice = "spread it over more devices with tensor_parallel_size"
-        if (cache.num_blocks or cache.memory_bytes or demand.max_model_len) and weight_bytes < room + cache_bytes:
+        if (
+            least.blocks_for(None) * least.block_size >= _LEAST_USEFUL_TOKENS + least.block_size
+            and weight_bytes < room + least_bytes
+        ):
             advice = "ask for a smaller cache or max_model_len"
         raise ConfigError(
             f"the model needs {format_size(memory - room + weight_bytes)} ({format_size(weight_bytes)} of weights,"
-            f" {format_size(cache_bytes)} of cache) but may use {format_size(memory)} of memory; {advice}"
+            f" {format_size(least_bytes)} of cache) but may use {format_size(memory)} of memory; {advice}"
         )
-    share = 1 if cache.memory_utilization else _DEFAULT_RAM_SHARE if place.device == "cpu" else _DEFAULT_DEVICE_SHARE
-    return int((room - weight_bytes) * share) // block_bytes(ranks, cache)
+    share = 1 if least.memory_utilization else _DEFAULT_RAM_SHARE if place.device == "cpu" else _DEFAULT_DEVICE_SHARE
+    return least_bytes + int((room - weight_bytes) * share)

@@ -1,5 +1,6 @@
 """Matches a checkpoint's tensors with the weights that a model declares."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.checkpoint.safetensors import StoredTensor
-from treadle.config import WeightFormat
+from treadle.checkpoint.tensors import Tensor, TensorFinder
 from treadle.errors import CheckpointError
 from treadle.models.model import Stage
-from treadle.weights import BFLOAT16, Source, Weight
+from treadle.ops import Floats
+from treadle.values import BFLOAT16, Blocks, Values
+from treadle.weights import Source, Weight
 
 _TIED_HEAD = "lm_head.weight"
-_PIECE_VALUES = 1 << 24
+# A tensor is packed in pieces of this size, so that a large one is never resident whole.
+_PIECE_VALUES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -23,60 +26,61 @@ class Parameter:
 
     weight: Weight
     source: Source
+    # Within its expert, in a stack.
     first_row: int
 
-    def check_shape(self, shape: tuple[int, ...]) -> None:
-        expected = self.weight.shape_of(self.source)
-        if tuple(shape) != expected:
-            raise CheckpointError(f"{self.source.name} has shape {tuple(shape)}, but the model needs {expected}")
+    @property
+    def _experts(self) -> range:
+        expert = self.source.expert or 0
+        return range(self.weight.num_experts) if self.weight.is_stacked_in(self.source) else range(expert, expert + 1)
 
-    def as_rows(self, tensor: NDArray[Any]) -> NDArray[Any]:
-        return tensor.T if self.source.transposed else tensor
+    def pieces(self, tensor: Tensor) -> Iterator[tuple[int, Values]]:
+        """What the weight keeps of a tensor, as runs of rows with their place in the weight."""
+        weight = self.weight
+        columns = slice(weight.skipped_inputs[0], weight.skipped_inputs[0] + (weight.inputs or 0))
+        step = max(1, _PIECE_VALUES // (weight.inputs or 1))
+        for expert in self._experts:
+            place = expert * weight.rows + self.first_row
+            for kept in self.source.kept:
+                for skipped in range(0, len(kept), step):
+                    rows = tensor.read(expert, kept[skipped : skipped + step])
+                    if weight.inputs:
+                        rows = rows.cut(columns) if isinstance(rows, Blocks) else rows[:, columns]
+                    yield place, rows
+                    place += len(rows)
 
-    def pieces(self, whole: Callable[[], NDArray[Any]]) -> Iterator[tuple[int, NDArray[Any]]]:
-        """What the weight keeps of a tensor, as runs of rows with their place in the weight.
-
-        The tensor is asked for anew for each, so that a large one that is mapped is never resident whole.
-        """
-        place, first_input, inputs = self.first_row, self.weight.skipped_inputs[0], self.weight.inputs
-        step = max(1, _PIECE_VALUES // (inputs or 1))
-        for kept in self.source.kept:
-            for first in kept[::step]:
-                rows = self.as_rows(whole())[first : min(first + step, kept.stop)]
-                yield place, rows[:, first_input : first_input + inputs] if inputs else rows
-                place += len(rows)
+    def gather(self, read: Callable[[Weight, int, int], Floats]) -> Floats:
+        """The rank's slice of the tensor, laid out as in the checkpoint."""
+        weight, source = self.weight, self.source
+        stack = np.stack([read(weight, expert * weight.rows + self.first_row, source.rows) for expert in self._experts])
+        if source.interleaved:
+            stack = np.stack(np.split(stack, 2, axis=1), axis=2).reshape(stack.shape)
+        stack = stack.swapaxes(1, 2) if source.transposed else stack
+        return stack if weight.is_stacked_in(source) else stack[0]
 
 
 def parameters_by_name(stage: Stage) -> dict[str, Parameter]:
     """Every name that a tensor may have, its usual one first."""
     named, model = {}, stage.model
     for weight in stage.weights:
-        first_row = 0
+        filled: Counter[int | None] = Counter()
         for source in weight.sources:
-            parameter = Parameter(weight, source, first_row)
-            named[source.name] = named[source.name.removeprefix(model.base_prefix)] = parameter
-            first_row += source.rows
+            named[source.name] = parameter = Parameter(weight, source, filled[source.expert])
+            for usual, other in model.other_prefixes:
+                if source.name.startswith(usual):
+                    named[other + source.name.removeprefix(usual)] = parameter
+            filled[source.expert] += source.rows
     if model.head is model.embedding and (tied := named.get(model.head.sources[0].name)):
         named.setdefault(_TIED_HEAD, tied)
     return named
 
 
-def match_tensors(named: Mapping[str, Parameter], tensors: Mapping[str, StoredTensor]) -> dict[Parameter, StoredTensor]:
+def match_tensors(named: Mapping[str, Parameter], find: TensorFinder) -> dict[Parameter, Tensor]:
     """Checks that the checkpoint has all that the model needs. What else it has is left unread."""
-    matched: dict[Parameter, StoredTensor] = {}
+    names = defaultdict(list)
     for name, parameter in named.items():
-        if name in tensors:
-            matched.setdefault(parameter, tensors[name])
-    for parameter in named.values():
-        if parameter not in matched:
-            raise CheckpointError(f"the checkpoint has no tensor {parameter.source.name}")
-        parameter.check_shape(matched[parameter].shape)
-    return matched
-
-
-def stored_format(dtypes: set[str]) -> WeightFormat:
-    """The narrowest format that holds matrices of these types as they are."""
-    return "bf16" if dtypes == {"BF16"} else "f16" if dtypes == {"F16"} else "f32"
+        names[parameter].append(name)
+    return {parameter: find(parameter.weight, parameter.source, names[parameter]) for parameter in names}
 
 
 def to_numpy(name: str, tensor: Any) -> NDArray[Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -10,14 +10,17 @@ from numpy.typing import NDArray
 from treadle.backends import Backend
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.checkpoint.hub import Repository
-from treadle.checkpoint.safetensors import StoredTensor, index_tensors
-from treadle.config import CacheConfig, DistConfig, WeightFormat
+from treadle.checkpoint import Checkpoint
+from treadle.checkpoint.tensors import Tensor, array_tensor
+from treadle.config import CacheConfig, DistConfig
+from treadle.errors import EngineStateError
 from treadle.executor import machine
 from treadle.executor.memory import Resources
 from treadle.executor.parameters import Parameter, match_tensors, parameters_by_name
 from treadle.models.model import Stage
 from treadle.ops import Floats, ModelInputs, SampledTokens
+from treadle.values import Blocks
+from treadle.weights import Formats
 
 if TYPE_CHECKING:
     from treadle.backends.peers import Peers
@@ -36,11 +39,13 @@ class RankWorker:
     ) -> None:
         self._stage, self._index, self._config, self._device, self._team = stage, index, config, device, team
         self._parameters = parameters_by_name(stage)
-        self._unread: dict[Parameter, StoredTensor] = {}
+        self._unread: dict[Parameter, Tensor] = {}
         self._digest = hashlib.sha256()
         self._peers: Peers | None = None
         # Where other ranks reach this one.
         self.address = "127.0.0.1"
+        # Another thread sets this to cut a load short.
+        self.is_abandoned = False
         # Counted now, before the rank's thread is pinned to some of them.
         self._host_cores = machine.usable_cores()
 
@@ -64,42 +69,45 @@ class RankWorker:
 
         self._peers = Peers(rendezvous, self.address, self._index, self._config, self._device)
 
-    def open_checkpoint(self, repository: Repository) -> set[str]:
-        """Fetches the files that hold this rank's tensors. Returns the types of its matrices."""
-        self._unread = match_tensors(self._parameters, index_tensors(repository.weight_files(self._parameters)))
-        return {tensor.dtype for parameter, tensor in self._unread.items() if parameter.weight.inputs}
+    def open_checkpoint(self, checkpoint: Checkpoint) -> dict[str, str]:
+        """Fetches the files that hold this rank's tensors. Returns the types of its large matrices, by name."""
+        self._unread = match_tensors(self._parameters, checkpoint.open_tensors(self._parameters))
+        return {
+            parameter.source.name: tensor.type_name
+            for parameter, tensor in self._unread.items()
+            if parameter.weight.inputs and parameter.weight.role in ("layer", "vocabulary")
+        }
 
-    def load(self, weight_format: WeightFormat, threads_by_rank: list[int]) -> tuple[str, int]:
+    def load(self, formats: Formats, threads_by_rank: list[int]) -> tuple[str, int]:
         """Makes the back end, with the checkpoint's weights if one is open. Returns its name and their size."""
         num_threads = threads_by_rank[self._index]
         if self._config.backend == "native":
             membership = (self._team, self._index) if self._team else None
-            self.backend = CpuBackend(self._stage, weight_format, num_threads, membership, self._peers)
+            self.backend = CpuBackend(self._stage, formats, num_threads, membership, self._peers)
         else:
             from treadle.backends.torch.backend import TorchBackend
 
-            self.backend = TorchBackend(self._stage, weight_format, num_threads, self._device, self._peers)
+            self.backend = TorchBackend(self._stage, formats.default, num_threads, self._device, self._peers)
         for parameter, tensor in self._unread.items():
-            self._write(parameter, tensor.map)
+            self._write(parameter, tensor)
         self._unread = {}
         return self.backend.name, self.backend.weights.num_bytes
 
     def allocate_cache(self, config: CacheConfig) -> None:
-        self.backend.allocate_cache(config.kv_format or "f16", config.num_blocks or 0, config.block_size)
+        self.backend.allocate_cache(config)
 
-    def load_param(self, name: str, tensor: NDArray[Any]) -> None:
-        self._write(self._parameters[name], lambda: tensor)
+    def load_param(self, name: str, values: NDArray[Any]) -> None:
+        parameter = self._parameters[name]
+        self._write(parameter, array_tensor(parameter.weight, parameter.source, "", lambda: values))
 
     def read_param(self, name: str) -> Floats:
-        parameter = self._parameters[name]
-        values = self.backend.weights.read(parameter.weight)
-        return parameter.as_rows(values[parameter.first_row : parameter.first_row + parameter.source.rows])
+        return self._parameters[name].gather(self.backend.weights.read)
 
     def weights_digest(self) -> bytes:
         return self._digest.digest()
 
-    def copy_blocks(self, copies: Iterable[tuple[int, int]]) -> None:
-        self.backend.copy_blocks(copies)
+    def copy_blocks(self, copies: Sequence[tuple[int, int]], windowed: bool) -> None:
+        self.backend.copy_blocks(copies, windowed)
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
         return self.backend.forward(inputs)
@@ -107,8 +115,15 @@ class RankWorker:
     def profile(self) -> dict[str, float]:
         return self.backend.profile()
 
-    def _write(self, parameter: Parameter, whole: Callable[[], NDArray[Any]]) -> None:
-        for first_row, rows in parameter.pieces(whole):
-            # Two rows of every piece tell checkpoints apart, and cost nothing beside the packing.
-            self._digest.update(rows[:1].tobytes() + rows[-1:].tobytes())
+    def close(self) -> None:
+        if hasattr(self, "backend"):
+            self.backend.close()
+
+    def _write(self, parameter: Parameter, tensor: Tensor) -> None:
+        for first_row, rows in parameter.pieces(tensor):
+            if self.is_abandoned:
+                raise EngineStateError("the engine is closed")
             self.backend.weights.write(parameter.weight, first_row, rows)
+            # Two rows of every piece tell checkpoints apart, and cost nothing beside the packing.
+            stored = rows.data if isinstance(rows, Blocks) else rows
+            self._digest.update(stored[:1].tobytes() + stored[-1:].tobytes())

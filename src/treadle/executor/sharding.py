@@ -8,10 +8,7 @@ from treadle.config import DistConfig
 from treadle.errors import ConfigError
 from treadle.models.model import Model, Stage
 from treadle.ops import AttentionSpec, Linear
-from treadle.weights import Source, Weight
-
-# Cuts fall between the groups in which weights are quantised.
-_UNIT = 32
+from treadle.weights import GROUP_SIZE, Source, Weight
 
 
 def split_model(model: Model, config: DistConfig) -> list[Stage]:
@@ -58,8 +55,7 @@ class _Narrower:
         if isinstance(node, Weight):
             return self._done.setdefault(node, self._narrow_weight(node, spec))
         if isinstance(node, AttentionSpec):
-            heads, kv_heads = self._heads(node)
-            return self._done.setdefault(node, replace(node, heads=len(heads), kv_heads=len(kv_heads)))
+            return self._done.setdefault(node, self._narrow_spec(node))
         if isinstance(node, tuple):
             return tuple(self.narrow(child, spec) for child in node)
         if not is_dataclass(node) or isinstance(node, type):
@@ -70,6 +66,11 @@ class _Narrower:
         if isinstance(node, Linear) and self._rank and node.weight.split and node.weight.split.axis == "inputs":
             children["bias"] = None
         return replace(node, **{name: self.narrow(child, spec) for name, child in children.items()})
+
+    def _narrow_spec(self, spec: AttentionSpec) -> AttentionSpec:
+        heads, kv_heads = self._heads(spec)
+        sinks = spec.sinks and replace(spec.sinks, sources=(replace(spec.sinks.sources[0], share=(heads,)),))
+        return replace(spec, heads=len(heads), kv_heads=len(kv_heads), sinks=sinks)
 
     def _narrow_weight(self, weight: Weight, spec: AttentionSpec | None) -> Weight:
         if weight.split is None:
@@ -91,10 +92,11 @@ class _Narrower:
         if spec:
             heads, kv_heads = self._heads(spec)
             return _scaled(heads if size == spec.heads * spec.head_size else kv_heads, spec.head_size)
-        num_units = -(-size // _UNIT)
+        # Cuts fall between the groups in which weights are quantised.
+        num_units = -(-size // GROUP_SIZE)
         if num_units < self._num_ranks:
             raise ConfigError(f"tensor_parallel_size={self._num_ranks} is too many for a layer that is {size} wide")
-        part = _scaled(_share(num_units, self._rank, self._num_ranks), _UNIT)
+        part = _scaled(_share(num_units, self._rank, self._num_ranks), GROUP_SIZE)
         return range(part.start, min(part.stop, size))
 
     def _heads(self, spec: AttentionSpec) -> tuple[range, range]:

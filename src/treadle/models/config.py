@@ -1,16 +1,19 @@
 """Reads config.json into a family's own dataclass."""
 
-import math
+import reprlib
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
-from typing import Any, TypeVar, get_args
+from types import UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from treadle.errors import CheckpointError
 from treadle.ops import Activation
 
 Config = TypeVar("Config")
+# An integer that may also be zero.
+Index = Annotated[int, "index"]
 
-_MAX_SIZE = 1 << 24
+MAX_SIZE = 1 << 24
 _MAX_LAYERS = 1024
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -22,29 +25,34 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def read_config(config_type: type[Config], hf_config: Mapping[str, Any]) -> Config:
-    """Takes the fields that `config_type` declares. Null counts as absent, and numbers must be positive."""
-    values = {}
+    """Takes the fields that `config_type` declares. Numbers are positive. Null is absent, unless None fits."""
+    values, kinds = {}, get_type_hints(config_type, include_extras=True)
     for declared in fields(config_type):  # type: ignore[arg-type]
         value = hf_config.get(declared.name)
-        if value is None:
-            if declared.default is MISSING:
-                raise CheckpointError(f"config.json has no {declared.name}")
-        elif _is_valid(value, (get_args(declared.type) or (declared.type,))[0]):
+        if declared.name in hf_config and _is_valid(value, kinds[declared.name]):
             values[declared.name] = value
-        else:
-            raise CheckpointError(f"config.json has an unusable {declared.name}: {value!r}")
+        elif value is not None:
+            raise CheckpointError(f"the model's configuration has an unusable {declared.name}: {reprlib.repr(value)}")
+        elif declared.default is MISSING:
+            raise CheckpointError(f"the model's configuration has no {declared.name}")
     return config_type(**values)
 
 
 def _is_valid(value: Any, kind: Any) -> bool:
+    if get_origin(kind) in (Union, UnionType):
+        return any(_is_valid(value, each) for each in get_args(kind))
+    if get_origin(kind) is list:
+        return type(value) is list and all(_is_valid(each, *get_args(kind)) for each in value)
+    if kind in (int, Index):
+        return type(value) is int and (kind is int) <= value <= MAX_SIZE
     if kind is float:
-        return type(value) in (int, float) and 0 < value < math.inf
-    return type(value) is kind and (kind is not int or 0 < value <= _MAX_SIZE)
+        return type(value) in (int, float) and 1e-30 < value < 1e30
+    return type(value) is kind
 
 
 def layer_range(count: int) -> range:
     if count > _MAX_LAYERS:
-        raise CheckpointError(f"config.json asks for {count} layers; at most {_MAX_LAYERS} are supported")
+        raise CheckpointError(f"the model's configuration asks for {count} layers; at most {_MAX_LAYERS} are supported")
     return range(count)
 
 

@@ -55,7 +55,7 @@ def _layer(config: GPT2Config, index: int) -> DecoderLayer:
 def build(hf_config: Mapping[str, Any]) -> Model:
     config = read_config(GPT2Config, hf_config)
     if config.n_embd % config.n_head:
-        raise CheckpointError(f"config.json's n_head ({config.n_head}) does not divide n_embd ({config.n_embd})")
+        raise CheckpointError(f"the model's n_head ({config.n_head}) does not divide n_embd ({config.n_embd})")
     embedding = vocabulary("transformer.wte", config.vocab_size, config.n_embd)
     positions = Source("transformer.wpe.weight", (config.n_positions,))
     return Model(
@@ -64,6 +64,6 @@ def build(hf_config: Mapping[str, Any]) -> Model:
         layer_norm("transformer.ln_f", config.n_embd, config.layer_norm_epsilon),
         embedding if config.tie_word_embeddings else vocabulary("lm_head", config.vocab_size, config.n_embd),
         config.n_positions,
-        base_prefix="transformer.",
+        other_prefixes=(("transformer.", ""),),
         position_embedding=Weight((positions,), config.n_embd, role="positions"),
     )

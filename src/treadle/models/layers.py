@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 from treadle.errors import CheckpointError
-from treadle.ops import Activation, AttentionSpec, Linear, Norm, Ops, Rows
+from treadle.models.config import MAX_SIZE
+from treadle.ops import Activation, AttentionSpec, Experts, Linear, Norm, Ops, Rows
 from treadle.weights import Source, Split, Weight
 
-_MAX_HEAD_SIZE = 1024
+MAX_HEAD_SIZE = 1024
 
 
 def linear(
@@ -21,6 +23,8 @@ def linear(
 ) -> Linear:
     """One product for the checkpoint's `modules`, given with their output sizes."""
     sections = {name: size if isinstance(size, tuple) else (size,) for name, size in modules.items()}
+    if max(inputs, sum(map(sum, sections.values()))) > MAX_SIZE:
+        raise CheckpointError(f"{min(modules)} would have more than {MAX_SIZE} rows or columns")
     matrices = tuple(Source(f"{name}.weight", sizes, transposed) for name, sizes in sections.items())
     biases = tuple(Source(f"{name}.bias", sizes) for name, sizes in sections.items())
     return Linear(Weight(matrices, inputs, split, gated), Weight(biases, None, split, gated) if bias else None)
@@ -28,6 +32,11 @@ def linear(
 
 def vocabulary(module: str, size: int, width: int) -> Weight:
     return Weight((Source(f"{module}.weight", (size,)),), width, Split("outputs"), role="vocabulary")
+
+
+def router(module: str, num_experts: int, width: int, *, bias: bool) -> Linear:
+    weight = Weight((Source(f"{module}.weight", (num_experts,)),), width, role="router")
+    return Linear(weight, _vector(f"{module}.bias", num_experts) if bias else None)
 
 
 def _vector(name: str, size: int) -> Weight:
@@ -50,7 +59,7 @@ class Attention:
 
     def __post_init__(self) -> None:
         spec = self.spec
-        if spec.heads % spec.kv_heads or spec.head_size > _MAX_HEAD_SIZE:
+        if spec.heads % spec.kv_heads or spec.head_size > MAX_HEAD_SIZE:
             raise CheckpointError(f"cannot run {spec.heads} heads of size {spec.head_size} on {spec.kv_heads} KV heads")
 
     def __call__(self, ops: Ops[Rows], rows: Rows) -> Rows:
@@ -70,15 +79,29 @@ class FeedForward:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    experts: Experts
+
+    def __call__(self, ops: Ops[Rows], rows: Rows) -> Rows:
+        return ops.all_reduce(ops.experts(rows, self.experts))
+
+
+@dataclass(frozen=True)
 class DecoderLayer:
-    """A pre-norm block. Its output stays apart from the residual, for the next norm to add."""
+    """A pre-norm block."""
 
     attention_norm: Norm
     attention: Attention
     feed_forward_norm: Norm
-    feed_forward: FeedForward
+    feed_forward: FeedForward | Mixture
+    # For the outputs of the two, before they join the residual.
+    output_norms: tuple[Norm, Norm] | None = None
 
     def __call__(self, ops: Ops[Rows], rows: Rows, residual: Rows | None) -> tuple[Rows, Rows]:
-        rows, residual = ops.add_norm(rows, residual, self.attention_norm)
-        rows, residual = ops.add_norm(self.attention(ops, rows), residual, self.feed_forward_norm)
-        return self.feed_forward(ops, rows), residual
+        blocks = (self.attention_norm, self.attention), (self.feed_forward_norm, self.feed_forward)
+        for index, (norm, block) in enumerate(blocks):
+            rows, residual = ops.add_norm(rows, residual, norm)
+            rows = block(ops, rows)
+            if self.output_norms:
+                rows, _ = ops.add_norm(rows, None, self.output_norms[index])
+        return rows, cast(Rows, residual)

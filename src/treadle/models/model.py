@@ -3,26 +3,32 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
-from treadle.models.layers import DecoderLayer
 from treadle.ops import AttentionSpec, Linear, Norm, Ops, Rows
 from treadle.weights import Weight
 
 Part = TypeVar("Part")
 
 
+class Layer(Protocol):
+    """A frozen dataclass that holds its weights. Its output stays apart from the residual, for the next norm."""
+
+    def __call__(self, ops: Ops[Rows], rows: Rows, residual: Rows | None) -> tuple[Rows, Rows]: ...
+
+
 @dataclass(frozen=True)
 class Model:
     embedding: Weight
-    layers: tuple[DecoderLayer, ...]
+    layers: tuple[Layer, ...]
     final_norm: Norm
     # A tied head is the embedding itself.
     head: Weight
     max_positions: int
-    # Checkpoints saved without their head leave this off the tensors' names.
-    base_prefix: str
+    # Pairs of how tensors' names usually begin, and how they do in some checkpoints, such as those without a head.
+    other_prefixes: tuple[tuple[str, str], ...] = ()
     position_embedding: Weight | None = None
+    embedding_scale: float = 1.0
 
     @property
     def vocab_size(self) -> int:
@@ -56,13 +62,13 @@ class Stage:
         return list(dict.fromkeys(_find(AttentionSpec, self._layers)))
 
     @property
-    def _layers(self) -> tuple[DecoderLayer, ...]:
+    def _layers(self) -> tuple[Layer, ...]:
         return self.model.layers[self.indices.start : self.indices.stop]
 
     def run_body(self, ops: Ops[Rows]) -> Rows | None:
         model = self.model
         if self.is_first:
-            rows = ops.all_reduce(ops.embed(model.embedding))
+            rows = ops.all_reduce(ops.embed(model.embedding, model.embedding_scale))
             residual = ops.embed(model.position_embedding) if model.position_embedding else None
         else:
             rows, residual = ops.receive(model.embedding.inputs or 0)

@@ -30,7 +30,7 @@ class Metrics:
             return family.labels(model_name)
 
         def cache_in_use() -> float:
-            return 1 - engine.scheduler.cache.num_free / engine.scheduler.cache.num_blocks
+            return engine.scheduler.cache.usage
 
         gauge("num_requests_running", "Requests that have been admitted.", lambda: len(engine.scheduler.running))
         gauge("num_requests_waiting", "Requests in the queue.", lambda: len(engine.scheduler.waiting))

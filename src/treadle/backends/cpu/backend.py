@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.cpu.weights import PackedWeights
-from treadle.config import CacheFormat, WeightFormat
+from treadle.config import CacheConfig, CacheFormat, WeightFormat
 from treadle.errors import ConfigError
 from treadle.ops import SCORED_TOKEN, AttentionSpec, Floats, ModelInputs, Network, SampledTokens
+from treadle.weights import Formats
 
 if TYPE_CHECKING:
     from treadle.backends.peers import Peers
@@ -40,7 +41,7 @@ class CpuBackend:
     def __init__(
         self,
         network: Network,
-        weight_format: WeightFormat,
+        formats: Formats,
         num_threads: int,
         membership: tuple[_native.Team, int] | None = None,
         peers: "Peers | None" = None,
@@ -48,7 +49,7 @@ class CpuBackend:
         """`membership` is a team of ranks in this process and a place in it. `peers` reaches the other stages."""
         self.name = choose_isa()
         device, (team, rank) = _native.Device(self.name, num_threads), membership or (None, None)
-        self.weights = PackedWeights(device, network.weights, weight_format)
+        self.weights = PackedWeights(device, network.weights, formats)
         self._plan = _native.Plan(device, team, rank or 0)
         recorder = Recorder(self._plan, self.weights, network.attention_specs, rank)
         if (rows := network.run_body(recorder)) is not None:
@@ -59,15 +60,20 @@ class CpuBackend:
         self._caches: list[_native.Cache] = []
         self._block_size = 0
 
-    def allocate_cache(self, kv_format: CacheFormat, num_blocks: int, block_size: int) -> None:
-        layout = _native.Format[kv_format], num_blocks * block_size
-        self._caches = [_native.Cache(*layout, spec.kv_heads, spec.head_size) for spec in self._specs]
-        self._block_size = block_size
+    def allocate_cache(self, config: CacheConfig) -> None:
+        kv_format, size = _native.Format[config.kv_format or "f16"], config.block_size
+        self._caches = [
+            _native.Cache(
+                kv_format, config.blocks_for(spec.window) * size, spec.kv_heads, spec.head_size, spec.window or 0
+            )
+            for spec in self._specs
+        ]
+        self._block_size = size
 
-    def copy_blocks(self, copies: Iterable[tuple[int, int]]) -> None:
+    def copy_blocks(self, copies: Sequence[tuple[int, int]], windowed: bool) -> None:
         size = self._block_size
-        for source, target in copies:
-            for cache in self._caches:
+        for spec, cache in zip(self._specs, self._caches, strict=True):
+            for source, target in copies if bool(spec.window) == windowed else ():
                 cache.copy(source * size, target * size, size)
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
@@ -80,6 +86,9 @@ class CpuBackend:
         if self._sent_width:
             self._peers.send(handover)
         return result
+
+    def close(self) -> None:
+        del self.weights, self._plan, self._caches
 
     def profile(self) -> dict[str, float]:
         return self._plan.profile().seconds

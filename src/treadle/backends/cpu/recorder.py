@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import starmap, zip_longest
 from typing import Any
 
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.weights import PackedWeights
-from treadle.ops import Activation, AttentionSpec, Linear, Norm, Rope
+from treadle.ops import Activation, AttentionSpec, Experts, Linear, Norm, Rope
 from treadle.weights import Weight
 
 
@@ -36,14 +37,16 @@ class Recorder:
         # The head runs once for each slice of the logit rows, so what it takes from the body must last.
         self._read_by_head: set[Symbol] = set()
 
-    def embed(self, table: Weight) -> Symbol:
-        operands = self._weights.matrices[table], table.role == "positions", *table.id_range
+    def embed(self, table: Weight, scale: float = 1.0) -> Symbol:
+        operands = self._weights.matrices[table][0], table.role == "positions", *table.id_range, scale
         return self._call(self._plan.embed, *operands, width=table.inputs)
 
     def add_norm(self, rows: Symbol, residual: Symbol | None, norm: Norm) -> tuple[Symbol, Symbol]:
         outputs = Symbol(rows.width), Symbol(rows.width)
         vectors = self._vector(norm.weight), self._vector(norm.bias)
-        self._calls.append((self._plan.add_norm, (rows, residual, *vectors, norm.epsilon, norm.centered, *outputs)))
+        self._calls.append(
+            (self._plan.add_norm, (rows, residual, *vectors, norm.epsilon, norm.offset, norm.centered, *outputs))
+        )
         return outputs
 
     def linear(self, rows: Symbol, linear: Linear, activation: Activation = "none") -> Symbol:
@@ -55,8 +58,21 @@ class Recorder:
         return self.linear(rows, linear, activation)
 
     def attention(self, qkv: Symbol, spec: AttentionSpec) -> Symbol:
-        operands = self._rotation(spec.rope) if spec.rope else None, self._caches[spec], spec.heads, spec.scale
+        operands = (
+            self._rotation(spec.rope) if spec.rope else None,
+            self._caches[spec],
+            spec.heads,
+            spec.scale,
+            self._attention_weights(spec),
+        )
         return self._call(self._plan.attention, qkv, *operands, width=spec.heads * spec.head_size)
+
+    def experts(self, rows: Symbol, experts: Experts) -> Symbol:
+        logits, activation = self.linear(rows, experts.router), _native.Activation[experts.activation]
+        operands = self._projections(experts.up), self._projections(experts.down), activation
+        return self._call(
+            self._plan.experts, rows, logits, *operands, experts.top_k, experts.normalise, width=rows.width
+        )
 
     def all_reduce(self, rows: Symbol) -> Symbol:
         return rows if self._rank is None else self._call(self._plan.all_reduce, rows, width=rows.width)
@@ -107,7 +123,18 @@ class Recorder:
         return output
 
     def _vector(self, weight: Weight | None) -> _native.Vector | None:
-        return self._weights.vectors[weight] if weight else None
+        return self._weights.vectors[weight][0] if weight else None
+
+    def _projections(self, stack: Linear) -> list[_native.Projection]:
+        biases = self._weights.vectors[stack.bias] if stack.bias else ()
+        return list(starmap(_native.Projection, zip_longest(self._weights.matrices[stack.weight], biases)))
+
+    def _attention_weights(self, spec: AttentionSpec) -> _native.AttentionWeights:
+        if not spec.head_norms:
+            return _native.AttentionWeights(None, None, self._vector(spec.sinks), 0, 0)
+        query, key = spec.head_norms
+        vectors = self._vector(query.weight), self._vector(key.weight), self._vector(spec.sinks)
+        return _native.AttentionWeights(*vectors, query.epsilon, query.offset)
 
     def _rotation(self, rope: Rope) -> Symbol:
         if rope not in self._rotations:

@@ -1,6 +1,6 @@
 """The torch back end: the same layers, run eagerly on any torch device."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from treadle.backends.peers import Peers
+from treadle.backends.torch.devices import release_memory
 from treadle.backends.torch.ops import TorchOps
 from treadle.backends.torch.step import Step, upload
 from treadle.backends.torch.weights import DTYPES, TensorWeights
-from treadle.config import CacheFormat, WeightFormat
+from treadle.config import CacheConfig, WeightFormat
 from treadle.ops import AttentionSpec, Floats, ModelInputs, Network, SampledTokens
 
 # Logit rows computed at a time.
@@ -24,7 +25,8 @@ class TorchBackend:
     ) -> None:
         self.name = f"torch on {device}"
         self._network, self._peers, self._num_threads = network, peers, num_threads
-        self._device, self._dtype = torch.device(device), DTYPES[weight_format]
+        # Without its number, "cuda" would mean another GPU on another thread.
+        self._device, self._dtype = torch.empty(0, device=device).device, DTYPES[weight_format]
         self._attention = import_module(f"{__package__}.{'triton_' * (self._device.type == 'cuda')}attention")
         self.weights = TensorWeights(network.weights, self._dtype, self._device)
         ropes = {spec.rope for spec in network.attention_specs if spec.rope}
@@ -32,20 +34,20 @@ class TorchBackend:
         self._caches: dict[AttentionSpec, torch.Tensor] = {}
         self._block_size = 0
 
-    def allocate_cache(self, kv_format: CacheFormat, num_blocks: int, block_size: int) -> None:
+    def allocate_cache(self, config: CacheConfig) -> None:
         # The old cache goes first, since the device may not hold both.
-        self._caches, self._block_size = {}, block_size
+        self._caches, self._block_size = {}, config.block_size
         for spec in self._network.attention_specs:
-            shape = 2, num_blocks * block_size, spec.kv_heads, spec.head_size
-            self._caches[spec] = torch.empty(shape, dtype=DTYPES[kv_format], device=self._device)
+            shape = 2, config.blocks_for(spec.window) * config.block_size, spec.kv_heads, spec.head_size
+            self._caches[spec] = torch.empty(shape, dtype=DTYPES[config.kv_format or "f16"], device=self._device)
 
-    def copy_blocks(self, copies: Iterable[tuple[int, int]]) -> None:
+    def copy_blocks(self, copies: Sequence[tuple[int, int]], windowed: bool) -> None:
         # They are done all at once, so a copy of a copy has to name the original.
         origins: dict[int, int] = {}
         for source, target in copies:
             origins[target] = origins.get(source, source)
         targets, sources = upload({"targets": list(origins), "sources": list(origins.values())}, self._device).values()
-        for cache in self._caches.values():
+        for cache in (each for spec, each in self._caches.items() if bool(spec.window) == windowed):
             blocks = cache.unflatten(1, (-1, self._block_size))
             blocks[:, targets] = blocks[:, sources]
 
@@ -65,6 +67,10 @@ class TorchBackend:
                 ops.head_rows = slice(first, min(first + _HEAD_ROWS, count))
                 self._network.run_head(ops, rows)
         return _joined(ops.results)
+
+    def close(self) -> None:
+        del self.weights, self._caches
+        release_memory(self._device)
 
     def profile(self) -> dict[str, float]:
         return {}

@@ -1,5 +1,7 @@
 """Finds a torch device, and how much of its memory is free."""
 
+import gc
+
 import torch
 
 from treadle.errors import ConfigError
@@ -8,6 +10,13 @@ from treadle.errors import ConfigError
 def best_device() -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator.type if accelerator else "cpu"
+
+
+def release_memory(device: torch.device) -> None:
+    """torch keeps what was freed for itself, where it counts as used."""
+    if device.type != "cpu":
+        gc.collect()
+        torch.get_device_module(device).empty_cache()
 
 
 def claim_device(name: str) -> tuple[str, int] | None:
@@ -20,5 +29,6 @@ def claim_device(name: str) -> tuple[str, int] | None:
         raise ConfigError(f"torch cannot use device={name!r}: {str(error).splitlines()[0]}") from None
     if device.type in ("cpu", "mps"):
         return None
+    release_memory(device)
     module = torch.get_device_module(device)
     return str(module.get_device_properties(device).uuid), module.mem_get_info(device)[0]

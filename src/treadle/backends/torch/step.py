@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.ops import Ints, ModelInputs, SamplingInputs
+from treadle.ops import AttentionSpec, Ints, ModelInputs, SamplingInputs
 
 Tensors = dict[str, torch.Tensor]
 
@@ -32,6 +32,15 @@ def _tile_table(inputs: ModelInputs, chosen: NDArray[np.bool_], max_rows: int) -
     sizes, past = np.minimum(counts[sequences] - skipped, max_rows), inputs.past_kv_lengths[sequences] + skipped
     table = np.stack([sequences, starts[sequences] + skipped, sizes, past], axis=1)
     return np.asarray(table[np.argsort(-(past + sizes))], np.int32)
+
+
+def _window_arrays(inputs: ModelInputs, block_size: int) -> dict[str, Any]:
+    if (tables := inputs.window_block_tables) is None:
+        return {}
+    sequences = np.repeat(np.arange(len(tables)), np.diff(inputs.input_offsets))
+    places = np.arange(len(sequences)) + (inputs.past_kv_lengths - inputs.input_offsets[:-1])[sequences]
+    slots = tables[sequences, places // block_size] * block_size + places % block_size
+    return {"window_block_tables": tables, "window_slot_mapping": slots}
 
 
 def _mixed(keys: NDArray[np.uint64]) -> Ints:
@@ -89,6 +98,7 @@ class Step:
         tables = {1: _tile_table(inputs, is_decoding, 1), tile_rows: _tile_table(inputs, ~is_decoding, tile_rows)}
         names = "input_ids", "position_ids", "slot_mapping", "block_tables", "logit_rows"
         arrays = {name: getattr(inputs, name) for name in names} | {f"tiles {size}": tables[size] for size in tables}
+        arrays |= _window_arrays(inputs, block_size)
         self.tensors = upload(arrays | (_sampling_arrays(inputs.sampling) if inputs.sampling else {}), device)
         self.tiles = [
             Tiles(size, self.tensors[f"tiles {size}"], table[:, 2] + table[:, 3])
@@ -96,3 +106,8 @@ class Step:
             if len(table)
         ]
         self.sampling, self.block_size = inputs.sampling, block_size
+
+    def paging(self, spec: AttentionSpec) -> tuple[torch.Tensor, torch.Tensor]:
+        """The layer's block tables, and the slots of the new rows."""
+        prefix = "window_" if spec.window and "window_block_tables" in self.tensors else ""
+        return self.tensors[f"{prefix}block_tables"], self.tensors[f"{prefix}slot_mapping"]

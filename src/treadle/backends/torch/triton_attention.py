@@ -20,6 +20,7 @@ def attention_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     output: tl.tensor,
+    sinks: tl.tensor,
     tiles: tl.tensor,
     block_tables: tl.tensor,
     table_width: tl.int32,
@@ -28,6 +29,8 @@ def attention_kernel(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
     # The sides of the tiles in registers, all powers of two.
     ROWS: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -44,9 +47,12 @@ def attention_kernel(
     places = query_heads[:, None] * HEAD_SIZE + dimension[None, :]
     query = tl.load(queries + places, is_query, 0)
 
-    top = tl.full([ROWS * MEMBERS], float("-inf"), tl.float32)
+    # Finite, since a row may see nothing of the first positions.
+    top = tl.full([ROWS * MEMBERS], -1e30, tl.float32)
     total, weighted = tl.zeros([ROWS * MEMBERS], tl.float32), tl.zeros([ROWS * MEMBERS, DIMENSIONS], tl.float32)
-    for start in range(0, past + num_rows, POSITIONS):
+    if HAS_SINKS:
+        top, total = tl.load(sinks + kv_head * GROUP + member, member < GROUP, 0).to(tl.float32), total + 1
+    for start in range(tl.maximum(0, past + 1 - WINDOW), past + num_rows, POSITIONS):
         position = start + tl.arange(0, POSITIONS)
         # Masked loads, since the slots past the end may hold NaN.
         is_cached = position < past + num_rows
@@ -57,7 +63,8 @@ def attention_kernel(
         value = tl.load(values + cached, is_cached[:, None] & in_head, 0)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        scores = tl.where(position[None, :] <= (past + row)[:, None], scores, float("-inf"))
+        distance = (past + tl.minimum(row, num_rows - 1))[:, None] - position[None, :]
+        scores = tl.where((distance >= 0) & (distance < WINDOW), scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
         weighted = weighted * kept[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
@@ -74,6 +81,8 @@ def kernel_constants(spec: AttentionSpec, block_size: int, max_rows: int, elemen
         "KV_HEADS": spec.kv_heads,
         "GROUP": group,
         "HEAD_SIZE": spec.head_size,
+        "WINDOW": spec.window or 1 << 30,
+        "HAS_SINKS": spec.sinks is not None,
         "ROWS": max_rows,
         "MEMBERS": max(_LEAST_SIDE // max_rows, min(triton.next_power_of_2(group), positions // max_rows)),
         "DIMENSIONS": dimensions,
@@ -81,13 +90,25 @@ def kernel_constants(spec: AttentionSpec, block_size: int, max_rows: int, elemen
     }
 
 
-def attend(queries: torch.Tensor, cache: torch.Tensor, spec: AttentionSpec, step: Step) -> torch.Tensor:
+def attend(
+    queries: torch.Tensor, cache: torch.Tensor, spec: AttentionSpec, step: Step, sinks: torch.Tensor | None
+) -> torch.Tensor:
     """As `attention.attend`."""
-    limit, tables = torch.finfo(cache.dtype).max, step.tensors["block_tables"]
+    limit, tables = torch.finfo(cache.dtype).max, step.paging(spec)[0]
     narrowed = queries.float().clamp(-limit, limit).to(cache.dtype).contiguous()
     output = torch.empty_like(narrowed)
     for tiles in step.tiles:
         constants = kernel_constants(spec, step.block_size, tiles.max_rows, cache.element_size())
         grid = len(tiles.table), spec.kv_heads, triton.cdiv(constants["GROUP"], constants["MEMBERS"])
-        attention_kernel[grid](narrowed, *cache, output, tiles.table, tables, tables.shape[1], spec.scale, **constants)
+        attention_kernel[grid](
+            narrowed,
+            *cache,
+            output,
+            output if sinks is None else sinks,
+            tiles.table,
+            tables,
+            tables.shape[1],
+            spec.scale,
+            **constants,
+        )
     return output.to(queries.dtype)

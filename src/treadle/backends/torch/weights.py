@@ -1,14 +1,13 @@
 """Holds a model's weights as tensors on one device."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from treadle.ops import Floats
-from treadle.weights import BFLOAT16, Weight
+from treadle.values import BFLOAT16, Blocks, Values, to_floats
+from treadle.weights import Weight
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -17,20 +16,20 @@ class TensorWeights:
     def __init__(self, weights: Sequence[Weight], dtype: torch.dtype, device: torch.device) -> None:
         self._tensors: dict[Weight, torch.Tensor] = {}
         for weight in weights:
-            shape = (weight.num_values // weight.inputs, weight.inputs) if weight.inputs else (weight.num_values,)
+            shape = (weight.total_rows, weight.inputs) if weight.inputs else (weight.total_rows,)
             self._tensors[weight] = torch.zeros(shape, dtype=dtype, device=device)
         self.num_bytes = sum(tensor.nbytes for tensor in self._tensors.values())
 
     def __getitem__(self, weight: Weight) -> torch.Tensor:
         return self._tensors[weight]
 
-    def write(self, weight: Weight, first_row: int, values: NDArray[Any]) -> None:
+    def write(self, weight: Weight, first_row: int, values: Values) -> None:
         # A copy, since torch does not take the read-only pages of a checkpoint.
-        if values.dtype == BFLOAT16:
+        if not isinstance(values, Blocks) and values.dtype == BFLOAT16:
             source = torch.from_numpy(np.array(values.view(np.int16))).view(torch.bfloat16)
         else:
-            source = torch.from_numpy(np.array(values, np.float32))
+            source = torch.from_numpy(np.array(to_floats(values)))
         self._tensors[weight][first_row : first_row + len(source)] = source
 
-    def read(self, weight: Weight) -> Floats:
-        return self._tensors[weight].to("cpu", torch.float32, copy=True).numpy()
+    def read(self, weight: Weight, first_row: int, count: int) -> Floats:
+        return self._tensors[weight][first_row : first_row + count].to("cpu", torch.float32, copy=True).numpy()

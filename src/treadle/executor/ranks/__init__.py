@@ -18,8 +18,15 @@ def _require_extra(extra: str, purpose: str) -> None:
         raise ConfigError(f"{purpose} needs Treadle's extra {extra!r}: pip install '.[{extra}]' in its source folder")
 
 
+def check_device_for_ray(device: str) -> None:
+    if device == "auto" or ":" in device:
+        raise ConfigError(f"Ray reserves and chooses the GPUs, so give device='cpu' or 'cuda', not {device!r}")
+
+
 def settle_backend(config: DistConfig, device: str) -> tuple[DistConfig, str]:
     """Replaces "auto" in both, and refuses what cannot run."""
+    if config.distributed_executor_backend == "ray":
+        check_device_for_ray(device)
     if device == "auto":
         device = "cpu"
         if config.backend != "native" and find_spec("torch"):

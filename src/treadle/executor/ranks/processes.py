@@ -21,7 +21,7 @@ from treadle.models.model import Stage
 class _Child:
     def __init__(self, index: int, start_arguments: tuple[Any, ...]) -> None:
         self._connection, theirs = Pipe()
-        command = [sys.executable, "-c", f"import {__name__} as m; m.serve({theirs.fileno()})"]
+        command = [sys.executable, "-P", "-c", f"import {__name__} as m; m.serve({theirs.fileno()})"]
         # In a session of its own it does not get the terminal's Ctrl-C, which may mean only the end of an answer.
         with theirs:
             self.process = subprocess.Popen(
@@ -39,8 +39,14 @@ class _Child:
         return self._lane.submit(self._ask, request)
 
     def _ask(self, request: tuple[Any, ...]) -> Any:
-        self._connection.send(request)
-        return self._connection.recv()
+        try:
+            self._connection.send(request)
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            status = self.process.wait()
+            raise ChildProcessError(
+                f"it got signal {-status}" if status < 0 else f"its exit status is {status}"
+            ) from None
 
     def close(self) -> None:
         with self.process:
@@ -59,9 +65,13 @@ class ProcessRanks(RemoteRanks):
     def __init__(self, stages: Sequence[Stage], config: DistConfig, device: str) -> None:
         super().__init__(len(stages))
         self._owner = os.getpid()
-        self._children = [
-            _Child(index, (stage, index, config, _device_of(device, index))) for index, stage in enumerate(stages)
-        ]
+        self._children: list[_Child] = []
+        try:
+            for index, stage in enumerate(stages):
+                self._children.append(_Child(index, (stage, index, config, _device_of(device, index))))
+        except BaseException:
+            self.close()
+            raise
 
     def _submit(self, index: int, method: Method[Any], arguments: tuple[Any, ...]) -> Future[Any]:
         return self._children[index].submit(method, arguments)

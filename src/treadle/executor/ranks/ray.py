@@ -24,8 +24,6 @@ class _Actor(RemoteWorker):
 class RayRanks(RemoteRanks):
     def __init__(self, stages: Sequence[Stage], config: DistConfig, device: str) -> None:
         super().__init__(len(stages))
-        if ":" in device:
-            raise ConfigError(f"Ray chooses each rank's GPU, so device={device!r} cannot have a number")
         if not ray.is_initialized():
             try:
                 ray.init("auto")
@@ -35,9 +33,15 @@ class RayRanks(RemoteRanks):
         num_gpus, strategy = (0, "SPREAD") if device == "cpu" else (1, "PACK")
         self._group = ray.util.placement_group([{"CPU": 1, "GPU": num_gpus}] * len(stages), strategy)
         self._actors: list[Any] = []
-        if not self._group.wait(_PLACEMENT_SECONDS):
+        try:
+            if not self._group.wait(_PLACEMENT_SECONDS):
+                raise ConfigError(f"the Ray cluster does not have {len(stages)} free {'GPUs' if num_gpus else 'CPUs'}")
+            self._start_actors(stages, config, device, num_gpus)
+        except BaseException:
             self.close()
-            raise ConfigError(f"the Ray cluster does not have {len(stages)} free {'GPUs' if num_gpus else 'CPUs'}")
+            raise
+
+    def _start_actors(self, stages: Sequence[Stage], config: DistConfig, device: str, num_gpus: int) -> None:
         actor: Any = ray.remote(_Actor)
         for index, stage in enumerate(stages):
             place = PlacementGroupSchedulingStrategy(self._group, index)

@@ -1,5 +1,6 @@
 """Ranks in other processes, here or on other hosts. Their tensors go through torch.distributed."""
 
+import traceback
 from abc import abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
@@ -13,6 +14,7 @@ from treadle.models.model import Stage
 
 # When a worker dies its neighbours fail too, and may be the first to say so.
 _SECONDS_FOR_THE_CAUSE = 2
+_MAX_CAUSE_LENGTH = 600
 
 
 class RankFailure(Exception):
@@ -32,7 +34,9 @@ class RemoteWorker:
         except TreadleError as error:
             return None, error
         except Exception as error:
-            return None, RankFailure(f"{type(error).__name__}: {error}".partition("\n")[0])
+            failure = RankFailure(f"{type(error).__name__}: {error}".partition("\n")[0])
+            failure.add_note(traceback.format_exc())
+            return None, failure
 
 
 class RemoteRanks(Ranks):
@@ -40,24 +44,40 @@ class RemoteRanks(Ranks):
 
     survives_bad_steps = False
 
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self._unfinished: dict[Future[Any], int] = {}
+
     @abstractmethod
     def _submit(self, index: int, method: Method[Any], arguments: tuple[Any, ...]) -> Future[Any]:
         """The future gives what `RemoteWorker.attempt` returned, or raises if the worker is gone."""
 
     def _call(self, method: Method[Result], arguments: tuple[Any, ...], indices: Sequence[int]) -> list[Result]:
-        futures = {_unwrapped(self._submit(index, method, arguments)): index for index in indices}
+        # Ctrl-C may have left a call running, and that may have failed.
+        self._finish_call()
+        try:
+            self._unfinished = {_unwrapped(self._submit(index, method, arguments)): index for index in indices}
+        except BaseException:
+            self.close("the engine was interrupted when only some of its ranks had been given a call")
+            raise
+        return self._finish_call()
+
+    def _finish_call(self) -> list[Any]:
+        futures = self._unfinished
         if not any(future.exception() for future in wait(futures, return_when=FIRST_EXCEPTION).done):
+            self._unfinished = {}
             return [future.result() for future in futures]
         finished = wait(futures, _SECONDS_FOR_THE_CAUSE).done
         errors = [
             (error, index) for future, index in futures.items() if future in finished and (error := future.exception())
         ]
         error, index = min(errors, key=lambda each: isinstance(each[0], RankFailure))
-        if not isinstance(error, TreadleError):
-            cause = f"failed: {error}" if isinstance(error, RankFailure) else f"died ({type(error).__name__})"
-            error = EngineStateError(f"the worker of rank {index} {cause}")
-        self.close(str(error))
-        raise error
+        if isinstance(error, TreadleError):
+            self.close(str(error))
+            raise error
+        fate = "failed" if isinstance(error, RankFailure) else "died"
+        self.close(message := f"the worker of rank {index} {fate}: {' '.join(str(error).split())[:_MAX_CAUSE_LENGTH]}")
+        raise EngineStateError(message) from error
 
 
 def _unwrapped(attempt: Future[Any]) -> Future[Any]:

@@ -23,7 +23,7 @@ class OneRank(Ranks):
         return [method(self._workers[index], *arguments) for index in indices]
 
     def _close(self) -> None:
-        self._workers = []
+        self._workers.pop().close()
 
 
 def cpus_by_rank(num_ranks: int) -> list[set[int] | None]:
@@ -46,6 +46,9 @@ class ThreadRanks(Ranks):
         self._is_unsettled = False
 
     def _call(self, method: Method[Result], arguments: tuple[Any, ...], indices: Sequence[int]) -> list[Result]:
+        # A download stays on the caller's thread, where Ctrl-C can end it.
+        if method is RankWorker.open_checkpoint:
+            return [method(self._workers[index], *arguments) for index in indices]
         if self._is_unsettled:
             wait([lane.submit(lambda: None) for lane in self._lanes])
             self._team.reset()
@@ -62,6 +65,8 @@ class ThreadRanks(Ranks):
         return [future.result() for future in futures]
 
     def _close(self) -> None:
+        for worker in self._workers:
+            worker.is_abandoned = True
         for lane in self._lanes:
             lane.close()
         self._workers = []

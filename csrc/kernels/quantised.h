@@ -1,0 +1,145 @@
+// How the quantised formats multiply. They are one template, since they differ only in how a group is read.
+#pragma once
+
+#include "formats.h"
+
+namespace treadle::TREADLE_ISA {
+
+template <class T>
+TREADLE_INLINE Ints load_widened(const std::byte* from) {
+  return __builtin_convertvector(load<typename VectorOf<T, kLanes>::type>(from), Ints);
+}
+
+// Twice the values of 4-bit floats, as codes with a zero point of 16.
+constexpr uint8_t kFp4Codes[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+
+// A weight is (code - kZeroPoint) * scale + offset. Inputs become int8 with a float32 scale for each group.
+// An integer sum under one scale is exact in any order; such sums are added in order.
+template <Format kFormat>
+struct Quantised {
+  static constexpr int kInputs = kGroupSize;
+  static constexpr int kBytes = group_bytes(kFormat), kHeaderBytes = header_bytes(kFormat);
+  static constexpr int kCodeBytes = code_bytes(kFormat);
+  static constexpr int kLowBits = kFormat == Format::q8 ? 8 : 4, kHighBits = weight_bits(kFormat) - kLowBits;
+  static constexpr int kCodeBits = kFormat == Format::mxfp4 ? 5 : weight_bits(kFormat);
+  static constexpr int kZeroPoint = 1 << (kCodeBits - 1);
+  // The parts of a group that have a scale each.
+  static constexpr int kParts = kFormat == Format::q6k ? 2 : 1;
+  static constexpr bool kHasOffset = kFormat == Format::q4k || kFormat == Format::q5k;
+  using Dot = CodeDot<kCodeBits>;
+
+  struct Input {
+    int32_t words[kSteps];
+    float scale;
+    int32_t corrections[kParts];
+  };
+
+  static TREADLE_INLINE void stage(const float* values, Input* staged, size_t) {
+    // Compared as integers, so that a NaN wins and reaches the output through the scale.
+    Ints magnitudes{};
+    for (int index = 0; index < kGroupSize; index += kLanes)
+      magnitudes = max(magnitudes, load<Ints>(values + index) & 0x7fffffff);
+    const float largest = std::bit_cast<float>(reduce(magnitudes, max));
+    const Floats inverse = splat(127 / max(largest, 1e-30f));
+    Words sums[kParts] = {};
+    for (int index = 0; index < kGroupSize; index += kLanes) {
+      const Ints codes = round_to_ints(load(values + index) * inverse);
+      sums[index * kParts / kGroupSize] += Words(codes);
+      store_int8(staged->words + index / 4, codes);
+    }
+    staged->scale = largest * (1.0f / 127);
+    for (int part = 0; part < kParts; ++part)
+      staged->corrections[part] = -kZeroPoint * int16_t(reduce(sums[part], add));
+  }
+
+  // A byte of a plane holds `Bits` bits for each of several steps, the earliest lowest. They are moved to bit `To`.
+  template <int Bits, int Step, int To>
+  static TREADLE_INLINE Words read_plane(const std::byte* plane, int place) {
+    constexpr int kFrom = Step * Bits % 8;
+    const Words word = load<Words>(plane + Step * Bits / 8 * kStepBytes + 4 * place);
+    return (word >> max(0, kFrom - To) << max(0, To - kFrom)) & 0x01010101u * (((1 << Bits) - 1) << To);
+  }
+
+  template <int Step>
+  static TREADLE_INLINE Words read_codes(const std::byte* group, int place) {
+    const Words low = read_plane<kLowBits, Step, 0>(group, place);
+    if constexpr (kHighBits > 0)
+      return low | read_plane<kHighBits, Step, kLowBits>(group + kLowBits * kStepBytes, place);
+    return kFormat == Format::mxfp4 ? look_up(kFp4Codes, low) : low;
+  }
+
+  struct Weights {
+    Ints steps[kSteps];
+    Floats scales[kParts], offsets;
+
+    TREADLE_INLINE void read(const std::byte* group, const std::byte* header, int place) {
+      unroll<kSteps>([&](auto s) TREADLE_LAMBDA { steps[s] = Dot::prepare(read_codes<s>(group, place)); });
+      const std::byte* stored = group + kCodeBytes;
+      if constexpr (kHasOffset) {
+        const Ints pairs = load_widened<uint16_t>(stored + 2 * place);
+        scales[0] = load_f16(header + 2 * place) * to_floats(pairs & 0xff);
+        offsets = scales[0] * float(kZeroPoint) - load_f16(header + 2 * (kPanelRows + place)) * to_floats(pairs >> 8);
+      } else if constexpr (kFormat == Format::q6k) {
+        const Ints pairs = load_widened<int16_t>(stored + 2 * place);
+        scales[0] = load_f16(header + 2 * place) * to_floats(Ints(Words(pairs) << 24) >> 24);
+        scales[1] = load_f16(header + 2 * place) * to_floats(pairs >> 8);
+      } else if constexpr (kFormat == Format::mxfp4) {
+        scales[0] = Floats(load_widened<uint8_t>(stored + place) << 23) * 0.5f;
+      } else {
+        scales[0] = load_f16(stored + 2 * place);
+      }
+    }
+  };
+
+  template <int Part, int R, int V>
+  static TREADLE_INLINE void sum_part(Ints (&sums)[R][V], const Weights* weights, const Input* inputs) {
+#ifdef TREADLE_HAS_PAIR_DOT
+    if constexpr (R % 2 == 0 && kParts == 1) {
+      return for_each_sum<R / 2, V>([&](auto pair, auto v) TREADLE_LAMBDA {
+        pair_dot(weights[v].steps, inputs[2 * pair].words, inputs[2 * pair + 1].words, sums[2 * pair][v],
+                 sums[2 * pair + 1][v]);
+      });
+    }
+#endif
+    for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA { sums[r][v] = Dot::start(inputs[r].corrections[Part]); });
+    run_steps<Part * kSteps / kParts, kSteps / kParts>(
+        sums, weights, inputs, [](Ints sum, Ints w, Ints x) TREADLE_LAMBDA { return Dot::step(sum, w, x); });
+  }
+
+  template <int R, int V>
+  static TREADLE_INLINE void multiply(const Weights* weights, const Input* inputs, float* totals) {
+    unroll<kParts>([&](auto part) TREADLE_LAMBDA {
+      Ints sums[R][V];
+      sum_part<part>(sums, weights, inputs);
+      for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA {
+        float* total = totals + r * kPanelRows + v * kLanes;
+        const Floats sum = to_floats(Dot::finish(sums[r][v], inputs[r].corrections[part]));
+        if constexpr (kHasOffset) {
+          const Floats input_sum = splat(inputs[r].corrections[0] * (-1.0f / kZeroPoint));
+          store(total, fma(fma(sum, weights[v].scales[0], weights[v].offsets * input_sum), splat(inputs[r].scale),
+                           load(total)));
+        } else {
+          store(total, fma(sum, weights[v].scales[part] * inputs[r].scale, load(total)));
+        }
+      });
+    });
+  }
+};
+
+template <class Body>
+TREADLE_INLINE void with_format(Format format, Body&& body) {
+  switch (format) {
+    case Format::f32: return body(Dense<Format::f32>{});
+    case Format::f16: return body(Dense<Format::f16>{});
+    case Format::bf16: return body(Dense<Format::bf16>{});
+    case Format::q8: return body(Quantised<Format::q8>{});
+    case Format::q4: return body(Quantised<Format::q4>{});
+    case Format::q5: return body(Quantised<Format::q5>{});
+    case Format::q4k: return body(Quantised<Format::q4k>{});
+    case Format::q5k: return body(Quantised<Format::q5k>{});
+    case Format::q6k: return body(Quantised<Format::q6k>{});
+    case Format::mxfp4: return body(Quantised<Format::mxfp4>{});
+  }
+}
+
+}  // namespace treadle::TREADLE_ISA

@@ -1,0 +1,142 @@
+"""Says what a GGUF header says in the words of config.json, so that families read one language."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.checkpoint.gguf.header import StoredTensor
+from treadle.errors import CheckpointError
+from treadle.values import DTYPES
+
+# Mistral's files say "llama".
+MODEL_TYPES = {
+    "gemma3": "gemma3_text",
+    "gpt-oss": "gpt_oss",
+    "llama": "llama",
+    "phi3": "phi3",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3moe": "qwen3_moe",
+    "smollm3": "smollm3",
+}
+_KEYS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "no_rope_layers": "attention.rope_pattern",
+    "rope_theta": "rope.freq_base",
+    "rope_local_base_freq": "rope.freq_base_swa",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+}
+_SCALING_KEYS = {
+    "rope_type": "rope.scaling.type",
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "truncate": "rope.scaling.yarn_truncate",
+}
+_SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+# A file has room for few end-of-text ids, so the tokens that end a turn are known by name.
+_ENDS_OF_TURNS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
+_GEMMA_27B_LAYERS = 62
+_GEMMA_LONG_CONTEXT_LAYERS = (34, 48, _GEMMA_27B_LAYERS)
+
+
+def _picked(metadata: Mapping[str, Any], prefix: str, keys: Mapping[str, str]) -> dict[str, Any]:
+    return {name: metadata[f"{prefix}.{key}"] for name, key in keys.items() if f"{prefix}.{key}" in metadata}
+
+
+def architecture_of(metadata: Mapping[str, Any]) -> str:
+    architecture = str(metadata.get("general.architecture"))[:99]
+    if architecture not in MODEL_TYPES:
+        raise CheckpointError(
+            f"the GGUF architecture {architecture!r} is not supported; these are: {', '.join(MODEL_TYPES)}"
+        )
+    return architecture
+
+
+def model_config(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
+    architecture = architecture_of(metadata)
+    if "token_embd.weight" not in tensors:
+        raise CheckpointError("the GGUF file has no tensor token_embd.weight")
+    config = _picked(metadata, architecture, _KEYS)
+    if config.get("num_local_experts") and architecture not in ("gpt-oss", "qwen3moe"):
+        raise CheckpointError(f"the GGUF architecture {architecture!r} is not supported with experts")
+    # Ollama's Gemma 3 files, which have this key, give a cap that the model was not trained with.
+    if "gemma3.rope.global.freq_base" in metadata:
+        config.pop("final_logit_softcapping", None)
+    width, heads = config.get("hidden_size"), config.get("num_attention_heads")
+    if type(width) is int and type(heads) is int and heads:
+        config.setdefault("head_dim", width // heads)
+        rotated, head_size = metadata.get(f"{architecture}.rope.dimension_count"), config["head_dim"]
+        if type(rotated) is int and type(head_size) is int and head_size:
+            config["partial_rotary_factor"] = (rotated + 0.5) / head_size
+        if architecture == "gemma3":
+            config["query_pre_attn_scalar"] = (
+                width // heads if config.get("num_hidden_layers") == _GEMMA_27B_LAYERS else head_size
+            )
+    config.setdefault("num_key_value_heads", heads)
+    return config | {
+        "model_type": MODEL_TYPES[architecture],
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "mlp_bias": "blk.0.ffn_down.bias" in tensors,
+        "sliding_window": metadata.get(f"{architecture}.attention.sliding_window") or None,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [
+            int(found[1]) for name in tensors if (found := re.fullmatch(r"blk\.(\d{1,4})\.ffn_up\.weight", name))
+        ],
+        "rope_scaling": _rope_scaling(metadata, tensors, architecture),
+        "eos_token_id": _eos_ids(metadata),
+    }
+
+
+def _rope_scaling(
+    metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor], architecture: str
+) -> dict[str, Any]:
+    def factors(name: str) -> list[float] | None:
+        tensor = tensors.get(f"{name}.weight")
+        if tensor and (tensor.type_name != "F32" or len(tensor.shape) != 1 or tensor.shape[0] > 1024):
+            raise CheckpointError(f"{tensor.name} is not a short vector of F32")
+        return list(map(float, tensor.map().view(DTYPES["F32"]))) if tensor else None
+
+    scaling = _picked(metadata, architecture, _SCALING_KEYS)
+    # Llama 3's scaling comes as a divisor for each frequency.
+    if divisors := factors("rope_freqs"):
+        return {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors, "attention_factor": 1.0}
+    if long := factors("rope_factors_long"):
+        magnitude = metadata.get(f"{architecture}.rope.scaling.attn_factor")
+        lists = {"short_factor": factors("rope_factors_short"), "long_factor": long}
+        return scaling | lists | {"rope_type": "longrope", "attention_factor": magnitude}
+    # Ollama's files of Gemma 3's larger sizes leave their scaling out.
+    if architecture == "gemma3" and not scaling and metadata.get("gemma3.block_count") in _GEMMA_LONG_CONTEXT_LAYERS:
+        return {"rope_type": "linear", "factor": 8.0}
+    if scaling.get("rope_type", "none") == "none":
+        return {"rope_type": "default"}
+    return {"truncate": architecture != "gpt-oss"} | scaling
+
+
+def _eos_ids(metadata: Mapping[str, Any]) -> list[Any]:
+    declared = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    tokens = tokens if isinstance(tokens, list) else []
+    # In gpt-oss's format <|end|> closes only one message of a turn.
+    names = _ENDS_OF_TURNS | ({"<|return|>", "<|call|>"} if "<|return|>" in tokens else {"<|end|>"})
+    return [each for each in declared if each is not None] + [
+        index for index, token in enumerate(tokens) if token in names
+    ]
+
+
+def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return _picked(metadata, "general.sampling", _SAMPLING_KEYS)

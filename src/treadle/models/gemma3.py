@@ -1,0 +1,81 @@
+"""Gemma 3's text model: mostly windowed layers, and a norm after each block as well as before."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle.errors import CheckpointError
+from treadle.models.config import read_config
+from treadle.models.decoder import (
+    DecoderConfig,
+    decoder_model,
+    gated_feed_forward,
+    layer_window,
+    self_attention,
+)
+from treadle.models.layers import DecoderLayer
+from treadle.models.model import Model
+from treadle.models.rope import read_rope
+from treadle.ops import Norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemma3Config(DecoderConfig):
+    """The multimodal checkpoints leave most fields to these defaults."""
+
+    vocab_size: int = 262208
+    hidden_size: int = 2304
+    intermediate_size: int = 9216
+    num_hidden_layers: int = 26
+    num_attention_heads: int = 8
+    num_key_value_heads: int | None = 4
+    head_dim: int | None = 256
+    max_position_embeddings: int = 131072
+    hidden_act: str = "gelu_pytorch_tanh"
+    tie_word_embeddings: bool = True
+    query_pre_attn_scalar: float = 256
+    sliding_window: int | None = 4096
+    sliding_window_pattern: int = 6
+    layer_types: list[str] | None = None
+
+    def norm(self, module: str, size: int | None = None) -> Norm:
+        return replace(super().norm(module, size), offset=1.0)
+
+
+def build(hf_config: Mapping[str, Any]) -> Model:
+    for name in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
+        if hf_config.get(name):
+            raise CheckpointError(f"Gemma 3 with {name} is not supported")
+    config = read_config(Gemma3Config, {**hf_config, "hidden_act": hf_config.get("hidden_activation")})
+    global_rope = read_rope({"rope_theta": 1e6, **hf_config}, config.head_size, "full_attention")
+    local = {"rope_theta": hf_config.get("rope_local_base_freq"), "rope_scaling": None}
+    local_rope = read_rope({**hf_config, **local}, config.head_size, "sliding_attention")
+
+    def layer(index: int) -> DecoderLayer:
+        name, scale = f"model.layers.{index}", config.query_pre_attn_scalar**-0.5
+        window = layer_window(
+            config.sliding_window, config.layer_types, index, (index + 1) % config.sliding_window_pattern != 0
+        )
+        return DecoderLayer(
+            config.norm(f"{name}.input_layernorm"),
+            self_attention(
+                config, index, local_rope if window else global_rope, window=window, scale=scale, head_norms=True
+            ),
+            config.norm(f"{name}.pre_feedforward_layernorm"),
+            gated_feed_forward(config, index),
+            output_norms=(
+                config.norm(f"{name}.post_attention_layernorm"),
+                config.norm(f"{name}.post_feedforward_layernorm"),
+            ),
+        )
+
+    return replace(decoder_model(config, layer), embedding_scale=config.hidden_size**0.5)
+
+
+def build_text_part(hf_config: Mapping[str, Any]) -> Model:
+    """Of a checkpoint that can also see."""
+    if not isinstance(text_config := hf_config.get("text_config"), Mapping):
+        raise CheckpointError("the model's configuration has no text_config")
+    tying = {"tie_word_embeddings": hf_config["tie_word_embeddings"]} if "tie_word_embeddings" in hf_config else {}
+    prefixes = ("", "language_model."), ("model.", "model.language_model.")
+    return replace(build({**text_config, **tying}), other_prefixes=prefixes)

@@ -1,0 +1,62 @@
+"""The values of weights on their way in: NumPy arrays, or blocks that are quantised already."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.weights import MatrixFormat
+
+# NumPy has no bfloat16, and the package that adds one takes over half a second to import.
+BFLOAT16 = np.dtype([("bfloat16_bits", np.uint16)])
+DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": BFLOAT16}
+# The stored types whose values the kernels read as they are.
+KEPT_AS: dict[str, MatrixFormat] = {
+    "F32": "f32",
+    "F16": "f16",
+    "BF16": "bf16",
+    "Q8_0": "q8",
+    "Q4_0": "q4",
+    "Q5_0": "q5",
+    "Q4_K": "q4k",
+    "Q5_K": "q5k",
+    "Q6_K": "q6k",
+    "MXFP4": "mxfp4",
+}
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Rows in one of GGUF's quantised types."""
+
+    # The bytes of whole rows, even if only some `columns` count.
+    data: NDArray[np.uint8]
+    type_name: str
+    # MXFP4 as safetensors has it: a byte holds two neighbours, and not inputs i and i + 16.
+    paired_nibbles: bool = False
+    columns: slice | None = None
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def cut(self, columns: slice) -> Self:
+        return replace(self, columns=columns)
+
+
+Values = NDArray[Any] | Blocks
+
+
+def to_floats(values: Values) -> NDArray[np.float32]:
+    if not isinstance(values, Blocks):
+        if values.dtype == BFLOAT16:
+            return (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return np.asarray(values, np.float32)
+    import gguf
+
+    # Damaged scales give NaN, which is the model's affair.
+    with np.errstate(all="ignore"):
+        floats = gguf.dequantize(np.ascontiguousarray(values.data), gguf.GGMLQuantizationType[values.type_name])
+    if values.paired_nibbles:
+        floats = floats.reshape(-1, 2, 16).transpose(0, 2, 1).reshape(floats.shape)
+    return floats[:, values.columns or slice(None)]

@@ -1,0 +1,66 @@
+"""Weights that come quantised keep the values that the gguf library decodes."""
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.backends.harness import ISAS, Harness, every_isa, normal
+from tests.backends.test_matmul import as_the_kernel_reads
+from tests.checkpoint.gguf_files import random_blocks
+from treadle.ops import Linear
+from treadle.values import KEPT_AS, Blocks
+from treadle.weights import Source, Weight
+
+TYPES = ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
+every_type = pytest.mark.parametrize("type_name", TYPES)
+
+
+def product_with(isa, type_name, rows, data, skipped=(0, 0), **options):
+    weight = Weight((Source("stored", (len(data),)),), rows.shape[1], skipped_inputs=skipped)
+    stored = {"stored": KEPT_AS[type_name]}
+    harness = Harness(
+        isa,
+        rows,
+        lambda ops, x: ops.linear(x, Linear(weight)),
+        {weight: Blocks(data, type_name)},
+        stored=stored,
+        **options,
+    )
+    return harness, harness.backend.weights.read(weight, 0, len(data))
+
+
+@every_isa
+@every_type
+@pytest.mark.parametrize("skipped", [(0, 0), (96, 32), (480, 256)], ids=str)
+def test_values_are_kept_and_the_product_matches_numpy(isa, type_name, skipped):
+    data, rows = random_blocks(type_name, 45, 768), normal(7, 768 - sum(skipped))
+    # Inputs at their limits, which must saturate no integer sum.
+    rows[:2] = [[1], [-1]]
+    expected = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])[:, skipped[0] : 768 - skipped[1]]
+    harness, found = product_with(isa, type_name, rows, data, skipped)
+    # With a minimum, the same value is reached by another rounding.
+    np.testing.assert_allclose(
+        found, expected, rtol=0, atol=2**-23 * np.abs(expected).max() * (type_name in ("Q4_K", "Q5_K"))
+    )
+    inputs = as_the_kernel_reads(rows, "q8")
+    bound = 32 * 2.0**-24 * np.abs(inputs).sum(axis=1, keepdims=True) * np.abs(expected).mean(axis=1)
+    assert (np.abs(harness.run() - inputs @ expected.T) <= bound).all()
+
+
+@every_type
+def test_any_batch_threads_and_isa_give_the_same_bits(type_name):
+    data, rows = random_blocks(type_name, 70, 512), normal(70, 512)
+    expected = product_with("portable", type_name, rows, data, num_threads=1)[0].run()
+    for isa in ISAS:
+        harness, _ = product_with(isa, type_name, rows, data, num_threads=3)
+        for picks in ([5], [69, 3], range(7), range(70)):
+            np.testing.assert_array_equal(harness.run(picks), expected[list(picks)])
+
+
+@every_type
+def test_memory_is_near_the_size_on_disk(type_name):
+    data, rows = random_blocks(type_name, 64, 1024), normal(1, 1024)
+    table_bytes = 32 * 1024 * 4
+    assert (
+        product_with(ISAS[-1], type_name, rows, data)[0].backend.weights.num_bytes - table_bytes <= 1.03 * data.nbytes
+    )

@@ -1,0 +1,269 @@
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import gguf
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.checkpoint.gguf_files import write_llama
+from tests.models.test_against_transformers import LLAMA3_ROPE
+from tests.support import (
+    SMOL,
+    TINY_CONFIGS,
+    all_logits,
+    generate_one,
+    greedy,
+    random_ids,
+    reference_logits,
+    save_mxfp4_gpt_oss,
+    save_tiny_model,
+)
+from treadle import LLM, CheckpointError, InferEngine, TreadleError
+from treadle.checkpoint.gguf.config import model_config
+from treadle.checkpoint.gguf.header import read_header
+from treadle.checkpoint.hub import Repository
+
+# As in a Q4_K_M file, the fused projections of attention differ in type.
+MIXED = {
+    "token_embd": "Q4_K",
+    "output": "Q6_K",
+    "attn_q": "Q4_K",
+    "attn_k": "Q4_K",
+    "attn_v": "Q6_K",
+    "attn_output": "Q5_K",
+    "ffn_gate": "Q5_0",
+    "ffn_up": "Q5_0",
+    "ffn_down": "Q4_K",
+}
+
+
+@pytest.fixture
+def write(tiny_folder, tmp_path):
+    def write(types=MIXED, name="model.gguf", **options):
+        write.floats = write_llama(tmp_path / name, tiny_folder, types, **options)
+        return tmp_path / name
+
+    return write
+
+
+def answer(model, **options):
+    return (
+        LLM(model, **options)
+        .chat([{"role": "user", "content": "about"}], greedy(8, logprobs=0), use_tqdm=False)[0]
+        .outputs
+    )
+
+
+def reference_for(floats):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=260, num_hidden_layers=1, **sizes)).eval()
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
+    for name, weight in model.named_parameters():
+        values = torch.tensor(floats[names.get_name(name.removesuffix(".weight"))])
+        is_turned = "q_proj" in name or "k_proj" in name
+        weight.data = values.view(-1, 16, 2, 256).transpose(1, 2).reshape(weight.shape) if is_turned else values
+    return model
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": "float32"}, {"dtype": "float32", "backend": "torch"}, {}, {"tensor_parallel_size": 3}],
+    ids=str,
+)
+def test_a_file_of_mixed_types_matches_transformers(write, options):
+    engine = InferEngine.from_pretrained(write(), **options)
+    expected = reference_logits(reference_for(write.floats), random_ids(80))
+    error = np.sqrt(np.square(all_logits(engine, random_ids(80)) - expected).mean()) / expected.std()
+    # Unless all is float32, the inputs of each of six products are rounded to 8 bits.
+    assert error < (1e-5 if "dtype" in options else 6 * 2**-7)
+    assert "dtype" in options or "q5+q4k+q5k+q6k" in engine.describe()
+
+
+def test_other_types_become_q8_with_a_notice(write, caplog):
+    path = write({"ffn_down": "Q3_K", "attn_q": "Q4_1", "ffn_gate": "Q4_0"})
+    (state,) = InferEngine.from_pretrained(path).state_dict()
+    assert "2 tensors of the type Q3_K, Q4_1 are converted to q8, so the weights take 1 MB" in caplog.text
+    for name in ("down", "gate"):
+        expected = write.floats[f"blk.0.ffn_{name}"]
+        np.testing.assert_allclose(
+            state[f"model.layers.0.mlp.{name}_proj.weight"], expected, atol=np.abs(expected).max() / 127
+        )
+
+
+def test_asking_for_q4_shrinks_only_what_is_larger(write):
+    assert " q4+q4k weights" in InferEngine.from_pretrained(write(), quantization="q4").describe()
+
+
+def test_tokenizer_template_stops_and_defaults_come_from_the_file(write):
+    llm = LLM(write(metadata={"general.sampling.temp": 0.25, "tokenizer.ggml.eot_token_id": 77}))
+    (result,) = llm.chat([{"role": "user", "content": "ab"}], greedy(logit_bias={77: 100}), use_tqdm=False)
+    assert result.prompt == "<|begin|>user: ab<|end|>assistant: "
+    assert [each for each in result.prompt_token_ids if each in (0, 1, 259)] == [0, 259, 1]
+    assert (result.outputs[0].token_ids, result.outputs[0].finish_reason) == ([77], "stop")
+    assert llm.get_tokenizer().encode("ab") == [0, 259]
+    assert llm.get_default_sampling_params().temperature == 0.25
+
+
+def test_a_blob_without_a_suffix_and_split_files_give_the_same_answer(write, tmp_path):
+    expected = answer(write())
+    assert answer(write(name="sha256-0123")) == expected
+    write(name="split.gguf", split_max_tensors=5)
+    first, second, last = sorted(tmp_path.glob("split-*"))
+    assert answer(first) == answer(last) == expected
+    with pytest.raises(CheckpointError, match="numbered names"):
+        LLM(shutil.copy(first, tmp_path / "renamed.gguf"))
+    second.unlink()
+    with pytest.raises(CheckpointError, match=r"00002-of-00003\.gguf is missing"):
+        LLM(first)
+
+
+def test_a_hub_name_with_a_type_fetches_those_files_alone_and_then_needs_no_network(write, tmp_path, monkeypatch):
+    expected, cache, fetched = answer(write()), tmp_path / "cache", []
+    write(name="M-Q4_K_M.gguf", split_max_tensors=7)
+    parts = [f"Q4_K_M/{path.name}" for path in sorted(tmp_path.glob("M-Q4_K_M-*"))]
+    listing = [*parts, "M-BF16.gguf", "mmproj-F16.gguf", "M-Q4_K_S.gguf", "README.md"]
+    download = huggingface_hub.snapshot_download
+
+    def fetch(name, allow_patterns, local_files_only=False, **options):
+        if not local_files_only:
+            fetched.extend(allow_patterns)
+            (cache / "models--org--M/refs").mkdir(parents=True)
+            (cache / "models--org--M/refs/main").write_text("a" * 40)
+            (folder := cache / "models--org--M/snapshots" / ("a" * 40) / "Q4_K_M").mkdir(parents=True)
+            for each in allow_patterns:
+                shutil.copy(tmp_path / Path(each).name, folder)
+        return download(name, allow_patterns=allow_patterns, local_files_only=True, **options)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: listing)
+    with pytest.raises(CheckpointError, match=r"no GGUF file of the type F16; it has: .*M-BF16\.gguf"):
+        LLM("org/M:F16", download_dir=cache)
+    assert answer("org/M:q4_k_m", download_dir=cache) == expected
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
+    assert answer("org/M:Q4_K_M", download_dir=cache) == expected
+    assert fetched == parts
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metadata": {"general.architecture": "mamba"}}, "'mamba' is not supported; these are: gemma3"),
+        ({"metadata": {"llama.expert_count": 8}}, "with experts"),
+        ({"metadata": {"llama.feed_forward_length": 256}}, r"ffn_gate.weight has shape \(512, 256\)"),
+        ({"metadata": {"llama.block_count": 2}}, "no tensor blk.1.attn_norm.weight"),
+        ({"metadata": {"llama.attention.head_count": [8, 8]}}, "unusable num_attention_heads"),
+        ({"metadata": {"tokenizer.ggml.pre": "new"}}, "pre-tokenizer 'new' is not supported"),
+        ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "vocabulary is damaged"),
+        ({"metadata": {"tokenizer.ggml.token_type": [1]}}, "token_type"),
+        ({"types": {"ffn_up": "Q8_K"}}, "has the type Q8_K; these can be read: .*Q4_K"),
+    ],
+)
+def test_what_cannot_be_read_is_named(write, options, message):
+    with pytest.raises(CheckpointError, match=message):
+        LLM(write(**options))
+
+
+def test_another_kind_of_file_is_named(tiny_folder):
+    with pytest.raises(CheckpointError, match="not a GGUF file"):
+        LLM(tiny_folder / "model.safetensors")
+
+
+def test_the_header_reads_as_the_library_reads_it(write):
+    path = write(metadata={"a.floats": [0.5, 2.0], "a.flag": False, "a.text": "天気"})
+    header, library = read_header(path), gguf.GGUFReader(path)
+    assert header.metadata == {
+        name: field.contents() for name, field in library.fields.items() if not name.startswith("GGUF.")
+    }
+    assert list(header.tensors) == [tensor.name for tensor in library.tensors]
+    for tensor in library.tensors:
+        ours = header.tensors[tensor.name]
+        assert (ours.type_name, ours.shape) == (tensor.tensor_type.name, tuple(tensor.shape[::-1]))
+        assert ours.map().tobytes() == tensor.data.tobytes()
+
+
+def test_a_damaged_header_gives_one_line_or_a_working_model_in_bounded_memory(write, tmp_path):
+    source, generator, outcomes = write(), random.Random(0), []
+    data, size = source.read_bytes(), min(tensor.offset for tensor in read_header(source).tensors.values())
+    # Most of the header is the vocabulary, and the numbers that matter are at its two ends.
+    places = [*range(700), *range(size - 1200, size), *range(0, size, 7)]
+    hostile = [
+        b"\0",
+        b"\1",
+        b"\x08",
+        b"\x09",
+        b"\x7f",
+        b"\xff",
+        b"\0" * 4,
+        b"\xff" * 4,
+        b"\xff" * 8,
+        b"\0\0\0\1",
+        b"\0\0\x20",
+    ]
+    tracemalloc.start()
+    for attempt in range(400):
+        damaged = bytearray(data)
+        for place in generator.choices(places, k=generator.randint(1, 2)):
+            junk = generator.choice([*hostile, generator.randbytes(1)])
+            damaged[place : place + len(junk)] = junk
+        (path := tmp_path / f"{attempt}.gguf").write_bytes(
+            damaged[: generator.choice(places)] if attempt % 10 == 0 else damaged
+        )
+        try:
+            generate_one(LLM(path, num_kv_blocks=2, num_threads=1), "ab", greedy(2))
+            outcomes.append("ran")
+        except TreadleError as error:
+            outcomes.append(len(str(error).splitlines()))
+        path.unlink()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert set(outcomes) == {"ran", 1}
+    assert peak < 200e6
+
+
+def convert(folder, *options):
+    if not os.environ.get("TREADLE_LLAMA_CPP"):
+        pytest.skip("TREADLE_LLAMA_CPP does not name llama.cpp's source")
+    # The converter knows only real tokenizers.
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(Repository(SMOL).folder_with(name) / name, folder)
+    script = Path(os.environ["TREADLE_LLAMA_CPP"], "convert_hf_to_gguf.py")
+    subprocess.run([sys.executable, script, folder, "--outfile", folder / "model.gguf", *options], check=True)
+    return folder / "model.gguf"
+
+
+# What a GGUF file has no keys for.
+UNWRITTEN = {
+    "mistral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False},
+    "llama": {"rope_parameters": LLAMA3_ROPE, "attention_bias": True},
+}
+
+
+@pytest.mark.parametrize("model_type", [*sorted(TINY_CONFIGS.keys() - {"gpt2"}), "mxfp4"])
+def test_llama_cpps_converter_gives_the_same_model(tmp_path, model_type):
+    if model_type == "mxfp4":
+        model = save_mxfp4_gpt_oss(tmp_path, vocab_size=49152)
+    else:
+        model = save_tiny_model(tmp_path, model_type, vocab_size=49152, **UNWRITTEN.get(model_type, {}))
+    path, token_ids = convert(tmp_path, "--outtype", "f32"), random_ids(300)
+    logits = all_logits(InferEngine.from_pretrained(path, dtype="float32", max_model_len=300), token_ids)
+    np.testing.assert_allclose(logits, reference_logits(model, token_ids), atol=2e-4, rtol=0)
+    as_stored = [
+        all_logits(InferEngine.from_pretrained(each, max_model_len=300), token_ids) for each in (path, tmp_path)
+    ]
+    assert np.median(np.abs(np.subtract(*as_stored))) < 1e-2
+
+
+def test_ollamas_gemma_gets_the_scaling_that_it_leaves_out_and_loses_its_cap(write):
+    metadata = {"general.architecture": "gemma3", "gemma3.block_count": 34, "gemma3.final_logit_softcapping": 30.0}
+    config = model_config(metadata | {"gemma3.rope.global.freq_base": 1e6}, read_header(write()).tensors)
+    assert config["rope_scaling"] == {"rope_type": "linear", "factor": 8.0}
+    assert "final_logit_softcapping" not in config
