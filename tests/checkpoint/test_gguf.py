@@ -234,14 +234,20 @@ def convert(folder, *options):
     # The converter knows only real tokenizers.
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(Repository(SMOL).folder_with(name) / name, folder)
-    script = Path(os.environ["TREADLE_LLAMA_CPP"], "convert_hf_to_gguf.py")
-    subprocess.run([sys.executable, script, folder, "--outfile", folder / "model.gguf", *options], check=True)
+    # transformers gives a Qwen2 model Qwen's pre-tokenizer whatever the file says, which the converter cannot place.
+    script = (
+        "import conversion.base, convert_hf_to_gguf;"
+        "conversion.base.TextModel.get_vocab_base_pre = lambda *_: 'smollm'; convert_hf_to_gguf.main()"
+    )
+    command = [sys.executable, "-B", "-c", script, folder, "--outfile", folder / "model.gguf", *options]
+    subprocess.run(command, cwd=os.environ["TREADLE_LLAMA_CPP"], check=True)
     return folder / "model.gguf"
 
 
 # What a GGUF file has no keys for.
 UNWRITTEN = {
     "mistral": {"sliding_window": None},
+    "qwen3_moe": {"mlp_only_layers": []},
     "qwen2": {"use_sliding_window": False},
     "llama": {"rope_parameters": LLAMA3_ROPE, "attention_bias": True},
 }

@@ -94,7 +94,8 @@ def _yarn(periods: Floats, parameters: Parameters) -> Rope:
     )
     low, high = (math.floor(low), math.ceil(high)) if config.truncate else (low, high)
     low, high = max(low, 0), min(high, 2 * count - 1)
-    slowed = np.clip((np.arange(count) - low) / (high - low or 1e-3), 0, 1)
+    kept = 1 - np.clip((np.arange(count, dtype=np.float32) - low) / (high - low or 1e-3), 0, 1)
+    frequencies = 1 / (config.stretch * periods) * (1 - kept) + 1 / periods * kept
 
     def sharpening(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(1, config.stretch))
@@ -104,7 +105,7 @@ def _yarn(periods: Floats, parameters: Parameters) -> Rope:
         if config.mscale and config.mscale_all_dim
         else sharpening(1)
     )
-    return _rope((1 - slowed + slowed / config.stretch) / periods, config.attention_factor or magnitude)
+    return _rope(frequencies, config.attention_factor or magnitude)
 
 
 def _longrope(periods: Floats, parameters: Parameters) -> Rope:

@@ -59,7 +59,10 @@ def _byte_pairs(metadata: Mapping[str, Any]) -> dict[str, Any]:
             " The argument `tokenizer` can name the original model"
         )
     return {
-        "model": {"merges": _column(metadata, "merges", str), "ignore_merges": name in _TAKES_WHOLE_WORDS},
+        "model": {
+            "merges": [merge.partition(" ")[::2] for merge in _column(metadata, "merges", str)],
+            "ignore_merges": name in _TAKES_WHOLE_WORDS,
+        },
         "normalizer": {"type": "NFC"} if "qwen" in name else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": _PRE_TOKENIZERS[name]},
         "decoder": _byte_level(True),
@@ -70,11 +73,12 @@ def _sentence_pieces(metadata: Mapping[str, Any], tokens: list[str], kinds: list
     """SentencePiece joins the neighbours that make the best-scored piece: BPE, with its merges in that order."""
     scores = _column(metadata, "scores", float)
     pieces = {token: score for token, kind, score in zip(tokens, kinds, scores, strict=False) if kind == _NORMAL}
+    ranked = sorted(sorted(pieces, key=len, reverse=True), key=pieces.__getitem__, reverse=True)
     merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(pieces, key=lambda piece: (-pieces[piece], -len(piece)))
+        (left, right)
+        for piece in ranked
         for cut in range(min(len(piece), 64) - 1, 0, -1)
-        if piece[:cut] in pieces and piece[cut:] in pieces
+        if (left := piece[:cut]) in pieces and (right := piece[cut:]) in pieces
     ]
     has_prefix = bool(metadata.get("tokenizer.ggml.add_space_prefix", True))
     normalizers = [{"type": "Prepend", "prepend": _SPACE}] * has_prefix
@@ -90,17 +94,15 @@ def _sentence_pieces(metadata: Mapping[str, Any], tokens: list[str], kinds: list
     }
 
 
-def _added_tokens(tokens: list[str], kinds: list[int], eats_spaces: bool) -> list[dict[str, Any]]:
-    flags = {"single_word": False, "lstrip": False, "normalized": False}
+def _added_tokens(tokens: list[str], kinds: list[int], eats_spaces: bool) -> list[tokenizers.AddedToken]:
     return [
-        {
-            "id": index,
-            "content": token,
-            "special": kind != _USER_DEFINED,
-            "rstrip": eats_spaces and token not in ("<unk>", "<s>", "<|endoftext|>"),
-            **flags,
-        }
-        for index, (token, kind) in enumerate(zip(tokens, kinds, strict=False))
+        tokenizers.AddedToken(
+            token,
+            rstrip=eats_spaces and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            normalized=False,
+            special=kind != _USER_DEFINED,
+        )
+        for token, kind in zip(tokens, kinds, strict=False)
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ]
 
@@ -116,9 +118,9 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     for index, token in enumerate(tokens):
         vocabulary[f"{token}[{index}]" if token in vocabulary else token] = index
     description = _byte_pairs(metadata) if family == "gpt2" else _sentence_pieces(metadata, tokens, kinds)
-    description["model"] |= {"type": "BPE", "vocab": vocabulary}
+    # The library takes the large tables several times faster as objects than as JSON.
+    model, description["model"] = description["model"], {"type": "BPE", "vocab": {}, "merges": []}
     is_phi = family == "llama" and metadata.get("general.architecture") == "phi3"
-    description["added_tokens"] = _added_tokens(tokens, kinds, eats_spaces=is_phi)
 
     roles = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
     ids = {role: metadata.get(f"tokenizer.ggml.{key}_token_id") for role, key in roles.items()}
@@ -130,6 +132,8 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     after = ["eos_token"] * ("eos_token" in special and bool(metadata.get("tokenizer.ggml.add_eos_token")))
     try:
         backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+        backend.model = tokenizers.models.BPE(vocabulary, **model)
+        backend.add_tokens(_added_tokens(tokens, kinds, eats_spaces=is_phi))
         backend.post_processor = tokenizers.processors.TemplateProcessing(
             [*before, "$A", *after],
             None,

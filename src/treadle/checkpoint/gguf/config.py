@@ -1,6 +1,5 @@
 """Says what a GGUF header says in the words of config.json, so that families read one language."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -94,9 +93,6 @@ def model_config(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "sliding_window": metadata.get(f"{architecture}.attention.sliding_window") or None,
         "norm_topk_prob": True,
-        "mlp_only_layers": [
-            int(found[1]) for name in tensors if (found := re.fullmatch(r"blk\.(\d{1,4})\.ffn_up\.weight", name))
-        ],
         "rope_scaling": _rope_scaling(metadata, tensors, architecture),
         "eos_token_id": _eos_ids(metadata),
     }
