@@ -28,6 +28,7 @@ WIDTH, NUM_EXPERTS, TOP_K = 2880, 32, 4
 CONFIG = {
     "model_type": "gpt_oss",
     "vocab_size": 512,
+    "max_position_embeddings": 131072,
     "hidden_size": WIDTH,
     "intermediate_size": WIDTH,
     "num_attention_heads": 64,
@@ -60,7 +61,8 @@ def save_model(folder: Path, num_layers: int) -> int:
 
 def stream(folder: str) -> None:
     """In a process of its own, whose memory is then the model's."""
-    tokens = TokenGenerator(folder).generate([1, 2, 3], max_tokens=65)
+    generator = TokenGenerator(folder)
+    tokens = generator.generate([1, 2, 3], max_tokens=65)
     next(tokens)
     start = time.perf_counter()
     print(sum(1 for _ in tokens) / (time.perf_counter() - start), resident_bytes("self", "VmRSS"))

@@ -1,8 +1,22 @@
+import copy
+import json
+import random
+
 import huggingface_hub
 import pytest
 
-from tests.support import SMOL, copy_model, edit_json, edit_tensors, generate_one, greedy, ids_prompt, save_tiny_model
-from treadle import LLM, CheckpointError, SamplingParams
+from tests.support import (
+    SMOL,
+    copy_model,
+    edit_json,
+    edit_tensors,
+    generate_one,
+    greedy,
+    ids_prompt,
+    save_mxfp4_gpt_oss,
+    save_tiny_model,
+)
+from treadle import LLM, CheckpointError, SamplingParams, TreadleError
 from treadle.checkpoint.hub import Repository
 
 
@@ -102,3 +116,54 @@ def test_ids_past_the_tokenizer_are_never_sampled(tmp_path):
     save_tiny_model(tmp_path, vocab_size=600)
     params = SamplingParams(temperature=5, max_tokens=200, ignore_eos=True)
     assert max(generate_one(LLM(tmp_path), ids_prompt([5]), params).outputs[0].token_ids) < 259
+
+
+@pytest.mark.parametrize("model_type", ["phi3", "gemma3_text", "qwen3_moe", "gpt_oss"])
+def test_a_spoiled_config_or_header_gives_an_error_of_ours_or_a_working_model(tmp_path, model_type):
+    save_mxfp4_gpt_oss(tmp_path) if model_type == "gpt_oss" else save_tiny_model(tmp_path, model_type)
+    config_path, weights_path, generator, outcomes = (
+        tmp_path / "config.json",
+        tmp_path / "model.safetensors",
+        random.Random(0),
+        set(),
+    )
+    config_text, weights = config_path.read_text(), weights_path.read_bytes()
+    hostile = [
+        None,
+        True,
+        -1,
+        0,
+        1,
+        3,
+        0.5,
+        1e-300,
+        1e29,
+        4096,
+        2**24,
+        10**30,
+        "",
+        "yarn",
+        [],
+        [0],
+        [[]],
+        {},
+        {"type": "llama3"},
+    ]
+    for attempt in range(400):
+        config, damaged = json.loads(config_text), bytearray(weights)
+        if attempt % 4:
+            for _ in range(generator.randint(1, 2)):
+                target = generator.choice(
+                    [config, config, *(each for each in config.values() if isinstance(each, dict) and each)]
+                )
+                target[generator.choice(list(target))] = copy.deepcopy(generator.choice(hostile))
+        else:
+            damaged[generator.randrange(8 + int.from_bytes(weights[:8], "little"))] = generator.choice(b"\0\xff019,U[")
+        config_path.write_text(json.dumps(config))
+        weights_path.write_bytes(damaged)
+        try:
+            generate_one(LLM(tmp_path, num_kv_blocks=2, num_threads=1), "ab", greedy(2))
+            outcomes.add("ran")
+        except TreadleError:
+            outcomes.add("refused")
+    assert outcomes == {"ran", "refused"}
