@@ -65,7 +65,8 @@ def stream(folder: str) -> None:
     tokens = generator.generate([1, 2, 3], max_tokens=65)
     next(tokens)
     start = time.perf_counter()
-    print(sum(1 for _ in tokens) / (time.perf_counter() - start), resident_bytes("self", "VmRSS"))
+    rate = sum(1 for _ in tokens) / (time.perf_counter() - start)
+    print(rate, generator.llm_engine.infer_engine.weight_bytes, resident_bytes("self", "VmRSS"))
 
 
 def share_of_bandwidth() -> tuple[float, float]:
@@ -104,17 +105,17 @@ def share_of_bandwidth() -> tuple[float, float]:
 
 def main() -> None:
     figures = []
-    for num_layers in (1, 3):
+    for num_layers in (2, 6):
         with tempfile.TemporaryDirectory() as folder:
             on_disk = save_model(Path(folder), num_layers)
             command = [sys.executable, "-c", "import sys, benchmarks.experts as m; m.stream(sys.argv[1])", folder]
-            rate, resident = map(float, subprocess.check_output(command).split())
+            rate, packed, resident = map(float, subprocess.check_output(command).split())
         print(
             f"{num_layers} layers: {on_disk / 1e6:.0f} MB on disk, {resident / 1e6:.0f} MB in RAM, {rate:.1f} tokens/s"
         )
-        figures.append((on_disk, resident))
-    added_on_disk, added_resident = np.subtract(figures[1], figures[0])
-    print(f"a layer costs {added_resident / added_on_disk:.3f} times its bytes on disk")
+        figures.append((on_disk, packed, resident))
+    on_disk, packed, resident = np.subtract(figures[1], figures[0])
+    print(f"an added layer costs {packed / on_disk:.3f} times its bytes on disk, and {resident / on_disk:.3f} in RSS")
     reached, peak = share_of_bandwidth()
     print(f"the experts op reads {reached / 1e9:.1f} of {peak / 1e9:.1f} GB/s ({reached / peak:.0%})")
 
