@@ -59,7 +59,7 @@ def starve_the_window_blocks(engine):
     """Leaves enough for the widest request and one step."""
     cache, args = engine.infer_engine.cache_config, engine.args
     step = args.max_num_batched_tokens + (0 if args.enable_chunked_prefill else 1024)
-    count = 4 * (-(-engine.infer_engine.window // cache.block_size) + 2) + -(-step // cache.block_size)
+    count = 4 * (-(-engine.infer_engine.sliding_window // cache.block_size) + 2) + -(-step // cache.block_size)
     engine.reset_cache(replace(cache, num_window_blocks=count))
 
 
@@ -149,7 +149,7 @@ def check_mixes(make, name, num_mixes):
             scheduling_policy="priority" if with_priorities else "fcfs",
             num_threads=rng.randint(1, 3),
         ).llm_engine
-        if engine.infer_engine.window:
+        if engine.infer_engine.sliding_window:
             starve_the_window_blocks(engine)
         handles, deltas = run_mix(rng, engine, requests, with_priorities)
 

@@ -128,3 +128,30 @@ def test_a_decode_step_has_work_for_32_threads(width, inner, heads, kv_heads):
     engine.forward(step_inputs([([5], 4095, range(256))]))
     (items,) = engine._ranks.call(lambda worker: worker.backend._plan.profile().fewest_items)
     assert min(items["matmul"], items["attention"]) >= 32
+
+
+@pytest.mark.parametrize(("weight_format", "gigabytes"), [(None, 13.8), ("q8", 12.1)])
+def test_gpt_oss_20b_fits_in_16_gb(tiny_folder, monkeypatch, weight_format, gigabytes):
+    """The sizes are the published ones. The check of memory comes before the files, which are another model's."""
+    config = {
+        "model_type": "gpt_oss",
+        "vocab_size": 201088,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "num_local_experts": 32,
+        "max_position_embeddings": 131072,
+        "quantization_config": {"quant_method": "mxfp4"},
+    }
+    for memory, error, message in [
+        (16, CheckpointError, "has shape"),
+        (8, ConfigError, rf"\({gigabytes} GB of weights"),
+    ]:
+        monkeypatch.setattr(machine, "usable_memory", lambda memory=memory: memory * 10**9)
+        with pytest.raises(error, match=message):
+            InferEngine.from_pretrained(
+                tiny_folder, hf_overrides=config, quantization=weight_format, max_model_len="32K"
+            )

@@ -187,7 +187,7 @@ class Engine:
         self._news[group] = None
 
     def _new_cache(self) -> Cache:
-        config, window = self.executor.cache_config, self.executor.window
+        config, window = self.executor.cache_config, self.executor.sliding_window
         shape = self.executor.num_kv_blocks, config.block_size
         if config.cache_type == "static":
             return StaticCache(*shape)

@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, get_args
@@ -82,7 +82,7 @@ class InferEngine:
         model = build_model(model_config.hf_config, self._demand.max_model_len)
         self._whole, self._stages = Stage(model, range(len(model.layers))), split_model(model, self._dist_config)
         # Of the layers that have one.
-        self.window = next((spec.window for spec in self._whole.attention_specs if spec.window), None)
+        self.sliding_window = next((spec.window for spec in self._whole.attention_specs if spec.window), None)
         self._parameters, self._formats = parameters_by_name(self._whole), Formats(model_config.weight_format)
         self._names_by_rank = [parameters_by_name(stage) for stage in self._stages]
         self._ranks: Ranks = start_ranks(self._stages, self._dist_config, device)
@@ -177,28 +177,22 @@ class InferEngine:
 
     def copy_blocks(self, copies: Iterable[tuple[int, int]]) -> None:
         """Copies cache blocks, as (source, target), in order. Window blocks are numbered after the others."""
-        if not (copies := list(copies)):
-            return
-        first_window_block = self.num_kv_blocks
-        own = [
-            (source, target)
-            for source, target in copies
-            if 0 <= min(source, target) <= max(source, target) < first_window_block
-        ]
-        windowed = [(source - first_window_block, target - first_window_block) for source, target in copies]
-        windowed = [
-            each for each in windowed if 0 <= min(each) <= max(each) < (self.cache_config.num_window_blocks or 0)
-        ]
-        if len(own) + len(windowed) < len(copies):
-            raise ValueError("a block to copy is outside the cache")
-        for chosen in filter(None, (own, windowed)):
-            self._ranks.call(RankWorker.copy_blocks, chosen, chosen is windowed)
+        by_kind: dict[bool, list[tuple[int, int]]] = {}
+        for copy in copies:
+            windowed = copy[0] >= self.num_kv_blocks
+            source, target = (block - windowed * self.num_kv_blocks for block in copy)
+            count = self.cache_config.num_window_blocks if windowed else self.num_kv_blocks
+            if min(source, target) < 0 or max(source, target) >= (count or 0):
+                raise ValueError("a block to copy is outside the cache")
+            by_kind.setdefault(windowed, []).append((source, target))
+        for windowed, chosen in by_kind.items():
+            self._ranks.call(RankWorker.copy_blocks, chosen, windowed)
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats:
         """Returns sampled tokens or, if `inputs.sampling` is None, whole logits."""
         inputs = completed(inputs, self.cache_config)
         if self._dist_config.backend == "torch" or not self._ranks.survives_bad_steps:
-            check_bounds(inputs, self._whole.model, self.cache_config, self.window)
+            check_bounds(inputs, self._whole.model, self.cache_config, self.sliding_window)
         for result in self._ranks.call(RankWorker.forward, inputs):
             if result is not None:
                 return result
@@ -223,27 +217,26 @@ class InferEngine:
 
     def _load(self, source: _Source | None) -> None:
         self._placed = list(zip(self._stages, self._ranks.call(RankWorker.survey), strict=True))
-        # What cannot fit is known before the download, from the least that the files could hold.
-        if source is None or isinstance(source.checkpoint, Repository):
-            self._choose_formats(
-                least_types(self._whole.weights, is_mxfp4(self.model_config.hf_config)) if source else {}, source
-            )
+        if source is None:
+            self._sized(self.cache_config)
+        else:
+            self._open(source)
         introduce(self._ranks)
-        if source:
-            types = {
-                name: kind
-                for each in self._ranks.call(RankWorker.open_checkpoint, source.checkpoint)
-                for name, kind in each.items()
-            }
-            self._choose_formats(types, source)
-            report_conversions(self._whole.weights, types, self._formats)
         loaded = self._ranks.call(RankWorker.load, self._formats, self._share_threads())
         self._backend_name, self._weight_bytes_by_rank = loaded[0][0], [size for _, size in loaded]
         self.reset_cache(self.cache_config)
 
-    def _choose_formats(self, stored_types: Mapping[str, str], source: _Source | None) -> None:
+    def _open(self, source: _Source) -> None:
+        weights = self._whole.weights
+        # What cannot fit is known before the download, from the least that the files could hold.
+        if isinstance(source.checkpoint, Repository):
+            self._choose_formats(least_types(weights, is_mxfp4(self.model_config.hf_config)), source.asked_format)
+        types = dict(ChainMap(*self._ranks.call(RankWorker.open_checkpoint, source.checkpoint)))
+        self._choose_formats(types, source.asked_format)
+        report_conversions(weights, types, self._formats)
+
+    def _choose_formats(self, stored_types: Mapping[str, str], asked: WeightFormat | None) -> None:
         """Refuses them if they do not fit."""
-        asked = source.asked_format if source else self.model_config.weight_format
         self._formats = choose_formats(self._whole.weights, stored_types, asked, self._dist_config.backend == "native")
         self.model_config = replace(self.model_config, weight_format=self._formats.default)
         self._sized(self.cache_config)

@@ -55,7 +55,7 @@ def size_cache(ranks: Sequence[Placed], formats: Formats, cache: CacheConfig, de
     context = demand.max_model_len or max_positions
     if context > max_positions:
         raise ConfigError(f"max_model_len is {context}, but the model's context is {max_positions} tokens")
-    with_blocks = _Shapes(ranks, replace(cache, kv_format=cache.kv_format or "f16"), demand, context).with_blocks
+    with_blocks = _WindowPool(ranks, replace(cache, kv_format=cache.kv_format or "f16"), demand, context).with_blocks
 
     def most_blocks(fits: Callable[[CacheConfig], bool], limit: int) -> int:
         return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(with_blocks(count)))
@@ -98,7 +98,7 @@ def _step_tokens(demand: Demand, context: int) -> int:
     return demand.scheduler.max_num_batched_tokens + (0 if demand.scheduler.enable_chunked_prefill else context)
 
 
-class _Shapes:
+class _WindowPool:
     """Chooses how many blocks the layers with a sliding window get, beside those of the others."""
 
     def __init__(self, ranks: Sequence[Placed], cache: CacheConfig, demand: Demand, context: int) -> None:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.backends.cpu import _native
-from treadle.errors import CheckpointError
 from treadle.ops import Floats
 from treadle.values import BFLOAT16, KEPT_AS, Blocks, Values, to_floats
 from treadle.weights import DENSE_FORMATS, GROUP_SIZE, Formats, MatrixFormat, Weight
@@ -70,10 +69,6 @@ class PackedWeights:
             if KEPT_AS.get(values.type_name) == matrix_format and is_aligned:
                 return matrix.repack(self._device, first_row, values.data, values.paired_nibbles)
             values = to_floats(values)
-        if matrix_format not in (*DENSE_FORMATS, "q8", "q4"):
-            raise CheckpointError(
-                f"{weight.sources[0].name} is kept as {matrix_format}, which cannot be made from floats"
-            )
         if values.dtype in _HALF_FORMATS:
             return matrix.pack(self._device, first_row, values.view(np.uint16), _HALF_FORMATS[values.dtype])
         return matrix.pack(self._device, first_row, to_floats(values), _native.Format.f32)
