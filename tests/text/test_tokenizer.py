@@ -21,8 +21,8 @@ TOOL = {
 
 
 @pytest.fixture(scope="module")
-def both(smol):
-    return smol.get_tokenizer(), transformers.AutoTokenizer.from_pretrained(SMOL)
+def both(real):
+    return real(SMOL, "native").get_tokenizer(), transformers.AutoTokenizer.from_pretrained(SMOL)
 
 
 @pytest.mark.parametrize(("name", "fixture"), [(SMOL, "smol"), (GPT2, "gpt2")])
