@@ -30,7 +30,7 @@ _TORCH_BYTES = 1 << 30
 
 
 class RankWorker:
-    """Its methods are called in the order in which they stand, on whichever thread, process or host it lives."""
+    """`Ranks` calls its methods, on whichever thread, process or host it lives. Steps need `load` and a cache."""
 
     backend: Backend
 
