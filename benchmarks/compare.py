@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from benchmarks.chart import draw_chart
 from benchmarks.servers import TREADLE, resident_bytes, running
 from treadle import EngineArgs
-from treadle.api.llm_engine import load_tokenizer
+from treadle.api.loading import load_tokenizer
 from treadle.bench.remote import RemoteServer
 from treadle.bench.workloads import WORKLOADS, Take, Workload, token_source, warm_up
 from treadle.executor.machine import usable_cores

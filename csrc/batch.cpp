@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "require.h"
 
@@ -35,6 +36,13 @@ Batch::Batch(BatchArrays arrays) : BatchArrays(std::move(arrays)) {
   require(logit_rows.size() <= kMaxDimension, "too many logit rows");
   for (int row : logit_rows) require(row >= 0 && row < int(rows), "a logit row is outside the batch");
   require(window_tables.empty() || window_tables.size() == block_tables.size(), "the two block tables differ in shape");
+  for (size_t sequence = 0; sequence < sequences; ++sequence) {
+    const int past = past_lengths[sequence], new_rows = row_offsets[sequence + 1] - row_offsets[sequence];
+    require(past >= 0 && past <= kMaxDimension && past + new_rows <= int64_t(table_width) * block_size,
+            "a sequence is longer than its block table");
+    if (tally)
+      first_received.resize(row_offsets[sequence + 1], std::exchange(num_received, num_received + past + new_rows));
+  }
 }
 
 Paging::Paging(const BatchArrays& batch, int window) : slots(batch.slots), window_(window) {
@@ -49,8 +57,6 @@ Paging::Paging(const BatchArrays& batch, int window) : slots(batch.slots), windo
 void Paging::list_tiles(const BatchArrays& batch, int sequence) {
   const int past = batch.past_lengths[sequence], first_row = batch.row_offsets[sequence];
   const int new_rows = batch.row_offsets[sequence + 1] - first_row, block_size = batch.block_size;
-  require(past >= 0 && past <= kMaxDimension && past + new_rows <= int64_t(batch.table_width) * block_size,
-          "a sequence is longer than its block table");
   const bool has_own_blocks = window_ > 0 && !batch.window_tables.empty();
   const int* table =
       (has_own_blocks ? batch.window_tables : batch.block_tables).data() + size_t(sequence) * batch.table_width;

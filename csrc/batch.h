@@ -16,6 +16,7 @@ struct BatchArrays {
   int table_width, block_size;
   std::vector<int> logit_rows;
   std::vector<int> window_tables = {};  // like block_tables, if layers with a window have blocks of their own
+  bool tally = false;
 };
 
 // Where the layers that have one window, or none, find their keys and values.
@@ -46,6 +47,10 @@ class Batch : public BatchArrays {
 
   int num_rows() const { return token_ids.size(); }
   const Paging& paging(int window) const { return pagings_.try_emplace(window, *this, window).first->second; }
+
+  // If there is a tally: it has an entry for every position of every sequence, and each row's sequence starts here.
+  size_t num_received = 0;
+  std::vector<size_t> first_received;
 
  private:
   mutable std::map<int, Paging> pagings_;

@@ -57,6 +57,7 @@ BatchArrays read_batch(nb::handle inputs, int block_size) {
       .logit_rows = copy_field<int>(inputs, "logit_rows"),
       .window_tables = inputs.attr("window_block_tables").is_none() ? std::vector<int>()
                                                                     : copy_field<int, 2>(inputs, "window_block_tables"),
+      .tally = nb::cast<bool>(inputs.attr("tally_attention")),
   };
 }
 
@@ -205,6 +206,11 @@ void bind_plan(nb::module_& module) {
            "handover"_a = nb::none())
       .def("run_to_tokens", &run_to_tokens, "inputs"_a, "caches"_a, "block_size"_a, "check_signals"_a,
            "handover"_a = nb::none())
+      .def("attention_received",
+           [](Plan& plan) {
+             const std::vector<int64_t> totals = plan.attention_received();
+             return to_numpy(totals, {totals.size()});
+           })
       .def("profile", &Plan::profile);
 }
 

@@ -56,6 +56,8 @@ struct AttentionTask {
 };
 constexpr int kAllSpans = -1;
 constexpr int kMaxTaskRows = 16;
+// What a tally counts for all of one query's attention.
+constexpr int kTallyUnit = 1 << 21;
 
 constexpr int first_in_window(int visible, int window) { return window > 0 && visible > window ? visible - window : 0; }
 
@@ -70,6 +72,9 @@ struct AttentionArgs {
   const int* visible;        // one past the last position that each row attends to
   const int* first_partial;  // where the spans of each split row start in `partials`
   float* partials;           // [span of a row][head][record]
+  // For a tally: each query's greatest score and the inverse of its total, and where each row's sequence starts in it.
+  float* normalisers = nullptr;
+  const size_t* first_received = nullptr;
 
   // A record is a weighted sum of values, then the greatest score and the sum of the weights.
   constexpr int record_size() const { return cache.padded_head_size() + 16; }
@@ -78,6 +83,7 @@ struct AttentionArgs {
   constexpr float* partial(int row, int span, int head) const {
     return partials + (size_t(first_partial[row] + span - first_span(row)) * heads + head) * record_size();
   }
+  constexpr float* normaliser(int row, int head) const { return normalisers + 2 * (size_t(row) * heads + head); }
   constexpr size_t scratch_floats() const { return 2 * size_t(kMaxTaskRows) * (heads / cache.heads) * record_size(); }
 };
 
@@ -116,6 +122,7 @@ struct Kernels {
   void (*rotate_and_cache)(const AttentionArgs&, int row);
   void (*attend)(const AttentionArgs&, const AttentionTask&, int kv_head, float* scratch);
   void (*merge_spans)(const AttentionArgs&, int row, int kv_head);
+  void (*tally)(const AttentionArgs&, const AttentionTask&, int kv_head, int64_t* received);
   void (*route)(const float* logits, int num_experts, int top_k, bool normalise, ExpertChoice*);
   void (*sample)(const SampleArgs&, float* logits, int width, float* scratch);
   void (*read_memory)(const std::byte* data, size_t bytes);

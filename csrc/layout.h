@@ -88,11 +88,13 @@ struct RowsView {
   int width;
 
   constexpr int stride() const { return round_up(width, kGroupSize); }
+  constexpr size_t bytes(int num_rows) const { return size_t(num_rows) * stride() * sizeof(float); }
   constexpr float* operator[](int row) const { return data + size_t(row) * stride(); }
 };
 
 // One layer's cache is made of tiles of 16 positions. For each KV head a tile holds the keys
-// transposed ([dimension][position], so that lanes own positions), then the values.
+// transposed ([dimension][position], so that lanes own positions), then the values. In q8 each of those
+// two planes ends with a float32 scale for each position.
 constexpr int kTileSize = 16;
 // Attention is defined over spans of this many positions, merged in order.
 constexpr int kSpanSize = 256;
@@ -101,14 +103,14 @@ constexpr int kMaxHeadSize = 1024;
 
 struct CacheView {
   std::byte* data;
-  Format format;  // f32 or f16
+  Format format;  // f32, f16 or q8
   int heads;
   int head_size;
   int window;  // the most positions that a query sees, its own included; 0 is no limit
 
   constexpr int padded_head_size() const { return round_up(head_size, 16); }
   constexpr size_t plane_bytes() const {
-    return size_t(kTileSize) * padded_head_size() * (format == Format::f32 ? 4 : 2);
+    return size_t(kTileSize) * (padded_head_size() * weight_bits(format) / 8 + (format == Format::q8 ? 4 : 0));
   }
   // A head's neighbouring tiles lie together, which suits prefetchers and spreads over cache sets.
   constexpr size_t key_offset(int tile, int head) const {

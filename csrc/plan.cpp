@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <chrono>
 #include <climits>
-#include <cmath>
 #include <cstring>
 
 #include "float_mode.h"
@@ -15,8 +14,6 @@ namespace {
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
 // Logit rows computed at a time. It bounds the widest buffer, and costs one pass over the head each.
 constexpr int kHeadRows = kMaxBlockRows;
-
-size_t bytes_of(RowsView rows, int count) { return size_t(count) * rows.stride() * sizeof(float); }
 
 }  // namespace
 
@@ -61,7 +58,7 @@ void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, 
       if (const int index = ids[row] - first_id; index >= 0 && index < table->view().rows())
         device_->kernels.unpack_row(table->view(), index, view(output)[row]);
       else
-        std::memset(view(output)[row], 0, bytes_of(view(output), 1));
+        std::memset(view(output)[row], 0, view(output).bytes(1));
       if (scale != 1)
         for (float& value : std::span(view(output)[row], width(output))) value *= scale;
     });
@@ -120,81 +117,13 @@ void Plan::multiply(const MatrixView& weights, const float* bias, Activation act
            [&](int item, int) { kernels.matmul(args, item / per_block, item % per_block * places, places); });
 }
 
-void Plan::rotation(std::vector<float> frequencies, float magnitude, int output) {
-  require(!recording_head_ && size_t(width(output)) == 2 * frequencies.size(), "a rotation does not fit its buffer");
-  record({output}, [=, this](const Step& step, Rows rows) {
-    for_rows(rows.count, [&](int row) {
-      float *cosines = view(output)[row], *sines = cosines + frequencies.size();
-      for (size_t index = 0; index < frequencies.size(); ++index) {
-        // The angle is rounded to float32, as it was when the model was trained.
-        const double angle = float(step.batch.positions[row]) * frequencies[index];
-        cosines[index] = float(std::cos(angle)) * magnitude;
-        sines[index] = float(std::sin(angle)) * magnitude;
-      }
-    });
-  });
-}
-
-void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, AttentionWeights weights,
-                     int output) {
-  const int qkv_width = width(qkv), output_width = width(output), rotation_width = rotation ? width(*rotation) : 0;
-  require(!recording_head_ && heads > 0 && output_width % heads == 0 && rotation_width <= output_width / heads,
-          "attention's heads do not fit its operands");
-  const auto data_of = [](const std::shared_ptr<Vector>& vector, int size) {
-    require(!vector || vector->fits(size, false), "a norm or the sinks do not fit attention's heads");
-    return vector ? vector->data() : nullptr;
-  };
-  const float *query_norm = data_of(weights.query_norm, output_width / heads),
-              *key_norm = data_of(weights.key_norm, output_width / heads), *sinks = data_of(weights.sinks, heads);
-  record({qkv, rotation.value_or(qkv), output}, [=, this](const Step& step, Rows rows) {
-    const Kernels& kernels = device_->kernels;
-    require(cache >= 0 && cache < int(step.caches.size()) && step.caches[cache], "a layer has no cache");
-    const CacheView& kv = step.caches[cache]->view();
-    const Paging& paging = step.batch.paging(kv.window);
-    require(heads % kv.heads == 0 && kv.head_size == output_width / heads &&
-                qkv_width == output_width + 2 * kv.heads * kv.head_size,
-            "a cache does not fit its layer");
-    require(paging.slots_needed <= step.caches[cache]->num_slots(), "a block or a slot is outside the cache");
-
-    AttentionArgs args{kv,
-                       heads,
-                       scale,
-                       query_norm,
-                       key_norm,
-                       sinks,
-                       weights.norm_epsilon,
-                       weights.norm_offset,
-                       view(qkv),
-                       rotation ? view(*rotation) : RowsView{},
-                       {nullptr, output_width},
-                       view(output),
-                       paging.slots.data(),
-                       paging.visible.data(),
-                       paging.first_partial.data(),
-                       nullptr};
-    queries_.reserve(bytes_of(args.queries, rows.count));
-    partials_.reserve(size_t(paging.num_partials) * heads * args.record_size() * sizeof(float));
-    args.queries.data = queries_.data<float>();
-    args.partials = partials_.data<float>();
-    float* scratch = thread_scratch(args.scratch_floats());
-
-    for_rows(rows.count, [&](int row) { kernels.rotate_and_cache(args, row); });
-    const int num_tasks = paging.tasks.size(), num_split = paging.split_rows.size();
-    parallel(kAttention, kv.heads * num_tasks, [&](int item, int thread) {
-      kernels.attend(args, paging.tasks[item % num_tasks], item / num_tasks, scratch + thread * args.scratch_floats());
-    });
-    parallel(kSmallOps, kv.heads * num_split,
-             [&](int item, int) { kernels.merge_spans(args, paging.split_rows[item % num_split], item / num_split); });
-  });
-}
-
 void Plan::take_rows(int input, int output) {
   require(width(input) == width(output) && std::ranges::find(body_buffers_, input) != body_buffers_.end(),
           "rows are taken from a buffer of the body, into one as wide");
   recording_head_ = true;
   record({output}, [=, this](const Step& step, Rows rows) {
     for_rows(rows.count, [&](int row) {
-      std::memmove(view(output)[row], view(input)[step.batch.logit_rows[rows.first + row]], bytes_of(view(input), 1));
+      std::memmove(view(output)[row], view(input)[step.batch.logit_rows[rows.first + row]], view(input).bytes(1));
     });
   });
 }
@@ -221,11 +150,12 @@ void Plan::run(const Step& step) {
   const DefaultFloatMode float_mode;
   const int num_rows = step.batch.num_rows(), num_logit_rows = step.batch.logit_rows.size();
   // Buffers grow to the largest step so far, so a warm engine never allocates them.
-  for (int buffer : body_buffers_) buffers_[buffer].pages.reserve(bytes_of(view(buffer), num_rows));
+  for (int buffer : body_buffers_) buffers_[buffer].pages.reserve(view(buffer).bytes(num_rows));
   for (int buffer : head_buffers_)
-    buffers_[buffer].pages.reserve(bytes_of(view(buffer), std::min(num_logit_rows, kHeadRows)));
+    buffers_[buffer].pages.reserve(view(buffer).bytes(std::min(num_logit_rows, kHeadRows)));
   if (!step.sampling) step.logits->resize(size_t(num_logit_rows) * logit_width_);
   std::ranges::fill(fewest_items_, INT_MAX);
+  received_.assign(step.batch.num_received * device_->pool.size(), 0);
 
   std::vector<std::pair<Cache*, const Paging*>> written;
   for (const auto& cache : step.caches)

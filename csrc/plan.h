@@ -69,6 +69,8 @@ class Plan {
 
   int logit_width() const { return logit_width_; }
   void run(const Step& step);
+  // The last step's tally, summed over layers and heads.
+  std::vector<int64_t> attention_received();
   Profile profile();
 
  private:
@@ -111,7 +113,8 @@ class Plan {
   std::vector<int> body_buffers_, head_buffers_;
   bool recording_head_ = false;
   int logit_width_ = 0;
-  Pages staged_, queries_, partials_, scratch_, expanded_, contracted_;
+  Pages staged_, queries_, partials_, normalisers_, scratch_, expanded_, contracted_;
+  std::vector<int64_t> received_;  // [thread][position]
   double seconds_[kNumKinds] = {}, seconds_waiting_ = 0;
   int fewest_items_[kNumKinds] = {};
   std::atomic<bool> in_use_{false};

@@ -19,7 +19,7 @@ MatrixView matrix_shape(Format format, int outputs, int inputs, bool gated, int 
 
 CacheView cache_shape(Format format, int heads, int head_size, int window = 0) {
   require(window >= 0, "a window is negative");
-  require(format == Format::f32 || format == Format::f16, "a cache holds f32 or f16");
+  require(format == Format::f32 || format == Format::f16 || format == Format::q8, "a cache holds f32, f16 or q8");
   require(heads > 0 && heads <= 4096 && head_size > 0 && head_size <= kMaxHeadSize, "a cache's heads are out of range");
   return {nullptr, format, heads, head_size, window};
 }

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import GPT2, SMOL, save_tiny_model
 from treadle import LLM, CompletionOutput, Logprob
+from treadle.engine.speculation.economy import Wager
 
 # The engine's behaviour is tested on both back ends, and all else on the native one.
 ON_BOTH_BACKENDS = {"api", "cache", "decoding", "engine", "models"}
@@ -38,6 +39,12 @@ def engine_options(backend, monkeypatch):
     for output in (CompletionOutput, Logprob):
         monkeypatch.setattr(output, "__eq__", nearly_equal)
     return {"backend": "torch", "dtype": "float32", "num_threads": 1}
+
+
+@pytest.fixture
+def eager_drafts(monkeypatch):
+    """Drafts cost nothing, so that which are made does not depend on the clock."""
+    monkeypatch.setattr(Wager, "pays", lambda self, chance, *_, **__: chance > 0.005)
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps
 TREADLE_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Floats(mask)); }
 TREADLE_INLINE Floats load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 TREADLE_INLINE void store_f16(void* to, Floats value) { store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+TREADLE_INLINE Ints load_int8(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
 TREADLE_INLINE void store_int8(void* to, Ints value) {
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(value)), _mm256_extracti128_si256(__m256i(value), 1));

@@ -17,6 +17,9 @@ TREADLE_INLINE Floats load_f16(const void* from) { return _mm512_maskz_cvtph_ps(
 TREADLE_INLINE void store_f16(void* to, Floats value) {
   store(to, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
 }
+TREADLE_INLINE Ints load_int8(const void* from) {
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)));
+}
 TREADLE_INLINE void store_int8(void* to, Ints value) { store(to, _mm512_maskz_cvtsepi32_epi8(0xffff, __m512i(value))); }
 TREADLE_INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), __m512i(indices)));

@@ -37,6 +37,10 @@ TREADLE_INLINE void store_f16(void* to, Floats value) {
   store(to, __builtin_convertvector(half | (Words(value) >> 16 & 0x8000), VectorOf<uint16_t, kLanes>::type));
 }
 
+TREADLE_INLINE Ints load_int8(const void* from) {
+  return __builtin_convertvector(load<VectorOf<int8_t, kLanes>::type>(from), Ints);
+}
+
 // Each lane fits in a byte.
 TREADLE_INLINE void store_int8(void* to, Ints value) {
   store(to, __builtin_convertvector(value, VectorOf<int8_t, kLanes>::type));

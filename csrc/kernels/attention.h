@@ -13,6 +13,7 @@ struct Query {
   const float* vector;
   int first, visible;  // it sees the span's positions [first, visible)
   float* record;
+  int row;
 };
 
 // A pass reads a span's planes of keys and then its planes of values, and prefetches this many planes ahead.
@@ -36,6 +37,14 @@ struct Span {
 
   const Element* keys(int tile) const { return planes[tile]; }
   const Element* values(int tile) const { return planes[num_tiles + tile]; }
+  Floats key_scales(int position) const { return scales(position / kTileSize, position); }
+  Floats value_scales(int position) const { return scales(num_tiles + position / kTileSize, position); }
+
+ private:
+  Floats scales(int plane, int position) const {
+    __builtin_prefetch(scale_in(planes[plane + kPlanesAhead], padded_size, 0));
+    return load(scale_in(planes[plane], padded_size, position % kTileSize));
+  }
 };
 
 using Scores = float[kSpanSize];
@@ -61,13 +70,27 @@ TREADLE_INLINE void score(const Span<Element>& span, const Query* queries, int f
       unroll<V>([&](auto v) TREADLE_LAMBDA { sums[q][v] = fma(query, key[v], sums[q][v]); });
     });
   }
-  unroll<Q>([&](auto q) TREADLE_LAMBDA {
-    unroll<V>([&](auto v) TREADLE_LAMBDA { store(scores[q] + first_position + v * kLanes, sums[q][v]); });
+  unroll<V>([&](auto v) TREADLE_LAMBDA {
+    const int position = first_position + v * kLanes;
+    const Floats scales = kIsScaled<Element> ? span.key_scales(position) : splat(1.0f);
+    unroll<Q>([&](auto q) TREADLE_LAMBDA { store(scores[q] + position, sums[q][v] * scales); });
   });
 }
 
-// Turns scores into weights. Hidden positions are overwritten, not multiplied away: they may hold NaN.
-TREADLE_INLINE void exponentiate(float* scores, const Query& query, float* statistics) {
+template <int Q, class Element>
+TREADLE_INLINE void score_all(const Span<Element>& span, const Query* queries, Scores* scores) {
+  int seen_by_any = 0;
+  for (int q = 0; q < Q; ++q) seen_by_any = max(seen_by_any, queries[q].visible);
+  for_tiles<kAttentionVectors>(ceil_div(seen_by_any, kLanes), [&](int first, auto vectors) TREADLE_LAMBDA {
+    score<Q, vectors>(span, queries, first * kLanes, scores);
+  });
+}
+
+// Turns scores into weights, which take in the values' scales. Hidden positions are overwritten, not multiplied
+// away: they may hold NaN.
+template <class Element>
+TREADLE_INLINE void exponentiate(const Span<Element>& span, float* scores, const Query& query) {
+  float* statistics = query.record + span.padded_size;
   const int padded = round_up(query.visible, 16);
   for (int first = padded - 16; first < padded; first += kLanes)
     store(scores + first, lane_indices() + first < query.visible ? load(scores + first) : splat(-kInfinity));
@@ -76,7 +99,7 @@ TREADLE_INLINE void exponentiate(float* scores, const Query& query, float* stati
   statistics[0] = top;
   statistics[1] = ordered_sum(padded, [&](int index) TREADLE_LAMBDA {
     const Floats weight = exp(load(scores + index) - top);
-    store(scores + index, weight);
+    store(scores + index, kIsScaled<Element> ? weight * span.value_scales(index) : weight);
     return weight;
   });
 }
@@ -121,26 +144,24 @@ TREADLE_INLINE void weigh(const Span<Element>& span, const Query* queries, int s
 
 template <int Q, class Element>
 void write_records(const Span<Element>& span, const Query* queries) {
-  int shared = 0, shared_end = kSpanSize, seen_by_any = 0;
+  int shared = 0, shared_end = kSpanSize;
   for (int q = 0; q < Q; ++q) {
     shared = max(shared, queries[q].first);
     shared_end = min(shared_end, queries[q].visible);
-    seen_by_any = max(seen_by_any, queries[q].visible);
   }
   alignas(kCacheLine) Scores scores[Q];
-  for_tiles<kAttentionVectors>(ceil_div(seen_by_any, kLanes), [&](int first, auto vectors) TREADLE_LAMBDA {
-    score<Q, vectors>(span, queries, first * kLanes, scores);
-  });
-  for (int q = 0; q < Q; ++q) exponentiate(scores[q], queries[q], queries[q].record + span.padded_size);
+  score_all<Q>(span, queries, scores);
+  for (int q = 0; q < Q; ++q) exponentiate(span, scores[q], queries[q]);
   for_tiles<kAttentionVectors>(span.padded_size / kLanes, [&](int first, auto vectors) TREADLE_LAMBDA {
     weigh<Q, vectors>(span, queries, shared, max(shared, shared_end), scores, first * kLanes);
   });
 }
 
-// Writes record_for(index of the row in the task, head in the group) for each query that sees the span.
-template <class Element, class RecordFor>
-void attend_span(const AttentionArgs& args, const AttentionTask& task, int kv_head, int span_index,
-                 RecordFor record_for) {
+// Calls visit(span, queries, their number) for the queries that see the span, a tile of them at a time. Each gets the
+// record that record_for(index of its row in the task, head in the group) names.
+template <class Element, class RecordFor, class Visit>
+void for_queries(const AttentionArgs& args, const AttentionTask& task, int kv_head, int span_index,
+                 RecordFor record_for, Visit visit) {
   const int group = args.heads / args.cache.heads, span_start = span_index * kSpanSize;
   int start = span_start + kSpanSize, end = 0, num_queries = 0;
   for (int index = 0; index < task.num_rows; ++index) {
@@ -157,11 +178,19 @@ void attend_span(const AttentionArgs& args, const AttentionTask& task, int kv_he
     if (visible <= first) continue;
     for (int head = 0; head < group; ++head) {
       queries[num_queries++] = {args.queries[row] + (kv_head * group + head) * span.head_size, first - start,
-                                visible - start, record_for(index, head)};
-      if (num_queries == kQueryTile) write_records<kQueryTile>(span, queries), num_queries = 0;
+                                visible - start, record_for(index, head), row};
+      if (num_queries == kQueryTile) visit(span, queries, std::exchange(num_queries, 0));
     }
   }
-  for_tiles<kQueryTile>(num_queries, [&](int, auto count) { write_records<count>(span, queries); });
+  visit(span, queries, num_queries);
+}
+
+template <class Element, class RecordFor>
+void attend_span(const AttentionArgs& args, const AttentionTask& task, int kv_head, int span_index,
+                 RecordFor record_for) {
+  for_queries<Element>(args, task, kv_head, span_index, record_for, [](const auto& span, Query* queries, int count) {
+    for_tiles<kQueryTile>(count, [&](int, auto tile) { write_records<tile>(span, queries); });
+  });
 }
 
 TREADLE_INLINE void merge_record(float* total, const float* next, int size) {
@@ -178,6 +207,7 @@ TREADLE_INLINE void write_output(const AttentionArgs& args, int row, int head, c
   const float top = record[args.cache.padded_head_size()], total = record[args.cache.padded_head_size() + 1];
   // A sink takes its share of the weight, and has no value.
   const float inverse = 1 / (args.sinks ? total + exp(min(args.sinks[head] - top, 88.0f)) : total);
+  if (args.normalisers) args.normaliser(row, head)[0] = top, args.normaliser(row, head)[1] = inverse;
   float* __restrict output = args.output[row] + head * size;
   for (int index = 0; index < size; ++index) output[index] = record[index] * inverse;
 }
@@ -210,8 +240,7 @@ void run_task(const AttentionArgs& args, const AttentionTask& task, int kv_head,
 }
 
 inline void attend(const AttentionArgs& args, const AttentionTask& task, int kv_head, float* scratch) {
-  if (args.cache.format == Format::f32) return run_task<float>(args, task, kv_head, scratch);
-  run_task<uint16_t>(args, task, kv_head, scratch);
+  with_element(args.cache.format, [&]<class Element>(Element) { run_task<Element>(args, task, kv_head, scratch); });
 }
 
 // Finishes a row whose spans were separate tasks.

@@ -1,15 +1,32 @@
 // Prepares a row for attention: norms and rotates its queries and keys, and writes keys and values to the cache.
 #pragma once
 
+#include <algorithm>
+
 #include "math.h"
 
 namespace treadle::TREADLE_ISA {
 
-// A cache's elements are float, or uint16_t for f16.
+// A cache's elements are float, uint16_t for f16, or int8_t with a scale for each position and head.
 TREADLE_INLINE Floats load_cached(const float* from) { return load(from); }
 TREADLE_INLINE Floats load_cached(const uint16_t* from) { return load_f16(from); }
+TREADLE_INLINE Floats load_cached(const int8_t* from) { return to_floats(load_int8(from)); }
 TREADLE_INLINE void store_cached(float* to, Floats value) { store(to, value); }
 TREADLE_INLINE void store_cached(uint16_t* to, Floats value) { store_saturated_f16(to, value); }
+TREADLE_INLINE void store_cached(int8_t* to, Floats value) { store_int8(to, round_to_ints(value)); }
+
+template <class Element>
+constexpr bool kIsScaled = std::is_same_v<Element, int8_t>;
+
+template <class Element>
+TREADLE_INLINE Element* scale_in(Element* plane, int padded_size, int position) {
+  return plane + kTileSize * padded_size + position * sizeof(float);
+}
+
+template <class Body>
+TREADLE_INLINE void with_element(Format format, Body&& body) {
+  format == Format::f32 ? body(float{}) : format == Format::f16 ? body(uint16_t{}) : body(int8_t{});
+}
 
 // Turns dimensions i and i + half together. `rotation` holds `half` cosines, then as many sines.
 TREADLE_INLINE void rotate(float* __restrict head, const float* __restrict rotation, int half) {
@@ -20,16 +37,27 @@ TREADLE_INLINE void rotate(float* __restrict head, const float* __restrict rotat
   }
 }
 
+// Brings a head into the range of int8. Returns the scale that undoes that.
+TREADLE_INLINE float shrink(float* head, int padded_size) {
+  const float largest = largest_magnitude(head, padded_size), inverse = 127 / max(largest, 1e-30f);
+  for (int index = 0; index < padded_size; index += kLanes) store(head + index, load(head + index) * inverse);
+  return largest * (1.0f / 127);
+}
+
 template <class Element>
-void write_cache(const CacheView& cache, int slot, int head, const float* key, const float* value) {
-  const int tile = slot / kTileSize, position = slot % kTileSize;
-  auto* keys = reinterpret_cast<Element*>(cache.keys(tile, head)) + position;
-  auto* values = reinterpret_cast<Element*>(cache.values(tile, head)) + position * cache.padded_head_size();
-  for (int first = 0; first < cache.padded_head_size(); first += kLanes) {
+void write_cache(const CacheView& cache, int slot, int head, float* key, float* value) {
+  const int tile = slot / kTileSize, position = slot % kTileSize, size = cache.padded_head_size();
+  auto* keys = reinterpret_cast<Element*>(cache.keys(tile, head));
+  auto* values = reinterpret_cast<Element*>(cache.values(tile, head));
+  if constexpr (kIsScaled<Element>) {
+    store(scale_in(keys, size, position), shrink(key, size));
+    store(scale_in(values, size, position), shrink(value, size));
+  }
+  for (int first = 0; first < size; first += kLanes) {
     Element narrowed[kLanes];
     store_cached(narrowed, load(key + first));
-    for (int lane = 0; lane < kLanes; ++lane) keys[(first + lane) * kTileSize] = narrowed[lane];
-    store_cached(values + first, load(value + first));
+    for (int lane = 0; lane < kLanes; ++lane) keys[(first + lane) * kTileSize + position] = narrowed[lane];
+    store_cached(values + position * size + first, load(value + first));
   }
 }
 
@@ -46,12 +74,14 @@ inline void rotate_and_cache(const AttentionArgs& args, int row) {
   const int size = args.cache.head_size, half = args.rotation.width / 2, width = args.heads * size;
   const float *qkv = args.qkv[row], *rotation = args.rotation[row], scale = args.scale;
   float key[kMaxHeadSize], value[kMaxHeadSize];
-  for (int index = size; index < args.cache.padded_head_size(); ++index) key[index] = value[index] = 0;
+  const auto take = [&](float* head, const float* projected) {
+    std::fill(std::copy_n(projected, size, head), head + args.cache.padded_head_size(), 0.0f);
+  };
 
   for (int head = 0; head < args.heads; ++head) {
     const float* projected = qkv + head * size;
     if (args.query_norm) {
-      std::memcpy(key, projected, size * sizeof(float));
+      take(key, projected);
       normalise(args, args.query_norm, key);
       projected = key;
     }
@@ -60,14 +90,12 @@ inline void rotate_and_cache(const AttentionArgs& args, int row) {
     rotate(query, rotation, half);
   }
   for (int head = 0; head < args.cache.heads; ++head) {
-    std::memcpy(key, qkv + width + head * size, size * sizeof(float));
-    std::memcpy(value, qkv + width + (args.cache.heads + head) * size, size * sizeof(float));
+    take(key, qkv + width + head * size);
+    take(value, qkv + width + (args.cache.heads + head) * size);
     if (args.key_norm) normalise(args, args.key_norm, key);
     rotate(key, rotation, half);
-    if (args.cache.format == Format::f32)
-      write_cache<float>(args.cache, args.slots[row], head, key, value);
-    else
-      write_cache<uint16_t>(args.cache, args.slots[row], head, key, value);
+    with_element(args.cache.format,
+                 [&]<class Element>(Element) { write_cache<Element>(args.cache, args.slots[row], head, key, value); });
   }
   for (int index = width; index < args.output.stride(); ++index) args.output[row][index] = 0;
 }

@@ -50,6 +50,14 @@ TREADLE_INLINE float greatest(const float* values, int padded_count) {
   return reduce(best, max);
 }
 
+// Compared as integers, so that a NaN wins.
+TREADLE_INLINE float largest_magnitude(const float* values, int padded_count) {
+  Ints magnitudes{};
+  for (int index = 0; index < padded_count; index += kLanes)
+    magnitudes = max(magnitudes, load<Ints>(values + index) & 0x7fffffff);
+  return std::bit_cast<float>(reduce(magnitudes, max));
+}
+
 // Adding this leaves the nearest integer, ties to even, in the low bits of the mantissa.
 constexpr float kRounder = 0x1.8p23f;
 TREADLE_INLINE Floats round(Floats value) { return value + kRounder - kRounder; }

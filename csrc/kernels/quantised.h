@@ -35,11 +35,8 @@ struct Quantised {
   };
 
   static TREADLE_INLINE void stage(const float* values, Input* staged, size_t) {
-    // Compared as integers, so that a NaN wins and reaches the output through the scale.
-    Ints magnitudes{};
-    for (int index = 0; index < kGroupSize; index += kLanes)
-      magnitudes = max(magnitudes, load<Ints>(values + index) & 0x7fffffff);
-    const float largest = std::bit_cast<float>(reduce(magnitudes, max));
+    // A NaN reaches the output through the scale.
+    const float largest = largest_magnitude(values, kGroupSize);
     const Floats inverse = splat(127 / max(largest, 1e-30f));
     Words sums[kParts] = {};
     for (int index = 0; index < kGroupSize; index += kLanes) {

@@ -4,7 +4,7 @@ from treadle.api.async_llm import AsyncLLM, AsyncLLMEngine
 from treadle.api.llm import LLM
 from treadle.api.llm_engine import LLMEngine
 from treadle.api.token_generator import TokenGenerator
-from treadle.config import AsyncEngineArgs, CacheConfig, DistConfig, EngineArgs, ModelConfig
+from treadle.config import AsyncEngineArgs, CacheConfig, CacheEvictionConfig, DistConfig, EngineArgs, ModelConfig
 from treadle.engine.handle import GenerationHandle
 from treadle.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError, TreadleError
 from treadle.executor.infer_engine import InferEngine
@@ -33,6 +33,7 @@ __all__ = [
     "BeamSearchParams",
     "BeamSearchSequence",
     "CacheConfig",
+    "CacheEvictionConfig",
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",

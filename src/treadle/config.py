@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Any, Literal, Self, TypeVar, get_args, get_origin
 
 from treadle.errors import ConfigError
 
 WeightFormat = Literal["f32", "f16", "bf16", "q8", "q4"]
-CacheFormat = Literal["f32", "f16"]
+CacheFormat = Literal["f32", "f16", "q8"]
 CacheType = Literal["paged", "static"]
 BackendName = Literal["auto", "native", "torch"]
 # vLLM's "mp" and "uni" mean what None does: every rank is on this host.
@@ -40,8 +40,12 @@ _NEUTRAL_VLLM_ARGS = {
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto",),
 }
+_KV_FORMATS: dict[str, CacheFormat] = {"float32": "f32", "int8": "q8"}
 _MAX_THREADS = 1024
 _MAX_RANKS = 256
+_MAX_DRAFT_TOKENS, _MAX_LOOKUP = 64, 16
+
+Config = TypeVar("Config")
 
 
 def _require_positive(config: object, *names: str) -> None:
@@ -70,6 +74,17 @@ def _parse_count(name: str, value: int | str | None) -> int | None:
         raise ConfigError(f"{name} must be a number such as 4096 or 8k, not {value!r}")
     digits, unit = match.groups()
     return round(float(digits) * float(1024 if unit.isupper() else 1000) ** " kmg".index(unit.lower() or " "))
+
+
+def _nested(name: str, kind: type[Config], given: Any) -> Config | None:
+    if given is None or isinstance(given, kind):
+        return given
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{name} must be a dictionary")
+    known = [declared.name for declared in fields(kind)]  # type: ignore[arg-type]
+    if unknown := [key for key, value in given.items() if key not in known and value is not None]:
+        raise ConfigError(f"{name} has {unknown[0]!r}, which is not supported; these are: {', '.join(known)}")
+    return kind(**{key: value for key, value in given.items() if value is not None})
 
 
 @dataclass(frozen=True)
@@ -108,6 +123,22 @@ class DistConfig:
 
 
 @dataclass(frozen=True)
+class CacheEvictionConfig:
+    """Caps the cache of each sequence, at a loss. The sizes are in tokens, and multiples of the block size."""
+
+    start_size: int = 32
+    recent_size: int = 128
+    max_cache_size: int = 672
+    aggregation: Literal["sum", "norm_sum"] = "norm_sum"
+
+    def __post_init__(self) -> None:
+        _require_choices(self)
+        _require_positive(self, "start_size", "recent_size", "max_cache_size")
+        if self.start_size + self.recent_size > self.max_cache_size:
+            raise ConfigError(f"start_size and recent_size together exceed max_cache_size={self.max_cache_size}")
+
+
+@dataclass(frozen=True)
 class CacheConfig:
     """The KV cache. Its size is the first given of `num_blocks`, `memory_bytes` and `memory_utilization`."""
 
@@ -121,6 +152,7 @@ class CacheConfig:
     enable_prefix_caching: bool = True
     # The layers with a sliding window have blocks of their own. None chooses their number to go with the others'.
     num_window_blocks: int | None = None
+    eviction: CacheEvictionConfig | None = None
 
     def __post_init__(self) -> None:
         _require_choices(self)
@@ -129,6 +161,15 @@ class CacheConfig:
             raise ConfigError(f"block_size must be a multiple of 16 up to 4096, not {self.block_size}")
         if (share := self.memory_utilization) is not None and not (isinstance(share, int | float) and 0 < share <= 1):
             raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
+        if self.eviction and self.cache_type == "static":
+            raise ConfigError("cache_eviction needs the paged cache, and cache_type is 'static'")
+        for name in ("start_size", "recent_size", "max_cache_size") if self.eviction else ():
+            if getattr(self.eviction, name) % self.block_size:
+                raise ConfigError(f"cache_eviction's {name} must be a multiple of block_size={self.block_size}")
+
+    def resident_tokens(self, length: int) -> int:
+        """The most that a sequence holds on its way to this length."""
+        return min(length, self.eviction.max_cache_size + self.block_size) if self.eviction else length
 
     def blocks_for(self, window: int | None) -> int:
         """Those of a layer with this window, once the sizes are settled."""
@@ -143,6 +184,30 @@ class SchedulerConfig:
 
     def __post_init__(self) -> None:
         _require_positive(self, "max_num_batched_tokens", "max_num_seqs")
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    """`EngineArgs.speculative_config`, checked. Without a `method`, a `model` is a draft model."""
+
+    method: Literal["ngram", "draft_model", None] = None
+    # The most; the engine drafts as many as pay.
+    num_speculative_tokens: int = 16
+    prompt_lookup_min: int = 1
+    prompt_lookup_max: int = 4
+    model: str | None = None
+    revision: str | None = None
+    quantization: Literal["q8", "q4", None] = None
+
+    def __post_init__(self) -> None:
+        _require_choices(self)
+        _require_positive(self, "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+        if self.num_speculative_tokens > _MAX_DRAFT_TOKENS:
+            raise ConfigError(f"num_speculative_tokens is at most {_MAX_DRAFT_TOKENS}")
+        if not self.prompt_lookup_min <= self.prompt_lookup_max <= _MAX_LOOKUP:
+            raise ConfigError(f"prompt_lookup_max must be from prompt_lookup_min to {_MAX_LOOKUP}")
+        if (self.method == "ngram") == bool(self.model):
+            raise ConfigError("speculative_config needs either the method 'ngram' or a model to draft with")
 
 
 def _option(default: Any, help: str) -> Any:
@@ -163,7 +228,9 @@ class EngineArgs:
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32"] = _option(
         "auto", "float32 keeps everything in float32; the others convert weights on the torch back end only."
     )
-    kv_cache_dtype: Literal["auto", "float16", "float32"] = _option("auto", "auto is float16, unless dtype is float32.")
+    kv_cache_dtype: Literal["auto", "float16", "float32", "int8"] = _option(
+        "auto", "auto is float16, unless dtype is float32."
+    )
     max_model_len: int | str | None = _option(None, "The most tokens in a prompt and its answer, such as 8k.")
     cache_type: CacheType = _option("paged", "static serves one sequence at a time.")
     block_size: int = _option(CacheConfig.block_size, "Tokens in a cache block, a multiple of 16.")
@@ -183,6 +250,10 @@ class EngineArgs:
     distributed_executor_backend: ExecutorName = _option(None, "ray places the ranks on a Ray cluster.")
     seed: int | None = _option(None, "Makes requests without a seed of their own repeatable.")
     max_logprobs: int = _option(20, "The most log-probabilities that a request may ask for; -1 is no limit.")
+    speculative_config: dict[str, Any] | None = _option(None, 'Such as {"method": "ngram"}, or {"model": NAME}.')
+    cache_eviction: CacheEvictionConfig | dict[str, Any] | None = _option(
+        None, "Caps each sequence's cache, at a loss; {} takes the defaults."
+    )
 
     def __init__(self, model: str, **options: Any) -> None:
         self.model = str(model)
@@ -214,7 +285,7 @@ class EngineArgs:
         if not isinstance(self.hf_overrides, dict | None):
             raise ConfigError("hf_overrides must be a dictionary")
         # The parts check their own fields, and a mistake should show before any download.
-        self.dist_config(), self.cache_config(), self.scheduler_config()
+        self.dist_config(), self.cache_config(), self.scheduler_config(), self.speculation()
 
     def replace(self, **changes: Any) -> Self:
         return type(self)(**{**vars(self), **changes})
@@ -240,12 +311,16 @@ class EngineArgs:
             self.num_kv_blocks,
             _parse_count("kv_cache_memory_bytes", self.kv_cache_memory_bytes),
             self.gpu_memory_utilization,
-            "f32" if kv_dtype == "float32" else "f16",
+            _KV_FORMATS.get(kv_dtype, "f16"),
             self.enable_prefix_caching,
+            eviction=_nested("cache_eviction", CacheEvictionConfig, self.cache_eviction),
         )
 
     def scheduler_config(self) -> SchedulerConfig:
         return SchedulerConfig(self.max_num_batched_tokens, self.max_num_seqs, self.enable_chunked_prefill)
+
+    def speculation(self) -> SpeculativeConfig | None:
+        return _nested("speculative_config", SpeculativeConfig, self.speculative_config)
 
 
 AsyncEngineArgs = EngineArgs

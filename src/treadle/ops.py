@@ -11,6 +11,8 @@ from treadle.weights import Weight
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+# The attention that each position has received, in fixed point.
+Tally = NDArray[np.int64]
 Activation = Literal["none", "silu", "gelu_tanh", "clamped_swiglu"]
 # clamped_swiglu is gpt-oss's: g * sigmoid(slope * g) * (u + 1), with the gate g at most the limit and u within it.
 SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
@@ -178,6 +180,7 @@ class ModelInputs:
     logit_rows: Ints | None = None  # the rows that need logits, repeats allowed; None is all of them
     # Like block_tables, for the layers with a sliding window. None has them use the same blocks as the others.
     window_block_tables: Ints | None = None
+    tally_attention: bool = False  # for `InferEngine.attention_received`
 
 
 # `id` is -1 where no token qualifies. `score` is a candidate's log-probability after its row's rules.

@@ -25,6 +25,8 @@ class Sequence:
     # An entry for each generated token, if the request asked for them.
     logprobs: list[PositionLogprobs] | None
     table: BlockTable = field(default_factory=BlockTable)
+    # Guesses at the next tokens, which the step in flight is checking.
+    drafts: list[int] = field(default_factory=list)
     index: int = 0
     cumulative_logprob: float = 0.0
     finish_reason: FinishReason | None = None
@@ -46,6 +48,12 @@ class Sequence:
         child.text = self.text and self.text.fork()
         child.logprobs = None if self.logprobs is None else self.logprobs.copy()
         return child
+
+    def sketch(self) -> Self:
+        """A copy whose tokens can be extended, to see which rules would hold after them."""
+        copied = copy.copy(self)
+        copied.token_ids = self.token_ids[:]
+        return copied
 
     def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
         self.finish_reason, self.stop_reason = reason, stop_reason

@@ -34,6 +34,11 @@ def random_qkv(spec, length):
 
 
 def plain_attention(spec, qkv, kv_format):
+    weights, values = weights_and_values(spec, qkv, kv_format)
+    return (weights @ values).transpose(1, 0, 2).reshape(len(qkv), -1)
+
+
+def weights_and_values(spec, qkv, kv_format):
     vectors = qkv.reshape(len(qkv), -1, spec.head_size).copy()
     if spec.rope:
         half, turned = len(spec.rope.frequencies), spec.heads + spec.kv_heads
@@ -46,6 +51,9 @@ def plain_attention(spec, qkv, kv_format):
     queries, cached = np.split(vectors, [spec.heads], axis=1)
     if kv_format == "f16":
         cached = np.clip(cached, -65504, 65504).astype(np.float16)
+    if kv_format == "q8":
+        largest = np.abs(cached).max(axis=2, keepdims=True)
+        cached = np.round(cached * (np.float32(127) / largest)) * (largest / 127)
     keys, values = (np.repeat(each, spec.heads // spec.kv_heads, 1) for each in np.split(cached.astype(float), 2, 1))
     scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale
     length = len(qkv)
@@ -55,7 +63,7 @@ def plain_attention(spec, qkv, kv_format):
     totals = weights.sum(axis=2, keepdims=True) + (
         np.exp(sinks_of(spec.heads)[:, None, None] - top) if spec.sinks else 0
     )
-    return (weights / totals @ values.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(length, -1)
+    return weights / totals, values.transpose(1, 0, 2)
 
 
 def in_chunks(backend, ends, blocks):
@@ -66,7 +74,7 @@ def in_chunks(backend, ends, blocks):
 
 
 @every_isa_and_device
-@pytest.mark.parametrize("kv_format", ["f32", "f16"])
+@pytest.mark.parametrize("kv_format", ["f32", "f16", "q8"])
 @pytest.mark.parametrize(
     ("shape", "length"),
     [
@@ -79,6 +87,8 @@ def in_chunks(backend, ends, blocks):
     ],
 )
 def test_attention_matches_numpy(isa, kv_format, shape, length):
+    if kv_format == "q8" and isa not in ISAS:
+        pytest.skip("the 8-bit cache is native")
     spec = make_spec(*shape)
     qkv = random_qkv(spec, length)
     blocks = np.random.default_rng(0).permutation(NUM_BLOCKS)
@@ -97,22 +107,24 @@ def test_huge_scores_and_values_stay_finite_in_f16(isa):
 
 
 @every_isa
-def test_nan_left_in_a_block_or_in_a_later_token_is_never_read(isa):
+@pytest.mark.parametrize("kv_format", ["f16", "q8"])
+def test_nan_left_in_a_block_or_in_a_later_token_is_never_read(isa, kv_format):
     spec = make_spec(3, 1, 24, 24)
     qkv = np.vstack([random_qkv(spec, 21), np.full((1, 120), np.nan, np.float32)])
-    backend = make_backend(isa, spec, qkv, "f16")
+    backend = make_backend(isa, spec, qkv, kv_format)
     clean = in_chunks(backend, [21], [0, 1])
     backend.forward(step_inputs([([21] * 32, 0, [0, 1])]))
     np.testing.assert_array_equal(in_chunks(backend, [5, 6, 22], [0, 1])[:21], clean)
 
 
 @pytest.mark.parametrize("window", [None, 3, 16, 100, 257])
-def test_any_chunks_threads_and_isa_give_the_same_bits(window):
+@pytest.mark.parametrize("kv_format", ["f16", "q8"])
+def test_any_chunks_threads_and_isa_give_the_same_bits(window, kv_format):
     spec = make_spec(6, 2, 40, 40, window, has_sinks=window == 100)
     qkv = random_qkv(spec, 560)
-    expected = in_chunks(make_backend("portable", spec, qkv, "f16", num_threads=1), [560], range(35))
+    expected = in_chunks(make_backend("portable", spec, qkv, kv_format, num_threads=1), [560], range(35))
     for isa in ISAS:
-        backend = make_backend(isa, spec, qkv, "f16", num_threads=3)
+        backend = make_backend(isa, spec, qkv, kv_format, num_threads=3)
         ends = [1, 18, 250, 255, 256, 257, 260, 510, 515, 516, 559, 560]
         np.testing.assert_array_equal(in_chunks(backend, ends, range(100, 30, -2)), expected)
 
@@ -127,3 +139,21 @@ def test_sequences_that_share_a_prefix_get_what_each_gets_alone(isa, window):
     chunks = [(range(560 + index, 561 + index + index % 3), 33 * 16, [*prefix, 40 + index]) for index in range(20)]
     alone = [backend.forward(step_inputs([chunk])) for chunk in chunks]
     np.testing.assert_array_equal(backend.forward(step_inputs(chunks)), np.vstack(alone))
+
+
+@every_isa
+@pytest.mark.parametrize("kv_format", ["f16", "q8"])
+def test_the_tally_is_the_attention_received_and_the_same_in_any_chunks(isa, kv_format):
+    spec, tallies = make_spec(6, 2, 20, 12), []
+    qkv = random_qkv(spec, 531)
+    for ends in ([531], [3, 250, 257, 258, 520, 523, 531]):
+        backend, total = make_backend(isa, spec, qkv, kv_format, num_threads=len(ends)), np.zeros(531, np.int64)
+        for start, end in zip([0, *ends], ends, strict=False):
+            backend.forward(
+                step_inputs([([7, 8], 0, [99]), (range(start, end), start, range(34))], tally_attention=True)
+            )
+            total[:end] += backend.attention_received()[2:]
+        tallies.append(total)
+    np.testing.assert_array_equal(*tallies)
+    # Each of the 3,186 weights in a sum is rounded by up to half a unit.
+    np.testing.assert_allclose(tallies[0] / 2**21, weights_and_values(spec, qkv, kv_format)[0].sum((0, 1)), atol=1e-4)

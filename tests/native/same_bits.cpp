@@ -1,5 +1,6 @@
 // Runs a small random network on every ISA that this CPU (or emulator) has, and prints a digest of the
 // logits and the sampled tokens for each. All must agree, on any architecture. It needs no Python.
+#include <array>
 #include <cstdio>
 #include <cstring>
 #include <numeric>
@@ -78,8 +79,8 @@ void record(Plan& plan, Device& device, Format format) {
   plan.sample(linear(kept, kWidth, kVocabulary));
 }
 
-BatchArrays chunk(int start, int count) {
-  BatchArrays arrays{{}, {}, {}, {0, count}, {start}, std::vector<int>(kSlots / 16), kSlots / 16, 16, {}};
+BatchArrays chunk(int start, int count, bool tally) {
+  BatchArrays arrays{{}, {}, {}, {0, count}, {start}, std::vector<int>(kSlots / 16), kSlots / 16, 16, {}, {}, tally};
   std::iota(arrays.block_tables.begin(), arrays.block_tables.end(), 0);
   for (int row = 0; row < count; ++row) {
     arrays.token_ids.push_back((start + row) * 37 % kVocabulary);
@@ -116,16 +117,17 @@ uint64_t digest_of(const std::string& isa) {
     const Format format{number};
     Plan plan(device);
     record(plan, *device, format);
-    const auto cache = std::make_shared<Cache>(format == Format::f32 ? format : Format::f16, kSlots, kKvHeads,
-                                               kHeadSize, number % 2 * 21);
+    const auto cache = std::make_shared<Cache>(std::array{Format::f32, Format::f16, Format::q8}[number % 3], kSlots,
+                                               kKvHeads, kHeadSize, number % 2 * 21);
     for (int start = 0; int count : {1, 270, 1, 2, 3, 7}) {
-      const Batch batch(chunk(start, count));
+      const Batch batch(chunk(start, count, cache->view().window == 0));
       std::vector<float> logits;
       Sampling sampling(draws(count), count, kVocabulary);
       plan.run({batch, {cache}, nullptr, &logits});
       plan.run({batch, {cache}, &sampling, nullptr});
       add(logits);
       add(sampling.chosen);
+      add(plan.attention_received());
       start += count;
     }
   }

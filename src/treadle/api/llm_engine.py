@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Self
 
+from treadle.api.loading import DRAW_DEFAULTS, declared_eos_ids, load_tokenizer, plan_drafter, sampling_defaults
 from treadle.api.requests import RequestMaker
 from treadle.checkpoint import open_checkpoint
 from treadle.config import CacheConfig, EngineArgs
 from treadle.decoding.rules import ModelTraits
 from treadle.engine.core import Engine, EngineStats
 from treadle.engine.handle import GenerationHandle
-from treadle.errors import CheckpointError, EngineStateError, InvalidRequestError
+from treadle.errors import EngineStateError
 from treadle.executor.infer_engine import InferEngine, repository_of
 from treadle.inputs import PromptType
 from treadle.models import build_model
@@ -23,36 +24,6 @@ from treadle.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("treadle")
 
-_DRAW_DEFAULTS = ("temperature", "top_p", "top_k", "min_p")
-
-
-def load_tokenizer(args: EngineArgs) -> Tokenizer:
-    repository = repository_of(args)
-    if args.tokenizer:
-        repository = replace(repository, name=str(args.tokenizer), revision=None)
-    if repository.is_gguf:
-        from treadle.checkpoint.gguf.model import GgufModel
-        from treadle.text.gguf_tokenizer import tokenizer_from_gguf
-
-        return tokenizer_from_gguf(GgufModel(repository).metadata)
-    return Tokenizer.from_folder(repository.folder_with("tokenizer.json"))
-
-
-def _eos_ids(tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> set[int]:
-    declared = [tokenizer.eos_token_id, *(config.get("eos_token_id") for config in configs)]
-    return {each for ids in declared for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)}
-
-
-def _sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {name: generation_config.get(name) for name in (*_DRAW_DEFAULTS, "repetition_penalty")}
-    defaults["max_tokens"] = generation_config.get("max_new_tokens")
-    defaults = {name: value for name, value in defaults.items() if value is not None}
-    try:
-        SamplingParams(**defaults)
-    except InvalidRequestError as error:
-        raise CheckpointError(f"in the model's sampling defaults (generation_config.json), {error}") from None
-    return defaults
-
 
 class LLMEngine:
     def __init__(self, args: EngineArgs) -> None:
@@ -60,18 +31,19 @@ class LLMEngine:
         checkpoint = open_checkpoint(repository_of(args))
         hf_config = {**checkpoint.config, **(args.hf_overrides or {})}
         # The quick checks come before the weights, which may have to be downloaded.
-        build_model(hf_config)
-        self._defaults = _sampling_defaults(checkpoint.generation_config)
+        model = build_model(hf_config)
+        self._defaults = sampling_defaults(checkpoint.generation_config)
         tokenizer = load_tokenizer(args)
         self.processor = make_processor(hf_config["model_type"], tokenizer)
+        vocab_size = min(len(tokenizer), model.vocab_size)
+        load_drafter = plan_drafter(args, tokenizer, vocab_size)
 
-        self.infer_engine = InferEngine.from_pretrained(**asdict(args))
-        vocab_size = min(len(tokenizer), self.infer_engine.vocab_size)
-        eos_ids = frozenset(
-            each for each in _eos_ids(tokenizer, hf_config, checkpoint.generation_config) if 0 <= each < vocab_size
+        self.infer_engine = InferEngine._from_checkpoint(checkpoint, args)
+        eos_ids = declared_eos_ids(tokenizer, hf_config, checkpoint.generation_config)
+        traits = ModelTraits(
+            tokenizer, vocab_size, frozenset(each for each in eos_ids if 0 <= each < vocab_size), args.max_logprobs
         )
-        traits = ModelTraits(tokenizer, vocab_size, eos_ids, args.max_logprobs)
-        self._engine = Engine(self.infer_engine, traits, args.scheduler_config())
+        self._engine = Engine(self.infer_engine, traits, args.scheduler_config(), load_drafter(self.infer_engine))
         self._requests = RequestMaker(self._engine, self.processor, args)
         self._handles: dict[SequenceGroup, GenerationHandle] = {}
         self._closed = False
@@ -96,7 +68,7 @@ class LLMEngine:
         """The model's own defaults, from generation_config.json, under the values given."""
         is_beam_search = values.get("num_beams") not in (None, 1)
         defaults = {
-            name: each for name, each in self._defaults.items() if not (is_beam_search and name in _DRAW_DEFAULTS)
+            name: each for name, each in self._defaults.items() if not (is_beam_search and name in DRAW_DEFAULTS)
         }
         given = {name: value for name, value in values.items() if value is not None or name == "max_tokens"}
         return SamplingParams(**{**defaults, **given})

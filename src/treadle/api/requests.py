@@ -3,11 +3,12 @@
 import itertools
 import operator
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from treadle import sequence
+from treadle.cache.evicting import EVICTING
 from treadle.config import EngineArgs
 from treadle.decoding.rules import resolve_rules
 from treadle.engine.core import Engine
@@ -87,12 +88,18 @@ class RequestMaker:
             rules,
             RequestMetrics(time.time()),
             rank=(priority, arrival),
-            # Without prefix caching, a request's own sequences still find each other's blocks.
-            cache_scope=salt if engine.executor.cache_config.enable_prefix_caching else arrival,
+            cache_scope=self._cache_scope(len(token_ids) + rules.max_tokens, salt, arrival),
             live=[first],
             results=[] if params.num_beams > 1 else [first],
             prompt_logprobs=None if rules.num_prompt_logprobs is None else [None],
         )
+
+    def _cache_scope(self, longest: int, salt: str | None, arrival: int) -> Hashable:
+        cache = self._engine.executor.cache_config
+        if cache.resident_tokens(longest) < longest:
+            return EVICTING
+        # Without prefix caching, a request's own sequences still find each other's blocks.
+        return salt if cache.enable_prefix_caching else arrival
 
     def _read_prompt(self, prompt: Any) -> tuple[str | None, list[int], str | None]:
         if isinstance(prompt, str):

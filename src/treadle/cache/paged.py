@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 from treadle.cache.pool import BlockPool
-from treadle.cache.table import BlockCopy, BlockTable, TokenIds
+from treadle.cache.table import BlockCopy, BlockTable, Cache, TokenIds
 
 BlockIds: TypeAlias = "array[int]"
 
@@ -16,7 +16,7 @@ def block_key(parent: Hashable, tokens: bytes) -> Hashable:
     return parent, tokens
 
 
-class PagedCache:
+class PagedCache(Cache):
     """A full block is known by its tokens and by the id of the prefix before it. Ids are never reused.
 
     A block can be found as soon as it is scheduled. A step writes all its keys and values before it
@@ -51,13 +51,10 @@ class PagedCache:
         return lacking <= 0 or lacking <= sum(len(table.blocks) for table in takeable)
 
     def room_for(self, table: BlockTable) -> int:
-        return self._room(self._pool, table.blocks, table.num_tokens, self._writes_own_tail(table))
+        return self._room(self._pool, table.blocks, table.num_tokens - table.num_evicted, self._writes_own_tail(table))
 
     def has_room_for_a_token_each(self, tables: Sequence[BlockTable]) -> bool:
         return self._pool.num_free >= self._blocks_for_a_token_each([(each.blocks, each.num_tokens) for each in tables])
-
-    def shorter_chunk(self, table: BlockTable, count: int) -> int:
-        return count
 
     def extend(self, table: BlockTable, token_ids: TokenIds, count: int, scope: Hashable) -> list[BlockCopy]:
         start = table.num_tokens
@@ -70,8 +67,15 @@ class PagedCache:
             self._prefix_ids[block] = next(self._new_prefix_ids) if first == block else self._prefix_ids[first]
         return copies
 
-    def settle(self, table: BlockTable) -> None:
-        pass
+    def hold_drafts(self, table: BlockTable, count: int) -> int:
+        count = min(count, self.room_for(table))
+        self._grow(self._pool, table.blocks, table.num_tokens + count, writes_tail=False)
+        return count
+
+    def keep_drafts(self, table: BlockTable, token_ids: TokenIds, count: int, scope: Hashable) -> None:
+        self.extend(table, token_ids, count, scope)
+        self.truncate(table, self._blocks_for(table.num_tokens))
+        self.settle(table)
 
     def fork(self, table: BlockTable) -> BlockTable:
         child = BlockTable()

@@ -1,14 +1,17 @@
-"""The static cache: one sequence at a time in one buffer, reused to the token by the next."""
+"""The static cache: one sequence at a time in one buffer, reused to the token by the next.
+
+Even layers with a window keep everything, since the next request may go on from any token.
+"""
 
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from treadle.cache.table import BlockCopy, BlockTable, TokenIds
+from treadle.cache.table import BlockCopy, BlockTable, Cache, TokenIds
 
 
-class StaticCache:
+class StaticCache(Cache):
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self.num_blocks, self.block_size = num_blocks, block_size
         self._owner = BlockTable()
@@ -38,17 +41,19 @@ class StaticCache:
     def room_for(self, table: BlockTable) -> int:
         return self.num_blocks * self.block_size - table.num_tokens
 
-    def shorter_chunk(self, table: BlockTable, count: int) -> int:
-        return count
-
     def extend(self, table: BlockTable, token_ids: TokenIds, count: int, scope: Hashable) -> list[BlockCopy]:
         self._resident[table.num_tokens :] = token_ids[table.num_tokens : table.num_tokens + count]
         table.num_tokens += count
-        table.blocks.extend(range(len(table.blocks), -(-table.num_tokens // self.block_size)))
+        self.hold_drafts(table, 0)
         return []
 
-    def settle(self, table: BlockTable) -> None:
-        """Even layers with a window keep everything, since the next request may go on from any token."""
+    def hold_drafts(self, table: BlockTable, count: int) -> int:
+        count = min(count, self.room_for(table))
+        table.blocks.extend(range(len(table.blocks), -(-(table.num_tokens + count) // self.block_size)))
+        return count
+
+    def keep_drafts(self, table: BlockTable, token_ids: TokenIds, count: int, scope: Hashable) -> None:
+        self.extend(table, token_ids, count, scope)
 
     def fork(self, table: BlockTable) -> BlockTable:
         raise RuntimeError("the static cache holds one sequence")

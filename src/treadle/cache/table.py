@@ -4,27 +4,32 @@ from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
+from treadle.cache.scores import Scores
+
 TokenIds: TypeAlias = "array[int]"
 # (source, target): a block to copy before the step runs.
 BlockCopy = tuple[int, int]
 
 
 class BlockTable:
-    __slots__ = ("blocks", "num_found", "num_gone", "num_tokens", "window_blocks")
+    __slots__ = ("blocks", "num_evicted", "num_found", "num_gone", "num_tokens", "scores", "window_blocks")
 
     def __init__(self) -> None:
         self.blocks = array("i")
-        # The tokens that the blocks hold, counting those of the step in flight.
+        # The tokens that are computed, counting those of the step in flight but not its drafts.
         self.num_tokens = 0
         # The leading blocks that were found complete. With a sliding window they may reach past `num_tokens`.
         self.num_found = 0
         # The blocks of the layers with a window. The first `num_gone` have left it, and are -1.
         self.window_blocks = array("i")
         self.num_gone = 0
+        # Only a sequence that evicts has scores.
+        self.scores: Scores | None = None
+        self.num_evicted = 0
 
 
 class Cache(Protocol):
-    """Accounts for blocks; the values live in the back end. Tables share only under an equal `scope`."""
+    """Tables share only under an equal `scope`."""
 
     block_size: int
     num_blocks: int
@@ -45,13 +50,21 @@ class Cache(Protocol):
         """How many more tokens the table could take."""
 
     def shorter_chunk(self, table: BlockTable, count: int) -> int:
-        """Fewer tokens than `count`, if taking them all would cost others more than it gains."""
+        """Fewer tokens than `count`, if the table has to stop on the way."""
+        return count
 
     def extend(self, table: BlockTable, token_ids: TokenIds, count: int, scope: Hashable) -> list[BlockCopy]:
         """Makes room for the next `count` tokens, which the coming step must compute."""
 
+    def hold_drafts(self, table: BlockTable, count: int) -> int:
+        """After `extend`, makes room for as many drafts as are free, up to `count`. Nobody else can find them."""
+
     def settle(self, table: BlockTable) -> None:
-        """After a step, gives back the blocks that no later token will see."""
+        """After a step, gives back what no later token will need."""
+        return
+
+    def keep_drafts(self, table: BlockTable, token_ids: TokenIds, count: int, scope: Hashable) -> None:
+        """After `settle`: the first `count` drafts were right and are now tokens. The others' room is given back."""
 
     def fork(self, table: BlockTable) -> BlockTable: ...
 

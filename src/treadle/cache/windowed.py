@@ -52,6 +52,11 @@ class WindowedCache(PagedCache):
             self._window_pool.register(table.window_blocks[index], self._prefix_ids[table.blocks[index]])
         return copies + [(offset + source, offset + target) for source, target in own]
 
+    def hold_drafts(self, table: BlockTable, count: int) -> int:
+        count = super().hold_drafts(table, count)
+        self._grow(self._window_pool, table.window_blocks, table.num_tokens + count, writes_tail=False)
+        return count
+
     def settle(self, table: BlockTable) -> None:
         while table.num_gone < self._first_needed(table.num_tokens):
             self._window_pool.release(table.window_blocks[table.num_gone])

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from treadle.api.llm_engine import load_tokenizer
+from treadle.api.loading import load_tokenizer
 from treadle.bench.divergence import kl_divergence, perplexity
 from treadle.bench.local import LocalEngine
 from treadle.bench.remote import RemoteServer

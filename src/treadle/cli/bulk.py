@@ -51,7 +51,10 @@ def run_bulk(args: EngineArgs, defaults: dict[str, Any], input_path: Path, outpu
         raise ConfigError(f"--input {input_path} is not a file")
     if not output_path.parent.is_dir():
         raise ConfigError(f"the folder of --output {output_path} does not exist")
-    results = ResultsFile(output_path, {**{name: getattr(args, name) for name in _SETTINGS}, "defaults": defaults})
+    settings = {name: getattr(args, name) for name in _SETTINGS} | {"defaults": defaults}
+    if eviction := args.cache_config().eviction:
+        settings |= {"cache_eviction": asdict(eviction), "block_size": args.block_size}
+    results = ResultsFile(output_path, settings)
     total = _check_finished_lines(input_path, results)
     reasons = Counter(reason for _, reason in results.finished.values())
     if total > len(results.finished):

@@ -12,7 +12,7 @@ from treadle.text.detokenizer import Vocabulary
 def request_rows(
     group: SequenceGroup, sequence: Sequence, start: int, end: int, first_row: int, rows: RowRequests
 ) -> None:
-    """Positions [start, end) of the sequence are the batch's rows from `first_row` on."""
+    """Positions [start, end) of the sequence are the batch's rows from `first_row` on, and its drafts follow."""
     if group.prompt_logprobs is not None:
         # A position that is recomputed after a preemption is not scored again.
         for position in range(max(start, len(group.prompt_logprobs) - 1), min(end, sequence.num_prompt_tokens - 1)):
@@ -25,6 +25,10 @@ def request_rows(
         rows.draw(last_row, group, sequence, 0, beams.num_candidates(group))
     elif end > sequence.num_prompt_tokens:
         rows.draw(last_row, group, sequence, sequence.index)
+        sketch = sequence.sketch() if sequence.drafts else sequence
+        for row, token_id in enumerate(sequence.drafts, last_row + 1):
+            sketch.token_ids.append(token_id)
+            rows.draw(row, group, sketch, sequence.index)
     else:
         for index in range(group.params.n):
             rows.draw(last_row, group, sequence, index)
@@ -51,12 +55,29 @@ def accept_rows(
         return len(ready)
     if len(group.results) < group.params.n:
         ready = _fork_samples(group, cache)
-    for sequence, (token, top, _) in zip(ready, rows, strict=True):
-        append_token(group, sequence, token, top, vocabulary)
+    generated = first_row = 0
+    for sequence in ready:
+        own = rows[first_row : first_row + 1 + len(sequence.drafts)]
+        generated, first_row = generated + _accept_tokens(group, sequence, own, cache, vocabulary), first_row + len(own)
         if sequence.finish_reason:
             cache.truncate(sequence.table, 0)
             group.live.remove(sequence)
-    return len(ready)
+    return generated
+
+
+def _accept_tokens(
+    group: SequenceGroup, sequence: Sequence, rows: list[RowResult], cache: Cache, vocabulary: Vocabulary
+) -> int:
+    """Only the model's own tokens are ever taken. A draft that equals one just makes the next row valid."""
+    drafts, sequence.drafts, num_right = sequence.drafts, [], 0
+    for token, top, _ in rows:
+        append_token(group, sequence, token, top, vocabulary)
+        if sequence.finish_reason or drafts[num_right : num_right + 1] != [token[0]]:
+            break
+        num_right += 1
+    if drafts:
+        cache.keep_drafts(sequence.table, sequence.token_ids, num_right, group.cache_scope)
+    return num_right + 1
 
 
 def _fork_samples(group: SequenceGroup, cache: Cache) -> list[Sequence]:

@@ -1,4 +1,4 @@
-"""The step loop: schedule, forward, decode, record."""
+"""The step loop: draft, schedule, forward, decode, record."""
 
 import logging
 import threading
@@ -8,10 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import cast
 
-from treadle.cache.paged import PagedCache
-from treadle.cache.static import StaticCache
-from treadle.cache.table import BlockTable, Cache
-from treadle.cache.windowed import WindowedCache
+from treadle.cache import make_cache
+from treadle.cache.table import BlockTable
 from treadle.config import SchedulerConfig
 from treadle.decoding.decoder import accept_rows, cut_short
 from treadle.decoding.rows import RowResult, row_results
@@ -20,9 +18,11 @@ from treadle.engine.batch import build_model_inputs
 from treadle.engine.observer import Observer
 from treadle.engine.pacer import Pacer
 from treadle.engine.scheduler import Scheduler, SchedulerOutput
+from treadle.engine.speculation.drafter import Drafter, Drafts, draft_candidates
+from treadle.engine.speculation.economy import StepCost, Wager
 from treadle.errors import EngineStateError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine
-from treadle.ops import SampledTokens, SamplingInputs
+from treadle.ops import SampledTokens, SamplingInputs, Tally
 from treadle.outputs import FinishReason, GenerationStatus
 from treadle.sequence import Sequence, SequenceGroup
 from treadle.text.detokenizer import Vocabulary
@@ -41,13 +41,25 @@ class EngineStats:
     num_generated_tokens: int = 0
     num_preemptions: int = 0
     num_block_copies: int = 0
+    # Of speculation: how often a sequence had drafts, how many tokens they were, and how many of those were right.
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+
+
+def _add_scores(schedule: SchedulerOutput, offsets: list[int], received: Tally) -> None:
+    for index, sequence in enumerate(each for _, sequences, _ in schedule.groups for each in sequences):
+        if sequence.table.scores:
+            sequence.table.scores.add(received[offsets[index] : offsets[index + 1]])
 
 
 class Engine:
     """`lock` guards requests and blocks. It is not held while the model runs, so callers never wait for that."""
 
-    def __init__(self, executor: InferEngine, model: ModelTraits, config: SchedulerConfig) -> None:
-        self.executor, self.model = executor, model
+    def __init__(
+        self, executor: InferEngine, model: ModelTraits, config: SchedulerConfig, drafter: Drafter | None = None
+    ) -> None:
+        self.executor, self.model, self.drafter = executor, model, drafter
         self.vocabulary = Vocabulary(model.tokenizer)
         self.stats = EngineStats()
         self.observer: Observer | None = None
@@ -57,7 +69,7 @@ class Engine:
         self.requests: dict[str, SequenceGroup] = {}
         self._config = config
         self._stepping = threading.RLock()
-        self._pacer = Pacer()
+        self._pacer, self._cost = Pacer(), StepCost()
         self._news: dict[SequenceGroup, None] = {}
         self._start_afresh()
 
@@ -117,22 +129,37 @@ class Engine:
             for group in list(self.requests.values()):
                 self.end(group, GenerationStatus.STOP)
             self.executor.close()
+            if self.drafter:
+                self.drafter.close()
 
     def _run_batch(self, paced: bool) -> bool:
+        drafts = self._draft(self.drafter) if self.drafter else None
+        started, clock = time.time(), time.perf_counter()
         with self.lock:
-            schedule = self.scheduler.schedule(self._target_tokens() if paced else None)
+            schedule = self.scheduler.schedule(self._target_tokens() if paced else None, drafts)
             if not schedule.groups:
                 self._drop_outgrown(schedule)
                 return False
             inputs = build_model_inputs(schedule, self.model.vocab_size)
-        started, clock = time.time(), time.perf_counter()
         self.executor.copy_blocks(schedule.copies)
         sampled = cast(SampledTokens, self.executor.forward(inputs))
-        self._pacer.observe(schedule.num_tokens, len(inputs.past_kv_lengths), time.perf_counter() - clock)
         with self.lock:
+            if inputs.tally_attention:
+                _add_scores(schedule, inputs.cu_seqlens.tolist(), self.executor.attention_received())
             self._record(schedule, row_results(cast(SamplingInputs, inputs.sampling), sampled), started)
             self._drop_outgrown(schedule)
+        seconds = time.perf_counter() - clock
+        self._pacer.observe(schedule.num_tokens, len(inputs.past_kv_lengths), seconds)
+        # A prompt's rows cost less than a draft's, since they skip the head.
+        if self.drafter and len(sampled.chosen) * 2 > schedule.num_tokens:
+            self._cost.observe(schedule.num_tokens, seconds)
         return True
+
+    def _draft(self, drafter: Drafter) -> Drafts:
+        with self.lock:
+            groups, num_rows = self.scheduler.outlook()
+            candidates = draft_candidates(groups, drafter.most_drafts)
+        return drafter.propose(candidates, Wager(self._cost, max(1, num_rows), self._config.max_num_batched_tokens))
 
     def _target_tokens(self) -> int:
         running = self.scheduler.running
@@ -149,10 +176,9 @@ class Engine:
         stats.num_computed_tokens += schedule.num_tokens
         stats.num_preemptions += len(schedule.preempted)
         stats.num_block_copies += len(schedule.copies)
-        if self.observer and schedule.preempted:
-            self.observer.requests_preempted(len(schedule.preempted))
 
     def _advance(self, group: SequenceGroup, sequences: list[Sequence], rows: list[RowResult], now: float) -> None:
+        num_drafts = [len(sequence.drafts) for sequence in sequences if sequence.drafts]
         try:
             generated = accept_rows(group, sequences, rows, self.scheduler.cache, self.vocabulary)
         # Decoding runs a request's own parameters through the tokenizer. If that fails, the others go on.
@@ -160,6 +186,10 @@ class Engine:
             logger.exception("request %s failed", group.request_id)
             self.end(group, GenerationStatus.STOP, "abort", f"{type(error).__name__}: {error}")
             return
+        if num_drafts:
+            self.stats.num_drafts += len(num_drafts)
+            self.stats.num_draft_tokens += sum(num_drafts)
+            self.stats.num_accepted_tokens += generated - (len(rows) - sum(num_drafts))
         if generated:
             if self.observer:
                 self.observer.tokens_generated(group, generated, now)
@@ -186,25 +216,17 @@ class Engine:
             self.observer.request_ended(group)
         self._news[group] = None
 
-    def _new_cache(self) -> Cache:
-        config, window = self.executor.cache_config, self.executor.sliding_window
-        shape = self.executor.num_kv_blocks, config.block_size
-        if config.cache_type == "static":
-            return StaticCache(*shape)
-        if window and config.num_window_blocks:
-            return WindowedCache(*shape, config.enable_prefix_caching, window, config.num_window_blocks)
-        return PagedCache(*shape, config.enable_prefix_caching)
-
     def _start_afresh(self) -> None:
         """Forgets all that is cached. Unfinished requests keep their tokens, and compute them again."""
         with self.lock:
             is_static = self.executor.cache_config.cache_type == "static"
-            self.scheduler = Scheduler(
-                replace(self._config, max_num_seqs=1) if is_static else self._config, self._new_cache()
-            )
+            cache = make_cache(self.executor.cache_config, self.executor.sliding_window)
+            self.scheduler = Scheduler(replace(self._config, max_num_seqs=1) if is_static else self._config, cache)
+            if self.drafter:
+                self.drafter.reset()
             for group in list(self.requests.values()):
                 for sequence in group.live:
-                    sequence.table = BlockTable()
+                    sequence.table, sequence.drafts = BlockTable(), []
                 if group.live:
                     self.scheduler.add(group)
                 else:

@@ -11,6 +11,4 @@ class Observer(Protocol):
     def tokens_generated(self, group: SequenceGroup, count: int, now: float) -> None:
         """The request's metrics still hold the time of its previous token."""
 
-    def requests_preempted(self, count: int) -> None: ...
-
     def request_ended(self, group: SequenceGroup) -> None: ...

@@ -6,7 +6,7 @@ blocks only from those ranked after them, so the first always makes progress and
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -33,6 +33,7 @@ class ScheduledGroup(NamedTuple):
 class SchedulerOutput:
     block_size: int
     groups: list[ScheduledGroup] = field(default_factory=list)
+    # Drafts included.
     num_tokens: int = 0
     copies: list[BlockCopy] = field(default_factory=list)
     preempted: set[SequenceGroup] = field(default_factory=set)
@@ -70,7 +71,15 @@ class Scheduler:
             if index < len(queue) and queue[index] is group:
                 del queue[index]
 
-    def schedule(self, target_tokens: int | None = None) -> SchedulerOutput:
+    def outlook(self) -> tuple[list[SequenceGroup], int]:
+        """The requests that the next step will serve, and how many tokens they lack."""
+        self._admit()
+        seated = self._seated()
+        return seated, sum(map(_gap, seated))
+
+    def schedule(
+        self, target_tokens: int | None = None, drafts: Mapping[Sequence, list[int]] | None = None
+    ) -> SchedulerOutput:
         """`target_tokens` asks for a shorter step than the configured one."""
         self._admit()
         output = SchedulerOutput(self.cache.block_size)
@@ -86,6 +95,8 @@ class Scheduler:
                 if group is active[0]:
                     output.outgrown = group
                 break
+        if drafts:
+            self._schedule_drafts(drafts, budget, output)
         return output
 
     def _seated(self) -> list[SequenceGroup]:
@@ -173,6 +184,14 @@ class Scheduler:
         if scheduled.sequences:
             output.groups.append(scheduled)
         return has_room
+
+    def _schedule_drafts(self, drafts: Mapping[Sequence, list[int]], budget: int, output: SchedulerOutput) -> None:
+        """They get only the budget and the blocks that are left."""
+        for sequence in (each for _, sequences, _ in output.groups for each in sequences):
+            wanted = drafts.get(sequence, [])[: max(0, budget - output.num_tokens)]
+            if wanted and sequence.table.num_tokens == len(sequence.token_ids):
+                sequence.drafts = wanted[: self.cache.hold_drafts(sequence.table, len(wanted))]
+                output.num_tokens += len(sequence.drafts)
 
     def _chunk(self, gap: int, allowance: int, output: SchedulerOutput) -> int:
         if gap <= allowance or self.config.enable_chunked_prefill:

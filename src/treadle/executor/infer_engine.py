@@ -24,7 +24,7 @@ from treadle.executor.ranks.base import Ranks
 from treadle.executor.sharding import split_model
 from treadle.models import build_model, is_mxfp4
 from treadle.models.model import Stage
-from treadle.ops import SCORED_TOKEN, Floats, ModelInputs, SampledTokens
+from treadle.ops import SCORED_TOKEN, Floats, ModelInputs, SampledTokens, Tally
 from treadle.version import __version__
 from treadle.weights import Formats
 
@@ -97,8 +97,13 @@ class InferEngine:
     @classmethod
     def from_pretrained(cls, model: str, **engine_args: Any) -> Self:
         args = EngineArgs(model, **engine_args)
+        return cls._from_checkpoint(open_checkpoint(repository_of(args)), args)
+
+    @classmethod
+    def _from_checkpoint(cls, checkpoint: Checkpoint, args: EngineArgs, beside: "InferEngine | None" = None) -> Self:
         dist_config, device = settle_backend(args.dist_config(), args.device)
-        checkpoint = open_checkpoint(repository_of(args))
+        # On a GPU, only the memory that is free counts anyway.
+        taken = beside.weight_bytes + beside._cache_bytes if beside and device == "cpu" else 0
         hf_config = {**checkpoint.config, **(args.hf_overrides or {})}
         chosen_format: WeightFormat | None = "f32" if args.dtype == "float32" else args.quantization
         if dist_config.backend == "torch":
@@ -110,7 +115,7 @@ class InferEngine:
             dist_config,
             device,
             args.cache_config(),
-            _demand=Demand(args.scheduler_config(), args.context_limit),
+            _demand=Demand(args.scheduler_config(), args.context_limit, taken),
             _source=_Source(checkpoint, chosen_format),
         )
 
@@ -125,7 +130,8 @@ class InferEngine:
     @property
     def max_model_len(self) -> int:
         capacity = self.num_kv_blocks * self.cache_config.block_size
-        return self._demand.max_model_len or min(self._whole.model.max_positions, capacity)
+        longest = self._whole.model.max_positions
+        return self._demand.max_model_len or (longest if self.cache_config.eviction else min(longest, capacity))
 
     @property
     def weight_bytes(self) -> int:
@@ -144,13 +150,14 @@ class InferEngine:
             f"{self._backend_name},{layout} {config.num_threads} threads,"
             f" {self._format_names} weights ({format_size(self.weight_bytes)}),"
             f" {cache.kv_format} cache for {self.num_kv_blocks * cache.block_size:,} tokens"
-            f" (up to {format_size(cache_bytes(self._placed, cache))})"
+            f" (up to {format_size(self._cache_bytes)})"
         )
 
     def fingerprint(self) -> str:
         """Identifies what answers depend on: the version, the back end, the formats, the layout and the weights."""
         ropes = list(dict.fromkeys(spec.rope for spec in self._whole.attention_specs))
-        settings = repr((self.model_config.hf_config, self._dist_config.backend, ropes)).encode()
+        eviction = self.cache_config.eviction and (self.cache_config.eviction, self.cache_config.block_size)
+        settings = repr((self.model_config.hf_config, self._dist_config.backend, ropes, eviction)).encode()
         digest = hashlib.sha256(settings + b"".join(self._ranks.call(RankWorker.weights_digest))).hexdigest()
         return f"treadle-{__version__}-{self._format_names}-{self.cache_config.kv_format}-{digest[:12]}"
 
@@ -201,6 +208,10 @@ class InferEngine:
             return SampledTokens(*np.empty((3, 0), SCORED_TOKEN))
         return np.empty((0, self.vocab_size), np.float32)
 
+    def attention_received(self) -> Tally:
+        """After a step with `tally_attention`: what each position got from its rows, laid out by `cu_seqlens`."""
+        return np.asarray(sum(self._ranks.call(RankWorker.attention_received)))
+
     def profile(self) -> dict[str, float]:
         """The seconds spent so far on each kind of native work, by the first rank of every stage."""
         leaders = range(0, self._ranks.count, self._dist_config.tensor_parallel_size)
@@ -214,6 +225,10 @@ class InferEngine:
     @property
     def _format_names(self) -> str:
         return name_formats(self._whole.weights, self._formats)
+
+    @property
+    def _cache_bytes(self) -> int:
+        return cache_bytes(self._placed, self.cache_config)
 
     def _load(self, source: _Source | None) -> None:
         self._placed = list(zip(self._stages, self._ranks.call(RankWorker.survey), strict=True))
@@ -253,4 +268,7 @@ class InferEngine:
         return threads
 
     def _sized(self, config: CacheConfig) -> CacheConfig:
+        if self._dist_config.backend == "torch" and (config.eviction or config.kv_format == "q8"):
+            option = "cache_eviction" if config.eviction else "kv_cache_dtype='int8'"
+            raise ConfigError(f"{option} needs the native back end, on the CPU")
         return size_cache(self._placed, self._formats, config, self._demand)

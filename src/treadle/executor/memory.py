@@ -44,6 +44,8 @@ class Demand:
 
     scheduler: SchedulerConfig = SchedulerConfig()
     max_model_len: int | None = None
+    # What another model of the same engine takes, such as the one that this drafts for.
+    taken_bytes: int = 0
 
 
 Placed = tuple[Stage, Resources]
@@ -55,6 +57,11 @@ def size_cache(ranks: Sequence[Placed], formats: Formats, cache: CacheConfig, de
     context = demand.max_model_len or max_positions
     if context > max_positions:
         raise ConfigError(f"max_model_len is {context}, but the model's context is {max_positions} tokens")
+    if cache.eviction:
+        if any(spec.window for stage, _ in ranks for spec in stage.attention_specs):
+            raise ConfigError("cache_eviction cannot go with a model that has sliding windows")
+        context = cache.resident_tokens(context)
+        demand = replace(demand, max_model_len=context)
     with_blocks = _WindowPool(ranks, replace(cache, kv_format=cache.kv_format or "f16"), demand, context).with_blocks
 
     def most_blocks(fits: Callable[[CacheConfig], bool], limit: int) -> int:
@@ -69,7 +76,8 @@ def size_cache(ranks: Sequence[Placed], formats: Formats, cache: CacheConfig, de
     least_tokens = demand.max_model_len or min(context, _LEAST_USEFUL_TOKENS)
     least = with_blocks(fixed_blocks or -(-least_tokens // cache.block_size))
     if (capacity := least.blocks_for(None) * cache.block_size) < (demand.max_model_len or 0):
-        raise ConfigError(f"max_model_len is {context}, but the cache holds {capacity} tokens")
+        asked = "cache_eviction's max_cache_size plus a block" if cache.eviction else "max_model_len"
+        raise ConfigError(f"{asked} is {context}, but the cache holds {capacity} tokens")
 
     by_memory = defaultdict(list)
     for stage, resources in ranks:
@@ -140,7 +148,11 @@ def _allowance(ranks: Sequence[Placed], formats: Formats, least: CacheConfig, de
     """The bytes of cache for ranks that share one memory."""
     place, weights = ranks[0][1], [weight for stage, _ in ranks for weight in stage.weights]
     memory, least_bytes = int(place.memory * (least.memory_utilization or 1)), cache_bytes(ranks, least)
-    scratch = _PROCESS_BYTES + sum(_scratch_bytes(stage, demand) + each.overhead for stage, each in ranks)
+    scratch = (
+        _PROCESS_BYTES
+        + demand.taken_bytes
+        + sum(_scratch_bytes(stage, demand) + each.overhead for stage, each in ranks)
+    )
     room, weight_bytes = memory - scratch - least_bytes, packed_bytes(weights, formats)
     if weight_bytes > room:
         small = {name: kept for name, kept in formats.stored.items() if kept in FOUR_BIT_FORMATS}

@@ -18,7 +18,7 @@ from treadle.executor import machine
 from treadle.executor.memory import Resources
 from treadle.executor.parameters import Parameter, match_tensors, parameters_by_name
 from treadle.models.model import Stage
-from treadle.ops import Floats, ModelInputs, SampledTokens
+from treadle.ops import Floats, ModelInputs, SampledTokens, Tally
 from treadle.values import Blocks
 from treadle.weights import Formats
 
@@ -111,6 +111,11 @@ class RankWorker:
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
         return self.backend.forward(inputs)
+
+    def attention_received(self) -> Tally:
+        if not isinstance(self.backend, CpuBackend):
+            raise ValueError("only the native back end tallies attention")
+        return self.backend.attention_received()
 
     def profile(self) -> dict[str, float]:
         return self.backend.profile()

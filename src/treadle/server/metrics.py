@@ -1,14 +1,35 @@
 """Prometheus metrics, under vLLM's names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
 
-from treadle.engine.core import Engine
+from treadle.engine.core import Engine, EngineStats
 from treadle.outputs import GenerationStatus
 from treadle.sequence import SequenceGroup
 
 _SECONDS = [0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640]
+# The counters that the engine keeps itself, by their fields of EngineStats.
+_TOTALS = {
+    "num_preemptions": ("num_preemptions", "Times that a request gave up blocks."),
+    "num_drafts": ("spec_decode_num_drafts", "Times that a sequence had drafts in a step."),
+    "num_draft_tokens": ("spec_decode_num_draft_tokens", "Draft tokens checked."),
+    "num_accepted_tokens": ("spec_decode_num_accepted_tokens", "Draft tokens accepted."),
+}
+
+
+@dataclass(eq=False)
+class _Totals:
+    stats: EngineStats
+    model_name: str
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        for field, (name, text) in _TOTALS.items():
+            family = CounterMetricFamily(f"treadle:{name}", text, labels=["model_name"])
+            family.add_metric([self.model_name], getattr(self.stats, field))
+            yield family
 
 
 class Metrics:
@@ -17,6 +38,7 @@ class Metrics:
     def __init__(self, engine: Engine, model_name: str) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        registry.register(_Totals(engine.stats, model_name))
         self._model_name = model_name
 
         def gauge(name: str, text: str, read: Callable[[], float]) -> None:
@@ -39,7 +61,6 @@ class Metrics:
         self._generated = counter("generation_tokens", "Tokens generated.")
         self._queries = counter("prefix_cache_queries", "Prompt tokens looked for in the prefix cache.")
         self._hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self._preemptions = counter("num_preemptions", "Times that a request gave up blocks.")
         self._first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
         self._between_tokens = histogram("inter_token_latency", "Between a request's tokens.")
         self._queued = histogram("request_queue_time", "From a request's arrival to its first step.")
@@ -54,9 +75,6 @@ class Metrics:
         else:
             self._first_token.observe(now - group.metrics.arrival_time)
             self._count_prompt(group)
-
-    def requests_preempted(self, count: int) -> None:
-        self._preemptions.inc(count)
 
     def request_ended(self, group: SequenceGroup) -> None:
         metrics = group.metrics

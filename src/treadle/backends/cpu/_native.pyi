@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from treadle.ops import Floats, ModelInputs
+from treadle.ops import Floats, ModelInputs, Tally
 
 class Format(enum.Enum):
     f32 = 0
@@ -143,4 +143,5 @@ class Plan:
         check_signals: bool,
         handover: Floats | None = None,
     ) -> tuple[bytes, bytes, bytes]: ...
+    def attention_received(self) -> Tally: ...
     def profile(self) -> Profile: ...

@@ -12,7 +12,7 @@ from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.cpu.weights import PackedWeights
 from treadle.config import CacheConfig, CacheFormat, WeightFormat
 from treadle.errors import ConfigError
-from treadle.ops import SCORED_TOKEN, AttentionSpec, Floats, ModelInputs, Network, SampledTokens
+from treadle.ops import SCORED_TOKEN, AttentionSpec, Floats, ModelInputs, Network, SampledTokens, Tally
 from treadle.weights import Formats
 
 if TYPE_CHECKING:
@@ -86,6 +86,9 @@ class CpuBackend:
         if self._sent_width:
             self._peers.send(handover)
         return result
+
+    def attention_received(self) -> Tally:
+        return self._plan.attention_received()
 
     def close(self) -> None:
         del self.weights, self._plan, self._caches

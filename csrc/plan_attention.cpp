@@ -1,0 +1,96 @@
+// The calls of attention: rope's angles, attention itself, and the tally of what each position receives.
+#include <cmath>
+
+#include "plan.h"
+#include "require.h"
+
+namespace treadle {
+
+void Plan::rotation(std::vector<float> frequencies, float magnitude, int output) {
+  require(!recording_head_ && size_t(width(output)) == 2 * frequencies.size(), "a rotation does not fit its buffer");
+  record({output}, [=, this](const Step& step, Rows rows) {
+    for_rows(rows.count, [&](int row) {
+      float *cosines = view(output)[row], *sines = cosines + frequencies.size();
+      for (size_t index = 0; index < frequencies.size(); ++index) {
+        // The angle is rounded to float32, as it was when the model was trained.
+        const double angle = float(step.batch.positions[row]) * frequencies[index];
+        cosines[index] = float(std::cos(angle)) * magnitude;
+        sines[index] = float(std::sin(angle)) * magnitude;
+      }
+    });
+  });
+}
+
+void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, AttentionWeights weights,
+                     int output) {
+  const int qkv_width = width(qkv), output_width = width(output), rotation_width = rotation ? width(*rotation) : 0;
+  require(!recording_head_ && heads > 0 && output_width % heads == 0 && rotation_width <= output_width / heads,
+          "attention's heads do not fit its operands");
+  const auto data_of = [](const std::shared_ptr<Vector>& vector, int size) {
+    require(!vector || vector->fits(size, false), "a norm or the sinks do not fit attention's heads");
+    return vector ? vector->data() : nullptr;
+  };
+  const float *query_norm = data_of(weights.query_norm, output_width / heads),
+              *key_norm = data_of(weights.key_norm, output_width / heads), *sinks = data_of(weights.sinks, heads);
+  record({qkv, rotation.value_or(qkv), output}, [=, this](const Step& step, Rows rows) {
+    const Kernels& kernels = device_->kernels;
+    require(cache >= 0 && cache < int(step.caches.size()) && step.caches[cache], "a layer has no cache");
+    const CacheView& kv = step.caches[cache]->view();
+    const Paging& paging = step.batch.paging(kv.window);
+    require(heads % kv.heads == 0 && kv.head_size == output_width / heads &&
+                qkv_width == output_width + 2 * kv.heads * kv.head_size,
+            "a cache does not fit its layer");
+    require(paging.slots_needed <= step.caches[cache]->num_slots(), "a block or a slot is outside the cache");
+
+    AttentionArgs args{kv,
+                       heads,
+                       scale,
+                       query_norm,
+                       key_norm,
+                       sinks,
+                       weights.norm_epsilon,
+                       weights.norm_offset,
+                       view(qkv),
+                       rotation ? view(*rotation) : RowsView{},
+                       {nullptr, output_width},
+                       view(output),
+                       paging.slots.data(),
+                       paging.visible.data(),
+                       paging.first_partial.data(),
+                       nullptr};
+    queries_.reserve(args.queries.bytes(rows.count));
+    partials_.reserve(size_t(paging.num_partials) * heads * args.record_size() * sizeof(float));
+    args.queries.data = queries_.data<float>();
+    args.partials = partials_.data<float>();
+    if (step.batch.tally) {
+      require(kv.window == 0, "a layer with a window has no tally");
+      normalisers_.reserve(2 * size_t(rows.count) * heads * sizeof(float));
+      args.normalisers = normalisers_.data<float>();
+      args.first_received = step.batch.first_received.data();
+    }
+    float* scratch = thread_scratch(args.scratch_floats());
+
+    for_rows(rows.count, [&](int row) { kernels.rotate_and_cache(args, row); });
+    const int num_tasks = paging.tasks.size(), num_split = paging.split_rows.size();
+    parallel(kAttention, kv.heads * num_tasks, [&](int item, int thread) {
+      kernels.attend(args, paging.tasks[item % num_tasks], item / num_tasks, scratch + thread * args.scratch_floats());
+    });
+    parallel(kSmallOps, kv.heads * num_split,
+             [&](int item, int) { kernels.merge_spans(args, paging.split_rows[item % num_split], item / num_split); });
+    if (!step.batch.tally) return;
+    parallel(kAttention, kv.heads * num_tasks, [&](int item, int thread) {
+      kernels.tally(args, paging.tasks[item % num_tasks], item / num_tasks,
+                    &received_[thread * step.batch.num_received]);
+    });
+  });
+}
+
+std::vector<int64_t> Plan::attention_received() {
+  const ExclusiveUse guard(in_use_);
+  std::vector<int64_t> totals(received_.size() / device_->pool.size());
+  for (size_t first = 0; first < received_.size(); first += totals.size())
+    std::transform(totals.begin(), totals.end(), received_.begin() + first, totals.begin(), std::plus());
+  return totals;
+}
+
+}  // namespace treadle

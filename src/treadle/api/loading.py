@@ -1,0 +1,83 @@
+"""Reads what an engine needs beside its model's weights: the tokenizer, the defaults, and a drafter."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from treadle.checkpoint import open_checkpoint
+from treadle.config import EngineArgs
+from treadle.engine.speculation.draft_model import ModelDrafter
+from treadle.engine.speculation.drafter import Drafter
+from treadle.engine.speculation.ngram import NgramDrafter
+from treadle.errors import CheckpointError, ConfigError, InvalidRequestError
+from treadle.executor.infer_engine import InferEngine, repository_of
+from treadle.models import build_model
+from treadle.sampling_params import SamplingParams
+from treadle.text.tokenizer import Tokenizer
+
+DRAW_DEFAULTS = ("temperature", "top_p", "top_k", "min_p")
+
+
+def load_tokenizer(args: EngineArgs) -> Tokenizer:
+    repository = repository_of(args)
+    if args.tokenizer:
+        repository = replace(repository, name=str(args.tokenizer), revision=None)
+    if repository.is_gguf:
+        from treadle.checkpoint.gguf.model import GgufModel
+        from treadle.text.gguf_tokenizer import tokenizer_from_gguf
+
+        return tokenizer_from_gguf(GgufModel(repository).metadata)
+    return Tokenizer.from_folder(repository.folder_with("tokenizer.json"))
+
+
+def declared_eos_ids(tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> set[int]:
+    declared = [tokenizer.eos_token_id, *(config.get("eos_token_id") for config in configs)]
+    return {each for ids in declared for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)}
+
+
+def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {name: generation_config.get(name) for name in (*DRAW_DEFAULTS, "repetition_penalty")}
+    defaults["max_tokens"] = generation_config.get("max_new_tokens")
+    defaults = {name: value for name, value in defaults.items() if value is not None}
+    try:
+        SamplingParams(**defaults)
+    except InvalidRequestError as error:
+        raise CheckpointError(f"in the model's sampling defaults (generation_config.json), {error}") from None
+    return defaults
+
+
+def plan_drafter(args: EngineArgs, tokenizer: Tokenizer, vocab_size: int) -> Callable[[InferEngine], Drafter | None]:
+    """Checks a draft model at once. The result loads it, in the memory that the target leaves."""
+    config = args.speculation()
+    if config is None or not config.model:
+        return lambda _: NgramDrafter(config) if config else None
+    shared = (
+        "download_dir",
+        "hf_token",
+        "device",
+        "num_threads",
+        "max_num_seqs",
+        "max_num_batched_tokens",
+        "enable_prefix_caching",
+    )
+    own = EngineArgs(config.model, revision=config.revision, **{name: getattr(args, name) for name in shared})
+    checkpoint = open_checkpoint(repository_of(own))
+    if build_model(checkpoint.config).vocab_size < vocab_size or not _same_vocabulary(tokenizer, load_tokenizer(own)):
+        raise ConfigError(f"the draft model {config.model} has another vocabulary than {args.model}")
+
+    def load(target: InferEngine) -> Drafter:
+        # Its format cannot change an answer, so it is quantised where that is possible.
+        backend = target.get_dist_config().backend
+        settled = own.replace(
+            backend=backend, quantization=config.quantization or ("q8" if backend == "native" else None)
+        )
+        executor = InferEngine._from_checkpoint(checkpoint, settled, beside=target)
+        return ModelDrafter(executor, vocab_size, config.num_speculative_tokens, args.max_num_batched_tokens)
+
+    return load
+
+
+def _same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
+    """Added tokens aside: sizes of one family differ in those, and a wrong guess at one does no harm."""
+    added = {index for each in (first, second) for index in each.backend_tokenizer.get_added_tokens_decoder()}
+    return all(index in added for _, index in first.get_vocab().items() ^ second.get_vocab().items())

@@ -1,0 +1,150 @@
+"""Throws seeded mixes of requests at engines of random shapes, and compares each result with the request alone."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from tests.support import TINY_VOCAB, assert_no_block_is_held, generate_one, ids_prompt
+from treadle import GenerationStatus, RequestOutputKind, SamplingParams
+
+MAX_STEPS = 5000
+
+
+def random_params(rng, may_fork):
+    def sometimes(**fields):
+        return fields if rng.random() < 0.25 else {}
+
+    kinds = [
+        {"temperature": 0},
+        {"temperature": rng.uniform(0.5, 2), **sometimes(top_k=20), **sometimes(top_p=0.8), **sometimes(min_p=0.05)},
+        {"max_tokens": 0, "min_tokens": 0},
+        {"n": rng.randint(2, 4)},
+        {"num_beams": 3, "n": rng.randint(1, 3), "length_penalty": rng.choice([0.0, 1.0])},
+        {"num_beams": 4, "num_beam_groups": 2, "diversity_penalty": 1.0, "n": 4},
+    ]
+    fields = {
+        "max_tokens": rng.randint(3, 40),
+        "seed": rng.randrange(1000),
+        "logprobs": rng.randint(0, 2),
+        "output_kind": rng.choice(list(RequestOutputKind)),
+        **sometimes(prompt_logprobs=1),
+        **sometimes(echo=True),
+        **sometimes(stop=[rng.choice("aeiou"), "xy"], min_tokens=2),
+        **sometimes(stop_token_ids=rng.sample(range(TINY_VOCAB), 6)),
+        **sometimes(repetition_penalty=1.3, frequency_penalty=0.5, no_repeat_ngram_size=2),
+        # With few tokens to choose from, an answer repeats itself, and prompt lookup is often right.
+        **sometimes(
+            allowed_token_ids=rng.sample(range(TINY_VOCAB), 24),
+            logit_bias=dict.fromkeys(rng.sample(range(TINY_VOCAB), 99), 9),
+        ),
+    }
+    return SamplingParams(**fields | rng.choice(kinds if may_fork else kinds[:3]))
+
+
+def random_requests(rng, may_fork):
+    prefixes = [rng.choices(range(TINY_VOCAB), k=length) for length in (40, rng.choice([70, 280]))]
+    return [
+        (
+            prefix[: rng.choice([0, 33, 999, 999])] + rng.choices(range(TINY_VOCAB), k=rng.randint(1, 25)),
+            random_params(rng, may_fork),
+        )
+        for prefix in rng.choices(prefixes, k=rng.randint(6, 14))
+    ]
+
+
+def blocks_needed(prompt, params, block_size, eviction):
+    if eviction:
+        return max(params.n, params.num_beams) * (eviction.max_cache_size // block_size + 1)
+    shared = len(prompt) // block_size
+    return shared + max(params.n, params.num_beams) * (-(-(len(prompt) + params.max_tokens) // block_size) - shared)
+
+
+def starve_the_window_blocks(engine):
+    """Leaves enough for the widest request and one step."""
+    cache, args = engine.infer_engine.cache_config, engine.args
+    step = args.max_num_batched_tokens + (0 if args.enable_chunked_prefill else 1024)
+    count = 4 * (-(-engine.infer_engine.sliding_window // cache.block_size) + 2) + -(-step // cache.block_size)
+    engine.reset_cache(replace(cache, num_window_blocks=count))
+
+
+def join(whole, delta):
+    for index, piece in delta.items():
+        text, token_ids, logprobs = whole.get(index, ("", [], []))
+        whole[index] = text + piece.text, token_ids + piece.token_ids, logprobs + piece.logprobs
+
+
+def run_mix(rng, engine, requests, with_priorities):
+    """Requests arrive late, pause, resume and are cancelled. Returns the handles and their joined deltas."""
+    handles, deltas, paused = [], [], []
+    for _ in range(MAX_STEPS):
+        while len(handles) < len(requests) and rng.random() < 0.6:
+            prompt, params = requests[len(handles)]
+            priority = rng.randint(0, 2) * with_priorities
+            handles.append(engine.add_request(str(len(handles)), ids_prompt(prompt), params, priority))
+            deltas.append({})
+        live = [handle for handle in handles if handle.status is GenerationStatus.RUNNING]
+        if not live and len(handles) == len(requests):
+            return handles, deltas
+        if live and rng.random() < 0.05:
+            paused.append(rng.choice(live))
+            paused[-1].pause()
+        if paused and rng.random() < 0.08:
+            paused.pop(0).resume()
+        if live and rng.random() < 0.006:
+            rng.choice(live).cancel()
+        can_progress = any(handle.status is GenerationStatus.RUNNING and handle not in paused for handle in live)
+        steps_before = engine.stats.num_steps
+        engine._run_batch()
+        assert engine.stats.num_steps > steps_before or not can_progress
+        for handle, joined in zip(handles, deltas, strict=True):
+            join(joined, handle.read())
+    pytest.fail("the run did not end")
+
+
+def check_mixes(make, name, num_mixes, **options):
+    """`options` are for the engines that get the mixes."""
+    alone = make(enable_prefix_caching=False, num_threads=1)
+    seen, evicts = Counter(), alone.llm_engine.args.cache_eviction
+    for seed in range(num_mixes):
+        rng = random.Random(f"{name}{seed}")
+        static, block_size, with_priorities = seed % 10 == 9, rng.choice([16, 16, 32, 48]), rng.random() < 0.4
+        if evicts:
+            static, block_size = False, 16
+        requests = random_requests(rng, may_fork=not static)
+        engine = make(
+            cache_type="static" if static else "paged",
+            block_size=block_size,
+            num_kv_blocks=max(blocks_needed(*each, block_size, evicts) for each in requests)
+            + rng.choice([0, 0, 3, 100]),
+            max_num_batched_tokens=rng.choice([4, 7, 30, 64, 512]),
+            max_num_seqs=rng.choice([2, 6, 256]),
+            enable_prefix_caching=rng.random() < 0.8,
+            enable_chunked_prefill=rng.random() < 0.85,
+            scheduling_policy="priority" if with_priorities else "fcfs",
+            num_threads=rng.randint(1, 3),
+            **options,
+        ).llm_engine
+        if engine.infer_engine.sliding_window:
+            starve_the_window_blocks(engine)
+        handles, deltas = run_mix(rng, engine, requests, with_priorities)
+
+        for (prompt, params), handle, joined in zip(requests, handles, deltas, strict=True):
+            if handle.status is GenerationStatus.CANCEL:
+                seen["cancellations"] += 1
+                continue
+            result, expected = handle._whole_output(), generate_one(alone, ids_prompt(prompt), params)
+            assert handle.status is GenerationStatus.FINISHED, seed
+            assert (result.outputs, result.prompt_logprobs) == (expected.outputs, expected.prompt_logprobs), seed
+            assert joined == {each.index: (each.text, each.token_ids, each.logprobs) for each in expected.outputs}, seed
+            assert result.metrics.num_generation_tokens == expected.metrics.num_generation_tokens, seed
+            seen["prefix hits"] += result.num_cached_tokens > 0
+            seen["preempted groups"] += len(result.outputs) > 1 and result.metrics.num_preemptions > 0
+        assert_no_block_is_held(engine)
+        stats = engine.stats
+        seen.update(preemptions=stats.num_preemptions, copies=stats.num_block_copies)
+        if "speculative_config" in options:
+            seen.update(accepted=stats.num_accepted_tokens, rejected=stats.num_draft_tokens - stats.num_accepted_tokens)
+    assert len(seen) == 5 + 2 * ("speculative_config" in options)
+    assert min(seen.values()) >= num_mixes // 8, seen
