@@ -16,6 +16,7 @@ import tokenizers
 
 from treadle import ModelInputs, SamplingParams
 
+ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 TREADLE = str(Path(sys.executable).with_name("treadle"))

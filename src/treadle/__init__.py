@@ -20,7 +20,7 @@ from treadle.outputs import (
     RequestMetrics,
     RequestOutput,
 )
-from treadle.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from treadle.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from treadle.text.processor import Processor, register_processor
 from treadle.version import __version__
 
@@ -56,6 +56,7 @@ __all__ = [
     "SampledTokens",
     "SamplingInputs",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokenGenerator",
     "TokensPrompt",

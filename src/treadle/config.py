@@ -250,6 +250,7 @@ class EngineArgs:
     distributed_executor_backend: ExecutorName = _option(None, "ray places the ranks on a Ray cluster.")
     seed: int | None = _option(None, "Makes requests without a seed of their own repeatable.")
     max_logprobs: int = _option(20, "The most log-probabilities that a request may ask for; -1 is no limit.")
+    reasoning_parser: str | None = _option(None, "How reasoning is marked, if the chat template does not show it.")
     speculative_config: dict[str, Any] | None = _option(None, 'Such as {"method": "ngram"}, or {"model": NAME}.')
     cache_eviction: CacheEvictionConfig | dict[str, Any] | None = _option(
         None, "Caps each sequence's cache, at a loss; {} takes the defaults."

@@ -15,10 +15,18 @@ from treadle.executor.ranks import check_device_for_ray
 from treadle.server.app import create_app
 from treadle.server.service import Service
 from treadle.server.settings import ServerSettings
+from treadle.text.answers.dialects import check_parser_names
 
 __all__ = ["build"]
 
-_OWN_ARGUMENTS: dict[str, Any] = {"num_replicas": int, "served_model_name": str, "api_key": str, "chat_template": str}
+_OWN_ARGUMENTS: dict[str, Any] = {
+    "num_replicas": int,
+    "served_model_name": str,
+    "api_key": str,
+    "chat_template": str,
+    "tool_call_parser": str,
+    "ignore_unsupported_tools": bool,
+}
 
 
 class _Replica:
@@ -46,16 +54,19 @@ def _typed(name: str, value: Any) -> Any:
 
 
 def build(arguments: Mapping[str, Any]) -> serve.Application:
-    """Takes the fields of `EngineArgs`, and `num_replicas`, `served_model_name`, `api_key` and `chat_template`."""
+    """Takes the fields of `EngineArgs`, and those of `_OWN_ARGUMENTS`. See docs/scaling.md."""
     values = {name: _typed(name, value) for name, value in arguments.items()}
     if "model" not in values:
         raise ConfigError("the argument model is missing")
-    num_replicas, name, api_key, chat_template = (values.pop(each, None) for each in _OWN_ARGUMENTS)
+    num_replicas, name, api_key, chat_template, parser, ignores_tools = (
+        values.pop(each, None) for each in _OWN_ARGUMENTS
+    )
     if api_key == "":
         raise ConfigError("api_key is empty")
     args = EngineArgs(**values)
     check_device_for_ray(args.device)
-    settings = ServerSettings([name or args.model], api_key, chat_template)
+    check_parser_names(tool_call_parser=parser)
+    settings = ServerSettings([name or args.model], api_key, chat_template, {}, parser, bool(ignores_tools))
     # With a Ray executor the ranks are actors that reserve their own.
     holds_gpus = args.device != "cpu" and args.distributed_executor_backend != "ray"
     deployment = serve.deployment(

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import json
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -32,6 +33,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "min_tokens": (int, 0, _MAX_INT),
     "logprobs": (int, -1, _MAX_INT),
     "prompt_logprobs": (int, -1, _MAX_INT),
+    "thinking_token_budget": (int, 0, _MAX_INT),
     "no_repeat_ngram_size": (int, 0, 1024),
     "num_beams": (int, 1, MAX_BEAMS),
     "num_beam_groups": (int, 1, MAX_BEAMS),
@@ -88,6 +90,37 @@ def _biases(value: Any) -> dict[int, float]:
 
 
 @dataclass(init=False)
+class StructuredOutputsParams:
+    """Exactly one of the first five says what the answer has to be."""
+
+    json: str | Mapping[str, Any] | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = None
+    # Lark, or llama.cpp's GBNF.
+    grammar: str | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+
+    def __init__(self, /, **values: Any) -> None:
+        kinds = {"json": str | Mapping, "choice": list | tuple, "json_object": bool, "disable_any_whitespace": bool}
+        given = {name: value for name, value in values.items() if value is not None and value is not False}
+        for name, value in given.items():
+            if name not in self.__annotations__ or not isinstance(value, kinds.get(name, str)):
+                _refuse("structured_outputs", f"does not support {name}={reprlib.repr(value)}")
+            setattr(self, name, value)
+        if len(given.keys() - {"disable_any_whitespace", "whitespace_pattern"}) != 1:
+            _refuse("structured_outputs", "needs exactly one of json, json_object, regex, choice and grammar")
+        if self.choice is not None and not (self.choice and all(isinstance(each, str) for each in self.choice)):
+            _refuse("structured_outputs", "needs at least one string to choose from, and only strings")
+
+    @property
+    def schema(self) -> Mapping[str, Any]:
+        schema = json.loads(self.json) if isinstance(self.json, str) else self.json
+        return {"type": "object"} if self.json_object else {**schema}  # type: ignore[dict-item]
+
+
+@dataclass(init=False)
 class SamplingParams:
     """vLLM's fields, and beyond them `echo`, `no_repeat_ngram_size` and beam search. See docs/sampling.md."""
 
@@ -113,6 +146,8 @@ class SamplingParams:
     bad_words: list[str] | None = None
     skip_special_tokens: bool = True
     detokenize: bool = True
+    structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None
+    thinking_token_budget: int | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     echo: bool = False
     no_repeat_ngram_size: int = 0
@@ -155,6 +190,10 @@ class SamplingParams:
                 _refuse("allowed_token_ids", "must not be empty")
         if self.logit_bias is not None:
             self.logit_bias = _biases(self.logit_bias)
+        if (wanted := self.structured_outputs) is not None:
+            if not isinstance(wanted, StructuredOutputsParams | dict):
+                _refuse("structured_outputs", "must be StructuredOutputsParams, or a dictionary of its fields")
+            self.structured_outputs = StructuredOutputsParams(**wanted if isinstance(wanted, dict) else vars(wanted))
         if self.top_p == 0:
             _refuse("top_p", "must be above 0")
         if not isinstance(self.output_kind, RequestOutputKind):

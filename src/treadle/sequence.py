@@ -4,7 +4,7 @@ import copy
 from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,10 @@ from treadle.cache.table import BlockTable, TokenIds
 from treadle.outputs import FinishReason, GenerationStatus, PositionLogprobs, RequestMetrics
 from treadle.sampling_params import SamplingParams
 from treadle.text.stream import TextStream
+from treadle.text.thinking import ThinkingBudget
+
+if TYPE_CHECKING:
+    from treadle.text.guide import Guide
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +28,7 @@ class Sequence:
     text: TextStream | None
     # An entry for each generated token, if the request asked for them.
     logprobs: list[PositionLogprobs] | None
+    guide: "Guide | None" = None
     table: BlockTable = field(default_factory=BlockTable)
     # Guesses at the next tokens, which the step in flight is checking.
     drafts: list[int] = field(default_factory=list)
@@ -56,7 +61,7 @@ class Sequence:
         return copied
 
     def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
-        self.finish_reason, self.stop_reason = reason, stop_reason
+        self.finish_reason, self.stop_reason, self.guide = reason, stop_reason, None
         # A stop string has cut the text already, and after a failure it is best left alone.
         if self.text and (reason == "length" or not isinstance(stop_reason, str)):
             self.text.finish()
@@ -72,6 +77,7 @@ class TokenRules:
     premature_ids: list[int]
     bad_words: list[TokenIds]
     allowed_mask: NDArray[np.uint32] | None
+    thinking: ThinkingBudget | None
     # How many of the likeliest tokens to report, or None for no log-probabilities at all.
     num_logprobs: int | None
     num_prompt_logprobs: int | None

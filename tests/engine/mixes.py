@@ -34,12 +34,15 @@ def random_params(rng, may_fork):
         **sometimes(stop=[rng.choice("aeiou"), "xy"], min_tokens=2),
         **sometimes(stop_token_ids=rng.sample(range(TINY_VOCAB), 6)),
         **sometimes(repetition_penalty=1.3, frequency_penalty=0.5, no_repeat_ngram_size=2),
+        **sometimes(structured_outputs={"regex": "(ab|[a-e]c|é){2,30}"}),
         # With few tokens to choose from, an answer repeats itself, and prompt lookup is often right.
         **sometimes(
             allowed_token_ids=rng.sample(range(TINY_VOCAB), 24),
             logit_bias=dict.fromkeys(rng.sample(range(TINY_VOCAB), 99), 9),
         ),
     }
+    if "structured_outputs" in fields:
+        fields |= {"allowed_token_ids": None, "no_repeat_ngram_size": 0}
     return SamplingParams(**fields | rng.choice(kinds if may_fork else kinds[:3]))
 
 

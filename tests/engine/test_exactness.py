@@ -8,6 +8,8 @@ from tests.engine.mixes import check_mixes
 from tests.support import TINY_CONFIGS, save_tiny_model
 from treadle import LLM, CacheEvictionConfig
 
+pytestmark = pytest.mark.filterwarnings("ignore:a structured output was cut off")
+
 
 @pytest.mark.parametrize(
     "layout",

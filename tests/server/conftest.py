@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from benchmarks.servers import running
-from tests.support import SMOL, TREADLE, wait_until
+from tests.support import ROOT, SMOL, TREADLE, wait_until
 from treadle import AsyncLLM, EngineArgs
 from treadle.server.process import Server, bind
 from treadle.server.service import Service
@@ -19,6 +19,20 @@ def smol_url(real):
     # A download would count against the time that the server has to start.
     real(SMOL, "native")
     with running([TREADLE, "serve", SMOL, "--dtype", "float32", "--served-model-name", "smol"]) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def tools_url(real):
+    real(SMOL, "native")
+    flags = (
+        "--chat-template",
+        ROOT / "examples/chatml_tools.jinja",
+        "--enable-auto-tool-choice",
+        "--tool-call-parser",
+        "hermes",
+    )
+    with running([TREADLE, "serve", SMOL, "-q", "q8", "--served-model-name", "smol", *flags]) as server:
         yield server.url
 
 

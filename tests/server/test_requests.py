@@ -37,10 +37,14 @@ def test_null_empty_and_harmless_fields_count_as_absent(serve, route, model):
 
 
 MISTAKES = [
-    (CHAT, {"tools": [{"type": "function"}]}, "tools is not supported"),
-    (CHAT, {"tool_choice": "required"}, "tool_choice is not supported"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format is not supported"),
-    (CHAT, {"structured_outputs": {"regex": "a"}}, "structured_outputs is not supported"),
+    (CHAT, {"tools": [{"type": "function"}]}, "have a name"),
+    (CHAT, {"tools": [{"type": "function", "function": {"name": "a b"}}]}, "a tool's name is"),
+    (CHAT, {"tools": [{"type": "function", "function": {"name": "a"}}] * 2}, "the same name"),
+    (CHAT, {"tools": [{}] * 1025}, "at most 1024"),
+    (CHAT, {"tool_choice": "required"}, "name one of the tools"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema with a schema"),
+    (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/a"}}}}, "does not exist"),
+    (CHAT, {"structured_outputs": {"regex": "("}}, "structured_outputs cannot be enforced"),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set chat_template"),
     (CHAT, {"messages": []}, "at least one message"),
@@ -87,8 +91,6 @@ def test_bodies_and_routes_that_cannot_be_served(serve):
     )
     for content in (b" " * (16 << 20) + b"1", iter([b" " * (1 << 20)] * 17)):
         assert http.post(COMPLETE, content=content, headers=JSON).json()["error"]["code"] == 413
-    for route in ("/v1/responses", "/v1/messages"):
-        assert f"{route} is not supported" in http.post(route, json={}).json()["error"]["message"]
     assert [http.get(route).json()["error"]["code"] for route in ("/nothing", COMPLETE)] == [404, 405]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import threading
 import weakref
@@ -10,6 +11,7 @@ from collections.abc import AsyncGenerator, Iterable
 from concurrent.futures import Future
 from typing import Self
 
+from treadle.api.constraints import warn_if_cut_off
 from treadle.api.llm_engine import LLMEngine
 from treadle.config import EngineArgs
 from treadle.engine.handle import GenerationHandle
@@ -102,9 +104,12 @@ class AsyncLLM:
         self, prompt: PromptType, sampling_params: SamplingParams, request_id: str, *, priority: int = 0
     ) -> AsyncGenerator[RequestOutput]:
         """Leaving the iterator aborts the request. A reader that falls behind gets its news in fewer, larger pieces."""
-        group = self.llm_engine._requests.make(request_id, prompt, sampling_params, priority)
+        make = functools.partial(self.llm_engine._requests.make, request_id, prompt, sampling_params, priority)
+        # Compiling a grammar must not hold up the caller's other streams.
+        group = await asyncio.to_thread(make) if getattr(sampling_params, "structured_outputs", None) else make()
         async with contextlib.aclosing(self._stream([group])) as outputs:
             async for output in outputs:
+                warn_if_cut_off(output, group.params)
                 yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:

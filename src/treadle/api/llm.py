@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
+from treadle.api.constraints import warn_if_cut_off
 from treadle.api.llm_engine import LLMEngine
 from treadle.api.progress import progress_bar
 from treadle.api.requests import is_token_list
@@ -72,7 +73,10 @@ class LLM:
         finally:
             for group in groups:
                 engine._engine.end(group, GenerationStatus.CANCEL)
-        return [handle._whole_output() for handle in handles]
+        outputs = [handle._whole_output() for handle in handles]
+        for output, group in zip(outputs, groups, strict=True):
+            warn_if_cut_off(output, group.params)
+        return outputs
 
     def chat(
         self,

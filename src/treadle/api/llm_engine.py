@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
+from treadle.api.constraints import warn_if_cut_off
 from treadle.api.loading import DRAW_DEFAULTS, declared_eos_ids, load_tokenizer, plan_drafter, sampling_defaults
 from treadle.api.requests import RequestMaker
 from treadle.checkpoint import open_checkpoint
@@ -19,6 +20,7 @@ from treadle.models import build_model
 from treadle.outputs import GenerationStatus, RequestOutput
 from treadle.sampling_params import SamplingParams
 from treadle.sequence import SequenceGroup
+from treadle.text.answers.dialects import check_parser_names
 from treadle.text.processor import make_processor
 from treadle.text.tokenizer import Tokenizer
 
@@ -28,6 +30,7 @@ logger = logging.getLogger("treadle")
 class LLMEngine:
     def __init__(self, args: EngineArgs) -> None:
         self.args = args = args.replace()
+        check_parser_names(args.reasoning_parser)
         checkpoint = open_checkpoint(repository_of(args))
         hf_config = {**checkpoint.config, **(args.hf_overrides or {})}
         # The quick checks come before the weights, which may have to be downloaded.
@@ -95,7 +98,12 @@ class LLMEngine:
         # Whoever ended a request since the last step has its handle, and expects no more of it here.
         self._handles_of(self._engine.take_news())
         while (handles := self._run_batch()) is not None:
-            if outputs := [output for handle in handles if (output := handle._next_output())]:
+            outputs = []
+            for handle in handles:
+                if output := handle._next_output():
+                    warn_if_cut_off(output, handle._group.params)
+                    outputs.append(output)
+            if outputs:
                 return outputs
         return []
 

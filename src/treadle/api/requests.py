@@ -5,9 +5,10 @@ import operator
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from treadle import sequence
+from treadle.api.constraints import Constraints
 from treadle.cache.evicting import EVICTING
 from treadle.config import EngineArgs
 from treadle.decoding.rules import resolve_rules
@@ -16,6 +17,9 @@ from treadle.errors import InvalidRequestError
 from treadle.inputs import PromptType, TokensPrompt
 from treadle.outputs import RequestMetrics
 from treadle.sampling_params import SamplingParams
+from treadle.text.answers.dialects import turn_after
+from treadle.text.answers.tools import ToolUse
+from treadle.text.answers.turn import Turn
 from treadle.text.detokenizer import Detokenizer
 from treadle.text.processor import Processor
 from treadle.text.stream import TextStream
@@ -23,6 +27,8 @@ from treadle.text.tokenizer import Conversation
 
 # Text with fewer characters than this for each token of context is tokenised without a second thought.
 _USUAL_TOKEN_LENGTH = 8
+# Under this key, the prompt of a chat says what shape its answer has.
+_TURN = "_turn"
 _RESERVED_TEMPLATE_KEYS = frozenset(
     {"conversation", "tokenize", "return_tensors", "return_dict", "self", "chat_template"}
 )
@@ -31,6 +37,7 @@ _RESERVED_TEMPLATE_KEYS = frozenset(
 class RequestMaker:
     def __init__(self, engine: Engine, processor: Processor, args: EngineArgs) -> None:
         self._engine, self._processor, self._args = engine, processor, args
+        self._constraints = Constraints(engine.model, engine.vocabulary)
         self._arrivals = itertools.count()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -49,6 +56,21 @@ class RequestMaker:
         self, messages: Conversation, template_kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> TokensPrompt:
         """`options` are those of `apply_chat_template`."""
+        text = self.render(messages, template_kwargs, **options)
+        if options.get("tools") and text == self.render(messages, template_kwargs, **options | {"tools": None}):
+            raise InvalidRequestError(
+                "the chat template ignores tools; give one that does not, or leave them out", "tools"
+            )
+        template = self._processor.get_tokenizer().get_chat_template(options.get("chat_template"), options.get("tools"))
+        return self.prompt_for(text, turn_after(text, template, self._args.reasoning_parser, None, ToolUse()))
+
+    def prompt_for(self, chat: str, turn: Turn) -> TokensPrompt:
+        # The template has written BOS already.
+        return cast(
+            TokensPrompt, {"prompt_token_ids": self.encode(chat, add_special_tokens=False), "prompt": chat, _TURN: turn}
+        )
+
+    def render(self, messages: Conversation, template_kwargs: Mapping[str, Any] | None, **options: Any) -> str:
         if not isinstance(template_kwargs, Mapping | None):
             raise InvalidRequestError("chat_template_kwargs must be an object", "chat_template_kwargs")
         variables = {"add_generation_prompt": True, **options, **(template_kwargs or {})}
@@ -57,8 +79,7 @@ class RequestMaker:
         text = self._processor.apply_chat_template(messages, tokenize=False, **variables)
         if not isinstance(text, str):
             raise InvalidRequestError("each message must be an object with a role", "messages")
-        # The template has written BOS already.
-        return TokensPrompt(prompt_token_ids=self.encode(text, add_special_tokens=False), prompt=text)
+        return text
 
     def make(
         self, request_id: str, prompt: PromptType, params: SamplingParams, priority: int = 0
@@ -72,14 +93,21 @@ class RequestMaker:
         engine, arrival = self._engine, next(self._arrivals)
         engine.model.check_ids("prompt", token_ids)
         default_seed = None if self._args.seed is None else (self._args.seed, arrival)
-        rules = resolve_rules(params, engine.model, engine.executor.max_model_len - len(token_ids), default_seed)
+        given = prompt.get(_TURN) if isinstance(prompt, Mapping) else None
+        turn = given if isinstance(given, Turn) else self._turn_after_raw(token_ids, params)
+        room, thinking = engine.executor.max_model_len - len(token_ids), self._constraints.thinking_budget(params, turn)
+        rules = resolve_rules(params, engine.model, room, default_seed, thinking)
 
         stream = None
         if params.detokenize:
-            detokenizer = Detokenizer(engine.vocabulary, token_ids, params.skip_special_tokens)
+            detokenizer = Detokenizer(
+                engine.vocabulary, token_ids, params.skip_special_tokens, self._constraints.marker_ids(turn)
+            )
             stream = TextStream(detokenizer, params.stop or (), params.include_stop_str_in_output)
         logprobs: list[Any] | None = None if rules.num_logprobs is None else []
-        first = sequence.Sequence(sequence.token_array(token_ids), len(token_ids), stream, logprobs)
+        first = sequence.Sequence(
+            sequence.token_array(token_ids), len(token_ids), stream, logprobs, self._constraints.guide(params, turn)
+        )
         return sequence.SequenceGroup(
             request_id,
             text,
@@ -93,6 +121,15 @@ class RequestMaker:
             results=[] if params.num_beams > 1 else [first],
             prompt_logprobs=None if rules.num_prompt_logprobs is None else [None],
         )
+
+    def _turn_after_raw(self, token_ids: list[int], params: SamplingParams) -> Turn:
+        """A prompt that the caller has put together is followed by reasoning if it opens it, or a budget expects it."""
+        has_budget, tokenizer = params.thinking_token_budget is not None, self._processor.get_tokenizer()
+        if not (has_budget or params.structured_outputs):
+            return Turn()
+        ending, template = tokenizer.decode(token_ids[-16:]), tokenizer.chat_template or ""
+        turn = turn_after(ending, template, self._args.reasoning_parser, None, ToolUse())
+        return turn if turn.is_open or has_budget else Turn()
 
     def _cache_scope(self, longest: int, salt: str | None, arrival: int) -> Hashable:
         cache = self._engine.executor.cache_config
@@ -109,7 +146,7 @@ class RequestMaker:
         if not isinstance(prompt, Mapping):
             raise InvalidRequestError("a prompt is a string, a TextPrompt or a TokensPrompt", "prompt")
         for key, value in prompt.items():
-            if key not in ("prompt", "prompt_token_ids", "cache_salt") and value:
+            if key not in ("prompt", "prompt_token_ids", "cache_salt", _TURN) and value:
                 raise InvalidRequestError(f"the prompt field {key!r} is not supported", "prompt")
         text, salt = prompt.get("prompt"), prompt.get("cache_salt")
         for name, value in (("prompt", text), ("cache_salt", salt)):

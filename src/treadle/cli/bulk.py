@@ -52,6 +52,8 @@ def run_bulk(args: EngineArgs, defaults: dict[str, Any], input_path: Path, outpu
     if not output_path.parent.is_dir():
         raise ConfigError(f"the folder of --output {output_path} does not exist")
     settings = {name: getattr(args, name) for name in _SETTINGS} | {"defaults": defaults}
+    if args.reasoning_parser:
+        settings["reasoning_parser"] = args.reasoning_parser
     if eviction := args.cache_config().eviction:
         settings |= {"cache_eviction": asdict(eviction), "block_size": args.block_size}
     results = ResultsFile(output_path, settings)

@@ -12,6 +12,7 @@ from treadle.cli.options import json_object
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError, EngineStateError
 from treadle.server.settings import ServerSettings
+from treadle.text.answers.dialects import check_parser_names
 
 
 def serve(
@@ -26,6 +27,15 @@ def serve(
     default_chat_template_kwargs: Annotated[
         dict[str, Any] | None, typer.Option(parser=json_object, metavar="JSON", help="Variables for the template.")
     ] = None,
+    tool_call_parser: Annotated[
+        str | None, typer.Option(help="The format of calls, if the template does not show it.")
+    ] = None,
+    enable_auto_tool_choice: Annotated[
+        bool, typer.Option("--enable-auto-tool-choice", help="As in vLLM; here it is always on.")
+    ] = False,
+    ignore_unsupported_tools: Annotated[
+        bool, typer.Option("--ignore-unsupported-tools", help="Answer without the tools if the model cannot use them.")
+    ] = False,
     allowed_origins: Annotated[
         list[str] | None, typer.Option(help="Let pages of this origin call; repeatable.")
     ] = None,
@@ -36,17 +46,20 @@ def serve(
         float, typer.Option(min=0, max=86400, help="Seconds that answers in progress get after SIGTERM.")
     ] = ServerSettings.shutdown_timeout,
 ) -> None:
-    """Serve OpenAI's API, and a chat page."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page."""
     from treadle.server.process import Server, bind
     from treadle.server.service import Service
 
     if api_key == "":
         raise ConfigError("--api-key is empty")
+    check_parser_names(tool_call_parser=tool_call_parser)
     settings = ServerSettings(
         served_model_name or [args.model],
         api_key,
         chat_template and _read_template(chat_template),
         default_chat_template_kwargs or {},
+        tool_call_parser,
+        ignore_unsupported_tools,
         [origin for given in allowed_origins or () for origin in _origins(given)],
         max_pending_requests,
         shutdown_timeout,

@@ -85,6 +85,7 @@ def _fork_samples(group: SequenceGroup, cache: Cache) -> list[Sequence]:
     for index in range(1, group.params.n):
         child = first.fork()
         child.index, child.table = index, cache.fork(first.table)
+        child.guide = first.guide and first.guide.fork()
         group.results.append(child)
     group.live = group.results.copy()
     return group.results

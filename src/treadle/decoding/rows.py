@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.decoding.rules import banned_ids, has_penalties
+from treadle.decoding.rules import allowed_mask, banned_ids, has_penalties
 from treadle.ops import Ints, SampledTokens, SamplingInputs
 from treadle.sequence import Sequence, SequenceGroup
 
@@ -68,12 +68,12 @@ class RowRequests:
         key = (rules.noise_seed + index * _SAMPLE_STRIDE + len(sequence.token_ids) * _POSITION_STRIDE) % 2**64
         counts = rules.num_logprobs or 0, min(num_candidates, self._vocab_size)
         truncation = params.top_k, params.top_p, params.min_p
-        changes = self._add_rules(group, sequence) if rules.changes_logits else _NO_RULES
+        changes = self._add_rules(group, sequence) if rules.changes_logits or sequence.guide else _NO_RULES
         ends = len(self._bias_ids), len(self._history)
         self._rows.append((row, -1, *counts, temperature, *truncation, key, *changes, *ends))
 
     def _add_rules(self, group: SequenceGroup, sequence: Sequence) -> tuple[int, float, float, float, int]:
-        params, mask = group.params, group.rules.allowed_mask
+        params, mask = group.params, allowed_mask(group, sequence, self._vocab_size)
         banned, biases = banned_ids(group, sequence), params.logit_bias or {}
         self._bias_ids.extend([*banned, *biases])
         self._bias_values.extend([-math.inf] * len(banned) + list(biases.values()))

@@ -12,6 +12,7 @@ from treadle.cache.table import TokenIds
 from treadle.errors import InvalidRequestError
 from treadle.sampling_params import SamplingParams
 from treadle.sequence import Sequence, SequenceGroup, TokenRules, token_array
+from treadle.text.thinking import ThinkingBudget
 from treadle.text.tokenizer import Tokenizer
 
 
@@ -33,7 +34,9 @@ class ModelTraits:
                 )
 
 
-def resolve_rules(params: SamplingParams, model: ModelTraits, room: int, default_seed: object) -> TokenRules:
+def resolve_rules(
+    params: SamplingParams, model: ModelTraits, room: int, default_seed: object, thinking: ThinkingBudget | None
+) -> TokenRules:
     """`room` is what the prompt leaves of the context. `default_seed` serves a request that has none."""
     stop_token_ids = params.stop_token_ids or []
     model.check_ids("stop_token_ids", stop_token_ids)
@@ -45,7 +48,7 @@ def resolve_rules(params: SamplingParams, model: ModelTraits, room: int, default
     elif prompt_logprobs is None and params.echo:
         prompt_logprobs = params.logprobs
     seed = default_seed if params.seed is None else params.seed
-    constraints = params.allowed_token_ids, params.logit_bias, params.bad_words, params.no_repeat_ngram_size
+    constraints = params.allowed_token_ids, params.logit_bias, params.bad_words, params.no_repeat_ngram_size, thinking
     return TokenRules(
         max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
         stop_ids={
@@ -55,6 +58,7 @@ def resolve_rules(params: SamplingParams, model: ModelTraits, room: int, default
         premature_ids=[*model.eos_ids, *stop_token_ids],
         bad_words=[ids for word in params.bad_words or () for ids in _spellings(word, model)],
         allowed_mask=_bitmask(params.allowed_token_ids, model.vocab_size) if params.allowed_token_ids else None,
+        thinking=thinking,
         num_logprobs=_logprob_count("logprobs", params.logprobs, model),
         num_prompt_logprobs=_logprob_count("prompt_logprobs", prompt_logprobs, model),
         noise_seed=secrets.randbits(64)
@@ -92,6 +96,20 @@ def _bitmask(token_ids: list[int], vocab_size: int) -> NDArray[np.uint32]:
     bits = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
     bits[token_ids] = True
     return np.packbits(bits, bitorder="little").view(np.uint32)
+
+
+def allowed_mask(group: SequenceGroup, sequence: Sequence, vocab_size: int) -> NDArray[np.uint32] | None:
+    """A bit for each token that may come next, or None if all may."""
+    rules, guide = group.rules, sequence.guide
+    if not (rules.thinking or guide):
+        return rules.allowed_mask
+    generated = sequence.token_ids[sequence.num_prompt_tokens :]
+    if rules.thinking and (forced := rules.thinking.forced_after(generated)) is not None:
+        return _bitmask([forced], vocab_size)
+    if not guide:
+        return rules.allowed_mask
+    mask = guide.mask_after(generated)
+    return mask if rules.allowed_mask is None else mask & rules.allowed_mask
 
 
 def banned_ids(group: SequenceGroup, sequence: Sequence) -> list[int]:

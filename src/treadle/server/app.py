@@ -10,18 +10,22 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from treadle.errors import TreadleError
 from treadle.server.chat import ChatReply
 from treadle.server.completions import CompletionReply
+from treadle.server.conversation import render_chat
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.exchange import Exchange
 from treadle.server.guard import Guard
+from treadle.server.messages import MessagesReply, MessagesRequest
 from treadle.server.metrics import Metrics
 from treadle.server.protocol import ChatRequest, CompletionRequest
+from treadle.server.responses import ResponsesReply, ResponsesRequest
 from treadle.server.service import Service
-from treadle.server.tokenizer_routes import tokenizer_routes
+from treadle.server.tokenizer_routes import tokenize, tokenizer_routes
 from treadle.version import __version__
 
 # The pages load nothing, and talk to this server alone.
@@ -71,11 +75,23 @@ def create_app(service: Service) -> FastAPI:
         service.check_model(name)
         return model_card(name or settings.model_names[0])
 
-    @app.post("/v1/responses", include_in_schema=False)
-    @app.post("/v1/messages", include_in_schema=False)
-    @app.post("/v1/messages/count_tokens", include_in_schema=False)
-    async def other_protocols(request: Request) -> Response:
-        raise ApiError(404, f"{request.url.path} is not supported; use /v1/chat/completions")
+    @app.post("/v1/responses")
+    async def responses(request: ResponsesRequest) -> Response:
+        """OpenAI's Responses, without stored state."""
+        return Exchange(ResponsesReply(service, request))
+
+    @app.post("/v1/messages")
+    async def messages(request: MessagesRequest) -> Response:
+        """Anthropic's Messages."""
+        return Exchange(MessagesReply(service, request))
+
+    @app.post("/v1/messages/count_tokens")
+    def count_tokens(request: MessagesRequest) -> dict[str, int]:
+        """The size of the prompt that such a request would have."""
+        service.check_model(request.model)
+        chat = request.translate()
+        text, _ = render_chat(service, chat.messages, chat)
+        return {"input_tokens": len(tokenize(service, text, add_special_tokens=False))}
 
     app.include_router(tokenizer_routes(service))
 
@@ -101,10 +117,10 @@ def create_app(service: Service) -> FastAPI:
             jinja2.Template(_page("docs.html"), autoescape=True).render(app.openapi()), headers=_PAGE_HEADERS
         )
 
-    async def report(_: Request, error: Exception) -> Response:
-        return as_api_error(error).response()
+    async def report(request: Request, error: Exception) -> Response:
+        return as_api_error(error).response(request.scope)
 
-    for kind in (ApiError, TreadleError, RequestValidationError, HTTPException, Exception):
+    for kind in (ApiError, TreadleError, RequestValidationError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, report)
     app.add_middleware(Guard, api_key=settings.api_key)
     if settings.allowed_origins:

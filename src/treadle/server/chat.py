@@ -1,16 +1,36 @@
 """/v1/chat/completions"""
 
+import secrets
+import string
+from collections import Counter
+
 from treadle.errors import InvalidRequestError
 from treadle.outputs import CompletionOutput, Logprob, PositionLogprobs
 from treadle.sequence import SequenceGroup
-from treadle.server.protocol import ChatRequest
-from treadle.server.reply import Json, Reply, finite
+from treadle.server.conversation import render_chat
+from treadle.server.protocol import ChatRequest, Json
+from treadle.server.reply import Reply, finite
+from treadle.server.service import Service
+from treadle.text.answers.scanner import Piece, Scanner
+from treadle.text.answers.turn import Turn
+
+
+def new_call_id() -> str:
+    """Mistral's templates take no other form."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 class ChatReply(Reply[ChatRequest]):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+
+    def __init__(self, service: Service, request: ChatRequest, may_be_cut: bool = False) -> None:
+        """`may_be_cut` lets `max_tokens` reach past the context."""
+        super().__init__(service, request)
+        self._may_be_cut, self._turn = may_be_cut, Turn()
+        self._scanners: dict[int, Scanner] = {}
+        self._num_calls: Counter[int] = Counter()
 
     @property
     def num_prompts(self) -> int:
@@ -21,10 +41,22 @@ class ChatReply(Reply[ChatRequest]):
         if request.top_logprobs and not request.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         logprobs = (request.top_logprobs or 0) if request.logprobs else None
-        params = self.service.sampling_params(
-            request, {"max_tokens": None, **request.sampling_fields(), "logprobs": logprobs}
-        )
-        return self.service.make_groups(self.id, request, [self.service.chat_prompt(request.messages, request)], params)
+        defaults = {"max_tokens": None, "thinking_token_budget": 0 if request.reasoning_effort == "none" else None}
+        params = self.service.sampling_params(request, {**defaults, **request.sampling_fields(), "logprobs": logprobs})
+        text, turn = render_chat(self.service, request.messages, request)
+        prompt = self.service.engine._requests.prompt_for(text, turn)
+        self._turn = Turn() if params.echo else turn
+        return self.service.make_groups(self.id, request, [prompt], params, self._may_be_cut)
+
+    def read(self, completion: CompletionOutput) -> list[Piece]:
+        """The reasoning, content and calls that a choice's new text settles."""
+        index, pieces = completion.index, []
+        scanner = self._scanners[index] = self._scanners.get(index) or Scanner(self._turn.read)
+        for piece in scanner.feed(completion.text, completion.finished()):
+            if piece.kind != "call" or self._turn.tools.parallel or not self._num_calls[index]:
+                self._num_calls[index] += piece.kind == "call"
+                pieces.append(piece)
+        return pieces
 
     def opening_choices(self, count: int) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
@@ -35,9 +67,22 @@ class ChatReply(Reply[ChatRequest]):
         if completion.logprobs is not None:
             positions = zip(completion.token_ids, completion.logprobs, strict=True)
             logprobs = {"content": [self._position(token_id, position) for token_id, position in positions if position]}
-        if self.request.stream:
-            return {"delta": {"content": completion.text}, "logprobs": logprobs}
-        return {"message": {"role": "assistant", "content": completion.text}, "logprobs": logprobs}
+        first_call, pieces = self._num_calls[index], self.read(completion)
+        message: Json = {"content": "".join(piece.text for piece in pieces if piece.kind == "content")}
+        if reasoning := "".join(piece.text for piece in pieces if piece.kind == "reasoning"):
+            message["reasoning"] = reasoning
+        if calls := [piece for piece in pieces if piece.kind == "call"]:
+            message["tool_calls"] = [self._call(number, call) for number, call in enumerate(calls, first_call)]
+        if calls or reasoning:
+            message["content"] = message["content"] or None
+        choice: Json = {"delta": message} if self.is_streamed else {"message": {"role": "assistant", **message}}
+        if completion.finish_reason == "stop" and self._num_calls[index]:
+            choice["finish_reason"] = "tool_calls"
+        return choice | {"logprobs": logprobs}
+
+    def _call(self, number: int, call: Piece) -> Json:
+        whole = {"id": new_call_id(), "type": "function", "function": {"name": call.name, "arguments": call.text}}
+        return {"index": number, **whole} if self.is_streamed else whole
 
     def _position(self, token_id: int, position: PositionLogprobs) -> Json:
         count = self.request.top_logprobs or 0

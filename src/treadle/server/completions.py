@@ -6,8 +6,8 @@ from typing import Any
 from treadle.errors import InvalidRequestError
 from treadle.outputs import CompletionOutput, PositionLogprobs
 from treadle.sequence import SequenceGroup
-from treadle.server.protocol import CompletionRequest
-from treadle.server.reply import Json, Reply, finite
+from treadle.server.protocol import CompletionRequest, Json
+from treadle.server.reply import Reply, finite
 from treadle.server.service import Service
 
 

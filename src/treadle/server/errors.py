@@ -1,12 +1,14 @@
-"""Every failure leaves the server in OpenAI's shape."""
+"""Every failure leaves the server in the shape of its route's protocol."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
 from treadle.errors import EngineStateError, InvalidRequestError
 
@@ -26,8 +28,13 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": str(self), "type": kind, "param": self.parameter, "code": self.status}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = "request_too_large" if self.status == 413 else "api_error" if self.status >= 500 else None
+        return {"type": "error", "error": {"type": kind or self.body()["error"]["type"], "message": str(self)}}
+
+    def response(self, scope: Scope) -> JSONResponse:
+        is_anthropic = scope["path"].startswith("/v1/messages")
+        return JSONResponse(self.anthropic_body() if is_anthropic else self.body(), self.status, self.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -37,7 +44,9 @@ def as_api_error(error: Exception) -> ApiError:
         case InvalidRequestError():
             return ApiError(400, str(error), error.parameter)
         case RequestValidationError():
-            return _describe_validation(error.errors()[0])
+            return _describe_validation(error.errors()[0], error.errors()[0]["loc"][1:])
+        case ValidationError():
+            return _describe_validation(error.errors()[0], error.errors()[0]["loc"])
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case EngineStateError():
@@ -46,8 +55,8 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "the server failed on this request; its log has the cause")
 
 
-def _describe_validation(problem: Mapping[str, Any]) -> ApiError:
-    path = [str(part) for part in problem["loc"][1:]]
+def _describe_validation(problem: Mapping[str, Any], location: Iterable[object]) -> ApiError:
+    path = list(map(str, location))
     if not path:
         return ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json")
     # Pydantic adds the name of the branch that it tried for a union.

@@ -10,7 +10,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from treadle.server.errors import ApiError, as_api_error
-from treadle.server.reply import Json, Reply
+from treadle.server.protocol import Json
+from treadle.server.reply import Reply
+from treadle.server.translation import Translation
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -18,11 +20,14 @@ _STREAM_HEADERS = [
     # Tells nginx not to hold the stream back.
     (b"x-accel-buffering", b"no"),
 ]
-_DONE = b"data: [DONE]\n\n"
 
 
 def _events(chunks: list[Json]) -> bytes:
-    return b"".join(b"data: " + pydantic_core.to_json(chunk) + b"\n\n" for chunk in chunks)
+    """Responses and Messages name each event by its type."""
+    names = (f"event: {chunk['type']}\n".encode() if "type" in chunk else b"" for chunk in chunks)
+    return b"".join(
+        name + b"data: " + pydantic_core.to_json(chunk) + b"\n\n" for name, chunk in zip(names, chunks, strict=True)
+    )
 
 
 async def _first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
@@ -38,7 +43,7 @@ async def _first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
 
 
 class Exchange(Response):
-    def __init__(self, reply: Reply[Any]) -> None:
+    def __init__(self, reply: Reply[Any] | Translation) -> None:
         super().__init__()
         self._reply, self._service = reply, reply.service
         self._is_streaming = False
@@ -53,15 +58,15 @@ class Exchange(Response):
         except Exception as error:
             failure = as_api_error(error)
             if self._is_streaming:
-                await self._write(_events([failure.body()]) + _DONE, last=True)
+                await self._write(_events([self._reply.failure_chunk(failure)]) + self._reply.farewell, last=True)
             else:
-                await failure.response()(scope, receive, send)
+                await failure.response(scope)(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive) -> None:
         reply = self._reply
         groups = await asyncio.to_thread(reply.prepare)
         async with contextlib.aclosing(self._service.llm._stream(groups)) as outputs:
-            if not reply.request.stream:
+            if not reply.is_streamed:
                 body = pydantic_core.to_json(reply.whole([output async for output in outputs]))
                 return await Response(body, media_type="application/json")(scope, receive, self._send)
 
@@ -74,7 +79,7 @@ class Exchange(Response):
             self._is_streaming = True
             await self._write(_events(reply.opening_chunks()))
             await _first_of(forward_outputs(), self._keep_alive())
-            return await self._write(_events(reply.closing_chunks()) + _DONE, last=True)
+            return await self._write(_events(reply.closing_chunks()) + reply.farewell, last=True)
 
     async def _write(self, data: bytes, last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})

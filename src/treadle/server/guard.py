@@ -29,7 +29,7 @@ class Guard:
                 self._check_key(Headers(scope=scope))
             unread: list[Message] = [{"type": "http.request", "body": await _read_json_body(Request(scope, receive))}]
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await error.response(scope)(scope, receive, send)
         except ClientDisconnect:
             return None
 
@@ -40,8 +40,10 @@ class Guard:
 
     def _check_key(self, headers: Headers) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        if self._api_key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), self._api_key.encode())
+        # Anthropic's clients have a header of their own.
+        keys = given if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        if self._api_key and not any(
+            secrets.compare_digest(key.encode("latin-1"), self._api_key.encode()) for key in keys
         ):
             raise ApiError(401, "the API key is missing or wrong", headers={"WWW-Authenticate": "Bearer"})
 

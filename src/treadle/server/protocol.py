@@ -5,15 +5,18 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, model_validator
 
+from treadle.errors import InvalidRequestError
 from treadle.sampling_params import SamplingParams
 from treadle.server.settings import MAX_TOKENIZE_CHARACTERS
 
+Json = dict[str, Any]
 # Stops at the first wrong entry, so that refusing a long list is quick.
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
+Objects = Annotated[list[Json], Field(fail_fast=True)]
 
 
-def _only(*harmless: Any) -> Any:
+def only(*harmless: Any) -> Any:
     """For a field whose other values would change the answer in a way that is not supported."""
 
     def check(value: Any) -> Any:
@@ -49,7 +52,6 @@ class GenerationRequest(Body):
         {
             "cache_control",
             "metadata",
-            "parallel_tool_calls",
             "prediction",
             "prompt_cache_key",
             "prompt_cache_retention",
@@ -70,13 +72,15 @@ class GenerationRequest(Body):
         default=None, description="Share cached prefixes only with requests of the same salt."
     )
     priority: int | None = Field(default=None, description="Lower is sooner, under --scheduling-policy priority.")
-    response_format: Annotated[Any, _only({"type": "text"})] = Field(
-        default=None, description="Only text is supported."
+    response_format: Json | None = Field(default=None, description="Of the type text, json_object or json_schema.")
+    structured_outputs: Json | None = Field(
+        default=None, description="One of json, json_object, regex, choice and grammar."
     )
     max_completion_tokens: int | None = Field(default=None, description="Takes the place of max_tokens.")
 
     max_tokens: int | None = Field(default=None, description="0 scores the prompt only.")
     min_tokens: int | None = None
+    thinking_token_budget: int | None = Field(default=None, description="Reasoning is closed after this many tokens.")
     n: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -109,7 +113,25 @@ class GenerationRequest(Body):
         given = {
             each.name: getattr(self, each.name) for each in fields(SamplingParams) if each.name in self.model_fields_set
         }
-        return given if self.max_completion_tokens is None else given | {"max_tokens": self.max_completion_tokens}
+        if self.max_completion_tokens is not None:
+            given["max_tokens"] = self.max_completion_tokens
+        if wanted := self._format_as_structured_outputs():
+            if self.structured_outputs is not None:
+                raise InvalidRequestError("response_format cannot go with structured_outputs", "response_format")
+            given["structured_outputs"] = wanted
+        return given
+
+    def _format_as_structured_outputs(self) -> Json | None:
+        match self.response_format:
+            case None | {"type": "text"}:
+                return None
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                return {"json": schema}
+            case {"type": "json_object"}:
+                return {"json_object": True}
+        raise InvalidRequestError(
+            "response_format must be of the type text, json_object, or json_schema with a schema", "response_format"
+        )
 
 
 class CompletionRequest(GenerationRequest):
@@ -118,8 +140,8 @@ class CompletionRequest(GenerationRequest):
         default=None, description="How many of the likeliest tokens to list beside the chosen one."
     )
     add_special_tokens: bool | None = Field(default=None, description="For text prompts; true by default.")
-    best_of: Annotated[Any, _only(1)] = Field(default=None, description="Only 1 is supported.")
-    suffix: Annotated[Any, _only("")] = Field(default=None, description="Not supported.")
+    best_of: Annotated[Any, only(1)] = Field(default=None, description="Only 1 is supported.")
+    suffix: Annotated[Any, only("")] = Field(default=None, description="Not supported.")
 
 
 class Message(BaseModel):
@@ -128,7 +150,7 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: str
-    content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    content: str | Objects | None = None
 
 
 Messages = Annotated[list[Message], Field(fail_fast=True)]
@@ -140,15 +162,19 @@ class ChatOptions(Body):
     )
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = Field(default=None, description="Variables for the chat template.")
-    tools: Annotated[Any, _only([])] = Field(default=None, description="Not supported.")
+    tools: Objects | None = None
+    tool_choice: str | Json | None = Field(
+        default=None, description="required, or a named tool, is enforced by grammar."
+    )
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
 class ChatRequest(GenerationRequest, ChatOptions):
     messages: Messages
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tool_choice: Annotated[Any, _only("none", "auto")] = Field(default=None, description="No tool can be forced.")
-    modalities: Annotated[Any, _only(["text"])] = Field(default=None, description="Only text is supported.")
+    modalities: Annotated[Any, only(["text"])] = Field(default=None, description="Only text is supported.")
 
 
 class TokenizeRequest(ChatOptions):

@@ -5,16 +5,15 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from treadle.decoding.tokens import NO_TOKEN_ALLOWED
 from treadle.outputs import CompletionOutput, Logprob, RequestOutput
 from treadle.sequence import SequenceGroup
 from treadle.server.errors import ApiError
-from treadle.server.protocol import GenerationRequest, StreamOptions
+from treadle.server.protocol import GenerationRequest, Json, StreamOptions
 from treadle.server.service import Service
 
-Json = dict[str, Any]
 Request = TypeVar("Request", bound=GenerationRequest)
 
 # JSON has no infinity. This is what OpenAI sends for an impossible token.
@@ -25,16 +24,26 @@ def finite(logprob: Logprob) -> float:
     return max(_LEAST_LOGPROB, logprob.logprob)
 
 
+def raise_if_aborted(completion: CompletionOutput) -> None:
+    if completion.stop_reason == NO_TOKEN_ALLOWED and completion.finish_reason == "abort":
+        raise ApiError(
+            400, "allowed_token_ids, bad_words, min_tokens, no_repeat_ngram_size or the grammar leave no token"
+        )
+    if completion.finish_reason == "abort":
+        raise ApiError(500, f"the request was aborted: {completion.stop_reason or 'the engine stopped'}")
+
+
 class Reply(ABC, Generic[Request]):
     """Turns one request's outputs into a whole body, or into the chunks of a stream."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    farewell = b"data: [DONE]\n\n"
 
     def __init__(self, service: Service, request: Request) -> None:
         service.check_model(request.model)
-        self.service, self.request = service, request
+        self.service, self.request, self.is_streamed = service, request, bool(request.stream)
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self.vocabulary = service.engine._engine.vocabulary
         self._envelope = {
@@ -56,7 +65,7 @@ class Reply(ABC, Generic[Request]):
 
     @abstractmethod
     def content(self, index: int, completion: CompletionOutput) -> Json:
-        """The fields of a choice that are this route's own."""
+        """The fields of a choice that are this route's own, or that it has another value for."""
 
     @abstractmethod
     def opening_choices(self, count: int) -> list[Json]:
@@ -80,6 +89,9 @@ class Reply(ABC, Generic[Request]):
     def closing_chunks(self) -> list[Json]:
         return [self._chunk([]) | {"usage": self._usage()}] if self._options.include_usage else []
 
+    def failure_chunk(self, error: ApiError) -> Json:
+        return error.body()
+
     def _chunk(self, choices: list[Json]) -> Json:
         chunk = {**self._envelope, "object": self.chunk_object, "choices": choices}
         return chunk | {"usage": self._usage()} if self._options.continuous_usage_stats else chunk
@@ -87,12 +99,9 @@ class Reply(ABC, Generic[Request]):
     def _choices(self, output: RequestOutput) -> Iterator[Json]:
         first_index = int(output.request_id.rpartition("-")[2]) * self._groups[0].params.n
         for completion in output.outputs:
-            if completion.stop_reason == NO_TOKEN_ALLOWED and completion.finish_reason == "abort":
-                raise ApiError(400, "allowed_token_ids, bad_words, min_tokens and no_repeat_ngram_size leave no token")
-            if completion.finish_reason == "abort":
-                raise ApiError(500, f"the request was aborted: {completion.stop_reason or 'the engine stopped'}")
+            raise_if_aborted(completion)
             index = first_index + completion.index
-            choice = {"index": index, **self.content(index, completion), "finish_reason": completion.finish_reason}
+            choice = {"index": index, "finish_reason": completion.finish_reason, **self.content(index, completion)}
             if completion.finish_reason:
                 choice["stop_reason"] = completion.stop_reason
             if self.request.return_token_ids:

@@ -1,4 +1,4 @@
-"""What all routes share: the engine, admission, and the one path from messages to a prompt."""
+"""What all routes share: the engine, admission, and the checks of a request's size."""
 
 import asyncio
 import contextlib
@@ -7,11 +7,10 @@ from typing import Any
 
 from treadle.api.async_llm import AsyncLLM
 from treadle.errors import InvalidRequestError
-from treadle.inputs import TokensPrompt
 from treadle.sampling_params import RequestOutputKind, SamplingParams
 from treadle.sequence import SequenceGroup
 from treadle.server.errors import ApiError
-from treadle.server.protocol import ChatOptions, GenerationRequest, Message
+from treadle.server.protocol import GenerationRequest
 from treadle.server.settings import MAX_SEQUENCES, ServerSettings
 
 
@@ -48,34 +47,29 @@ class Service:
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
         return self.engine.get_default_sampling_params(**fields, output_kind=kind)
 
-    def chat_prompt(self, messages: list[Message], options: ChatOptions) -> TokensPrompt:
-        conversation = [message.model_dump(exclude_unset=True) for message in messages]
-        for message in conversation:
-            # OpenAI's newer name, which templates do not know.
-            if message["role"] == "developer":
-                message["role"] = "system"
-        is_continued = bool(options.continue_final_message)
-        return self.engine._requests.chat_prompt(
-            conversation,
-            self.settings.chat_template_kwargs | (options.chat_template_kwargs or {}),
-            chat_template=self.settings.chat_template,
-            add_generation_prompt=not is_continued
-            if options.add_generation_prompt is None
-            else options.add_generation_prompt,
-            continue_final_message=is_continued,
-        )
-
     def make_groups(
-        self, reply_id: str, request: GenerationRequest, prompts: list[Any], params: SamplingParams
+        self,
+        reply_id: str,
+        request: GenerationRequest,
+        prompts: list[Any],
+        params: SamplingParams,
+        may_be_cut: bool = False,
     ) -> list[SequenceGroup]:
         if len(prompts) * max(params.n, params.num_beams) > MAX_SEQUENCES:
             raise InvalidRequestError(f"the prompts times n may be at most {MAX_SEQUENCES}", "n")
         groups = []
         for index, prompt in enumerate(prompts):
             salted: Any = {**prompt, "cache_salt": request.cache_salt}
-            group = self.engine._requests.make(f"{reply_id}-{index}", salted, params, request.priority or 0)
+            try:
+                group = self.engine._requests.make(f"{reply_id}-{index}", salted, params, request.priority or 0)
+            except InvalidRequestError as error:
+                if error.parameter == "structured_outputs" and request.structured_outputs is None:
+                    raise InvalidRequestError(
+                        str(error).replace(error.parameter, "response_format", 1), "response_format"
+                    ) from None
+                raise
             # The Python API stops at the end of the context, but a client has asked for a length that it cannot get.
-            if (asked := request.sampling_fields().get("max_tokens", 0)) > group.rules.max_tokens:
+            if (asked := request.sampling_fields().get("max_tokens", 0)) > group.rules.max_tokens and not may_be_cut:
                 raise InvalidRequestError(
                     f"the prompt's {len(group.prompt_token_ids)} tokens and max_tokens={asked} exceed the model's"
                     f" maximum context length of {self.engine.max_model_len} tokens",

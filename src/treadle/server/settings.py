@@ -16,6 +16,8 @@ class ServerSettings:
     api_key: str | None = field(default=None, repr=False)
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    tool_call_parser: str | None = None
+    ignore_unsupported_tools: bool = False
     allowed_origins: list[str] = field(default_factory=list)
     # Prompts that are running or waiting.
     max_pending_requests: int = 1024

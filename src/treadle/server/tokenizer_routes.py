@@ -5,22 +5,30 @@ from typing import Any
 from fastapi import APIRouter
 
 from treadle.errors import InvalidRequestError
+from treadle.server.conversation import render_chat
 from treadle.server.protocol import DetokenizeRequest, TokenizeRequest
 from treadle.server.service import Service
+from treadle.server.settings import MAX_TOKENIZE_CHARACTERS
+
+
+def tokenize(service: Service, text: str, add_special_tokens: bool) -> list[int]:
+    """The text need not fit the context: that may be what the client wants to know."""
+    if len(text) > MAX_TOKENIZE_CHARACTERS:
+        raise InvalidRequestError(f"the messages have more than {MAX_TOKENIZE_CHARACTERS} characters", "messages")
+    return list(service.engine.processor(text, add_special_tokens=add_special_tokens)["input_ids"])
 
 
 def tokenizer_routes(service: Service) -> APIRouter:
     router, engine, tokenizer = APIRouter(), service.engine, service.engine.get_tokenizer()
 
-    @router.post("/tokenize", response_model=None)
-    def tokenize(request: TokenizeRequest) -> dict[str, Any]:
+    @router.post("/tokenize", response_model=None, name="tokenize")
+    def tokenize_route(request: TokenizeRequest) -> dict[str, Any]:
         """The ids of a text, or of a conversation as the chat route would render it."""
         service.check_model(request.model)
         if request.messages is not None and request.prompt is None:
-            tokens = service.chat_prompt(request.messages, request)["prompt_token_ids"]
+            tokens = tokenize(service, render_chat(service, request.messages, request)[0], add_special_tokens=False)
         elif request.prompt is not None and request.messages is None:
-            encoding = engine.processor(request.prompt, add_special_tokens=request.add_special_tokens is not False)
-            tokens = encoding["input_ids"]
+            tokens = tokenize(service, request.prompt, request.add_special_tokens is not False)
         else:
             raise InvalidRequestError("give either prompt or messages", "prompt")
         pieces = tokenizer.convert_ids_to_tokens(tokens) if request.return_token_strs else None

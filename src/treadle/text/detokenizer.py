@@ -3,7 +3,7 @@
 import codecs
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import lru_cache
 from typing import Self
 
@@ -57,9 +57,13 @@ class Detokenizer:
 
     __slots__ = ("_given", "_num_context", "_skipped", "_vocabulary", "_window")
 
-    def __init__(self, vocabulary: Vocabulary, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, prompt_ids: Sequence[int], skip_special_tokens: bool, kept: Set[int] = frozenset()
+    ) -> None:
+        """The ids in `kept` are never skipped."""
         self._vocabulary = vocabulary
-        self._skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
+        skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped - kept if kept else skipped
         tail = [token for token in prompt_ids[-_MAX_WINDOW:] if token not in self._skipped][-_CHARACTER_TOKENS:]
         while tail and self._decode(tail).startswith(_INCOMPLETE):
             del tail[0]

@@ -184,7 +184,7 @@ class Tokenizer:
         """Returns the text or, tokenised, an `Encoding` (only its ids with `return_dict=False`)."""
         from treadle.text.chat_template import render_chat
 
-        source = self._choose_template(chat_template, bool(tools))
+        source = self.get_chat_template(chat_template, tools)
         variables = {"documents": None, **self.special_tokens_map, **variables}
         variables.update(tools=tools, add_generation_prompt=add_generation_prompt)
 
@@ -198,10 +198,12 @@ class Tokenizer:
         encoding = self(text, add_special_tokens=False, return_tensors=return_tensors)
         return encoding if return_dict else encoding["input_ids"]
 
-    def _choose_template(self, requested: str | None, has_tools: bool) -> str:
-        if requested is not None:
-            return self._chat_templates.get(requested, requested)
-        template = self._chat_templates.get("tool_use", self.chat_template) if has_tools else self.chat_template
+    def get_chat_template(
+        self, chat_template: str | None = None, tools: Sequence[Mapping[str, Any]] | None = None
+    ) -> str:
+        if chat_template is not None:
+            return self._chat_templates.get(chat_template, chat_template)
+        template = self._chat_templates.get("tool_use", self.chat_template) if tools else self.chat_template
         if template is None:
             raise InvalidRequestError("this model has no chat template; give one, or send a plain prompt", "messages")
         return template

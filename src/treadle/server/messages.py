@@ -1,0 +1,169 @@
+"""/v1/messages, which is Anthropic's."""
+
+import json
+from typing import Literal
+
+from pydantic import Field
+
+from treadle.errors import InvalidRequestError
+from treadle.server.errors import ApiError
+from treadle.server.protocol import Body, ChatRequest, Json, Objects, Strings
+from treadle.server.service import Service
+from treadle.server.translation import Item, TranslatedRequest, Translation, chat_call, chat_tool, text_of
+
+# For each kind of item: the type of its deltas, and their field.
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | Objects
+
+
+class ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Body):
+    ignored = frozenset({"display"})
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
+
+
+class OutputConfig(Body):
+    effort: str | None = None
+    format: Json | None = None
+
+
+class MessagesRequest(TranslatedRequest):
+    ignored = frozenset({"cache_control", "inference_geo", "metadata", "service_tier"})
+
+    messages: list[Turn] = Field(fail_fast=True)
+    system: str | Objects | None = None
+    max_tokens: int | None = Field(default=None, description="An answer also ends when the context is full.")
+    stop_sequences: Strings | None = None
+    tools: Objects | None = Field(default=None, description="Only the client's own tools are supported.")
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+
+    def translate(self) -> ChatRequest:
+        messages = [{"role": "system", "content": text_of(self.system, "system")}] if self.system else []
+        messages += [message for turn in self.messages for message in _chat_messages(turn)]
+        choice, thinking, wanted = self.tool_choice, self.thinking, self.output_config.format
+        choices = {"any": "required", "tool": {"type": "function", "function": {"name": choice.name}}}
+        effort = self.output_config.effort or ("medium" if thinking else None)
+        return self.as_chat(
+            messages,
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            tools=[
+                chat_tool(*map(tool.get, ("name", "description", "input_schema", "strict")))
+                if tool.get("type") in (None, "custom")
+                else {}
+                for tool in self.tools or ()
+            ],
+            tool_choice=choices.get(choice.type, choice.type),
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            reasoning_effort="none" if thinking and thinking.type == "disabled" else effort,
+            thinking_token_budget=thinking and thinking.budget_tokens,
+            response_format=wanted and {"type": wanted.get("type"), "json_schema": wanted},
+            continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
+        )
+
+
+def _chat_messages(turn: Turn) -> list[Json]:
+    """Tools' results are blocks of the user's turn here, and messages of their own to a template."""
+    own: Json = {"role": turn.role}
+    results, texts = [], []
+    for block in [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content:
+        match block:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "thinking", "thinking": str(text)}:
+                own["reasoning"] = text
+            case {"type": "tool_use", "id": call_id, "name": str(name), "input": dict(arguments)}:
+                own.setdefault("tool_calls", []).append(chat_call(call_id, name, arguments))
+            case {"type": "tool_result", "tool_use_id": call_id}:
+                text = "Error: " * bool(block.get("is_error")) + text_of(block.get("content") or "", "messages")
+                results.append({"role": "tool", "tool_call_id": call_id, "content": text})
+            case _:
+                kind = str(block.get("type"))[:40]
+                raise InvalidRequestError(
+                    f"messages has a block of the type {kind!r} that is incomplete or not supported", "messages"
+                )
+    return [*results, own | {"content": "\n".join(texts)}] if texts or not results else results
+
+
+class MessagesReply(Translation):
+    def __init__(self, service: Service, request: MessagesRequest) -> None:
+        # The protocol requires max_tokens, so its clients send a large one whatever the model.
+        super().__init__(service, request.translate(), may_be_cut=True)
+
+    def body(self) -> Json:
+        return {
+            "id": f"msg_{self.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": list(map(self._block, self.items)),
+            **self._stop(),
+            "usage": self._usage(),
+        }
+
+    def opening_chunks(self) -> list[Json]:
+        return [{"type": "message_start", "message": self.body()}]
+
+    def item_begun(self, item: Item) -> list[Json]:
+        return [{"type": "content_block_start", "index": item.index, "content_block": self._block(item)}]
+
+    def item_grown(self, item: Item, text: str) -> list[Json]:
+        kind, name = _DELTAS[item.kind]
+        return [{"type": "content_block_delta", "index": item.index, "delta": {"type": kind, name: text}}]
+
+    def item_ended(self, item: Item) -> list[Json]:
+        return [{"type": "content_block_stop", "index": item.index}]
+
+    def closing_chunks(self) -> list[Json]:
+        return [{"type": "message_delta", "delta": self._stop(), "usage": self._usage()}, {"type": "message_stop"}]
+
+    def failure_chunk(self, error: ApiError) -> Json:
+        return error.anthropic_body()
+
+    def _block(self, item: Item) -> Json:
+        if item.kind == "call":
+            return {"type": "tool_use", "id": item.id, "name": item.name, "input": json.loads(item.text or "{}")}
+        if item.kind == "reasoning":
+            return {"type": "thinking", "thinking": item.text, "signature": ""}
+        return {"type": "text", "text": item.text}
+
+    def _stop(self) -> Json:
+        ending, sequence = self.ending, None
+        if not ending:
+            reason = None
+        elif ending.finish_reason == "length":
+            reason = (
+                "max_tokens" if self.num_generated == self.group.params.max_tokens else "model_context_window_exceeded"
+            )
+        elif isinstance(ending.stop_reason, str):
+            reason, sequence = "stop_sequence", ending.stop_reason
+        else:
+            reason = "tool_use" if any(item.kind == "call" for item in self.items) else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _usage(self) -> Json:
+        """Cached tokens count apart from the others here."""
+        cached = self.group.num_cached_tokens if self.ending else 0
+        return {
+            "input_tokens": len(self.group.prompt_token_ids) - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self.num_generated,
+        }

@@ -1,0 +1,197 @@
+"""/v1/responses"""
+
+import itertools
+import time
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from treadle.errors import InvalidRequestError
+from treadle.server.errors import ApiError
+from treadle.server.protocol import Body, ChatRequest, Json, Objects, only
+from treadle.server.service import Service
+from treadle.server.translation import Item, TranslatedRequest, Translation, chat_call, chat_tool, text_of
+
+_STATELESS = "Not supported: the server keeps no responses, so send the whole conversation as input."
+# For each kind of item: the type of its part, and what the events about its text are called.
+_PARTS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
+
+
+class Reasoning(Body):
+    ignored = frozenset({"generate_summary", "summary"})
+
+    effort: str | None = None
+
+
+class Text(Body):
+    format: Json | None = None
+    verbosity: Annotated[Any, only("medium")] = None
+
+
+class ResponsesRequest(TranslatedRequest):
+    ignored = frozenset(
+        {
+            "client_metadata",
+            "max_tool_calls",
+            "prompt_cache_key",
+            "prompt_cache_retention",
+            "safety_identifier",
+            "service_tier",
+            "store",
+            "stream_options",
+            "user",
+        }
+    )
+
+    input: str | Objects
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    tools: Objects | None = Field(default=None, description="Only functions are supported.")
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: Reasoning = Reasoning()
+    text: Text = Text()
+    metadata: Json | None = None
+    include: list[Literal["reasoning.encrypted_content"]] | None = Field(
+        default=None, description="Reasoning always comes in the clear."
+    )
+    truncation: Annotated[Any, only("disabled")] = None
+    background: Annotated[Any, only(False)] = None
+    top_logprobs: Annotated[Any, only(0)] = None
+    previous_response_id: Annotated[Any, only()] = Field(default=None, description=_STATELESS)
+    conversation: Annotated[Any, only()] = Field(default=None, description=_STATELESS)
+
+    def translate(self) -> ChatRequest:
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
+            _add_item(messages, item)
+        wanted, choice = self.text.format, self.tool_choice
+        return self.as_chat(
+            messages,
+            max_tokens=self.max_output_tokens,
+            tools=[
+                chat_tool(*map(tool.get, ("name", "description", "parameters", "strict")))
+                if tool.get("type") == "function"
+                else tool
+                for tool in self.tools or ()
+            ],
+            tool_choice={"type": choice.get("type"), "function": choice} if isinstance(choice, dict) else choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning.effort,
+            response_format=wanted and {"type": wanted.get("type"), "json_schema": wanted},
+        )
+
+
+def _add_item(messages: list[Json], item: Json) -> None:
+    def assistant() -> Json:
+        """Its reasoning, text and calls are separate items here, and one message to a template."""
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    match {"type": item.get("type") or "message"} | {name: value for name, value in item.items() if value is not None}:
+        case {"type": "message", "role": "assistant", "content": content}:
+            assistant()["content"] += text_of(content, "input")
+        case {"type": "message", "role": str(role), "content": content}:
+            messages.append({"role": role, "content": text_of(content, "input")})
+        case {"type": "reasoning"}:
+            assistant()["reasoning"] = text_of(item.get("content") or item.get("summary") or "", "input")
+        case {"type": "function_call", "call_id": call_id, "name": str(name), "arguments": str(arguments)}:
+            assistant().setdefault("tool_calls", []).append(chat_call(call_id, name, arguments))
+        case {"type": "function_call_output", "call_id": call_id, "output": output}:
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": text_of(output, "input")})
+        case other:
+            raise InvalidRequestError(
+                f"input has an item of the type {str(other['type'])[:40]!r} that is incomplete or not supported",
+                "input",
+            )
+
+
+class ResponsesReply(Translation):
+    def __init__(self, service: Service, request: ResponsesRequest) -> None:
+        super().__init__(service, request.translate())
+        self._request, self._created, self._numbers = request, int(time.time()), itertools.count()
+
+    def body(self) -> Json:
+        request, is_cut = self._request, self.ending and self.ending.finish_reason == "length"
+        return {
+            **request.model_dump(include={"instructions", "max_output_tokens", "metadata", "temperature", "top_p"}),
+            "id": f"resp_{self.id}",
+            "object": "response",
+            "created_at": self._created,
+            "model": self.model,
+            "status": "incomplete" if is_cut else "completed" if self.ending else "in_progress",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "error": None,
+            "output": [self._item(item, is_done=True) for item in self.items],
+            "parallel_tool_calls": request.parallel_tool_calls is not False,
+            "tool_choice": request.tool_choice or "auto",
+            "tools": request.tools or [],
+            "text": {"format": request.text.format or {"type": "text"}},
+            "usage": self._usage() if self.ending else None,
+        }
+
+    def opening_chunks(self) -> list[Json]:
+        return [self._event(name, response=self.body()) for name in ("created", "in_progress")]
+
+    def item_begun(self, item: Item) -> list[Json]:
+        events = [self._event("output_item.added", output_index=item.index, item=self._item(item, is_done=False))]
+        return (
+            events if item.kind == "call" else [*events, self._about(item, "content_part.added", part=self._part(item))]
+        )
+
+    def item_grown(self, item: Item, text: str) -> list[Json]:
+        return [self._about(item, f"{_PARTS[item.kind]}.delta", delta=text, logprobs=[])]
+
+    def item_ended(self, item: Item) -> list[Json]:
+        whole = (
+            {"arguments": item.text, "name": item.name} if item.kind == "call" else {"text": item.text, "logprobs": []}
+        )
+        events = [self._about(item, f"{_PARTS[item.kind]}.done", **whole)]
+        if item.kind != "call":
+            events.append(self._about(item, "content_part.done", part=self._part(item)))
+        return [*events, self._event("output_item.done", output_index=item.index, item=self._item(item, is_done=True))]
+
+    def closing_chunks(self) -> list[Json]:
+        body = self.body()
+        return [self._event(body["status"], response=body)]
+
+    def failure_chunk(self, error: ApiError) -> Json:
+        failure = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
+        return self._event("failed", response=self.body() | {"status": "failed", "error": failure})
+
+    def _event(self, event: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{event}", "sequence_number": next(self._numbers), **fields}
+
+    def _about(self, item: Item, event: str, /, **fields: Any) -> Json:
+        return self._event(event, item_id=f"item_{item.id}", output_index=item.index, content_index=0, **fields)
+
+    def _part(self, item: Item) -> Json:
+        return {"type": _PARTS[item.kind], "text": item.text} | ({"annotations": []} if item.kind == "content" else {})
+
+    def _item(self, item: Item, is_done: bool) -> Json:
+        is_cut = self.ending and self.ending.finish_reason == "length" and item is self.items[-1]
+        common = {
+            "id": f"item_{item.id}",
+            "status": "in_progress" if not is_done else "incomplete" if is_cut else "completed",
+        }
+        if item.kind == "call":
+            return common | {"type": "function_call", "call_id": item.id, "name": item.name, "arguments": item.text}
+        own = (
+            {"type": "message", "role": "assistant"} if item.kind == "content" else {"type": "reasoning", "summary": []}
+        )
+        return {**common, **own, "content": [self._part(item)] if is_done else []}
+
+    def _usage(self) -> Json:
+        prompt, reasoning = (
+            len(self.group.prompt_token_ids),
+            "".join(item.text for item in self.items if item.kind == "reasoning"),
+        )
+        reasoning_tokens = len(self.service.engine.get_tokenizer().encode(reasoning, add_special_tokens=False))
+        return {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": self.group.num_cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": self.num_generated,
+            "output_tokens_details": {"reasoning_tokens": min(reasoning_tokens, self.num_generated)},
+            "total_tokens": prompt + self.num_generated,
+        }

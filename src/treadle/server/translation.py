@@ -1,0 +1,137 @@
+"""What Responses and Messages have in common: a chat request, whose answer is told as a list of items."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import Field
+
+from treadle.errors import InvalidRequestError
+from treadle.outputs import CompletionOutput, RequestOutput
+from treadle.sequence import SequenceGroup
+from treadle.server.chat import ChatReply, new_call_id
+from treadle.server.errors import ApiError
+from treadle.server.protocol import Body, ChatRequest, Json
+from treadle.server.reply import raise_if_aborted
+from treadle.server.service import Service
+
+
+class TranslatedRequest(Body):
+    """The fields that mean the same as in a chat request."""
+
+    model: str | None = None
+    stream: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    thinking_token_budget: int | None = None
+    chat_template_kwargs: Json | None = Field(default=None, description="Variables for the chat template.")
+    cache_salt: str | None = None
+    priority: int | None = None
+
+    def as_chat(self, messages: list[Json], **fields: Any) -> ChatRequest:
+        shared = self.model_dump(include=set(TranslatedRequest.model_fields))
+        # Most templates take one system message only.
+        count = next(
+            (index for index, each in enumerate(messages) if each["role"] not in ("system", "developer")), len(messages)
+        )
+        system = (
+            [{"role": "system", "content": "\n\n".join(each["content"] for each in messages[:count])}] if count else []
+        )
+        given = {name: value for name, value in fields.items() if value is not None}
+        return ChatRequest.model_validate({**shared, **given, "messages": system + messages[count:]})
+
+
+def text_of(content: Any, parameter: str) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    raise InvalidRequestError(f"{parameter} may hold only text, tool calls and their results", parameter)
+
+
+def chat_tool(name: Any, description: Any, schema: Any, strict: Any) -> Json:
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": schema, "strict": strict},
+    }
+
+
+def chat_call(call_id: Any, name: Any, arguments: Any) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+@dataclass
+class Item:
+    """A run of reasoning, a run of content, or one call."""
+
+    kind: str
+    index: int
+    name: str
+    text: str = ""
+    id: str = field(default_factory=new_call_id)
+
+
+class Translation(ABC):
+    """It answers to `Exchange` as a `Reply` does."""
+
+    num_prompts, farewell = 1, b""
+
+    def __init__(self, service: Service, request: ChatRequest, may_be_cut: bool = False) -> None:
+        self.service, self._chat = service, ChatReply(service, request, may_be_cut)
+        self.is_streamed, self.model = self._chat.is_streamed, request.model or service.settings.model_names[0]
+        self.id = self._chat.id.partition("-")[2]
+        self.items: list[Item] = []
+        self.num_generated = 0
+        # The last news of the answer, once it has ended.
+        self.ending: CompletionOutput | None = None
+
+    @abstractmethod
+    def body(self) -> Json:
+        """The answer as it stands."""
+
+    @abstractmethod
+    def opening_chunks(self) -> list[Json]: ...
+
+    @abstractmethod
+    def item_begun(self, item: Item) -> list[Json]: ...
+
+    @abstractmethod
+    def item_grown(self, item: Item, text: str) -> list[Json]: ...
+
+    @abstractmethod
+    def item_ended(self, item: Item) -> list[Json]: ...
+
+    @abstractmethod
+    def closing_chunks(self) -> list[Json]: ...
+
+    @abstractmethod
+    def failure_chunk(self, error: ApiError) -> Json: ...
+
+    def prepare(self) -> list[SequenceGroup]:
+        (self.group,) = self._chat.prepare()
+        return [self.group]
+
+    def whole(self, outputs: list[RequestOutput]) -> Json:
+        for output in outputs:
+            self.chunks(output)
+        return self.body()
+
+    def chunks(self, output: RequestOutput) -> list[Json]:
+        (completion,), events, items = output.outputs, [], self.items
+        raise_if_aborted(completion)
+        self.num_generated += len(completion.token_ids)
+        for piece in self._chat.read(completion):
+            if not items or piece.kind != items[-1].kind or piece.kind == "call":
+                events += self.item_ended(items[-1]) if items else []
+                items.append(Item(piece.kind, len(items), piece.name))
+                events += self.item_begun(items[-1])
+            items[-1].text += piece.text
+            events += self.item_grown(items[-1], piece.text)
+        if completion.finished():
+            self.ending = completion
+            events += self.item_ended(items[-1]) if items else []
+        return events

@@ -1,0 +1,175 @@
+"""Reading reasoning and tool calls out of an answer."""
+
+import json
+import os
+from itertools import groupby, pairwise
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import samples
+from treadle.text.answers.dialects import turn_after
+from treadle.text.answers.scanner import Scanner
+from treadle.text.answers.tools import ToolUse
+from treadle.text.chat_template import render_chat
+
+PROPERTIES = {
+    "text": {"type": "string"},
+    "code": {"type": "string"},
+    "count": {"type": "integer"},
+    "flags": {"type": "array"},
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": name, "description": "", "parameters": {"type": "object", "properties": PROPERTIES}},
+    }
+    for name in ("weave", "rest")
+]
+USE = ToolUse.from_request(TOOLS, "auto", parallel=True)
+WEAVE, REST = ("call", "weave", {"text": "a, b: 天", "count": 2}), ("call", "rest", {})
+ARGUMENTS = '{"text": "a, b: 天", "count": 2}'
+THOUGHT, SAID = ("reasoning", "Hm.\nYes"), ("content", "On it <b>")
+# By the names of the two parsers: answers, and what they hold.
+CASES = {
+    ("hermes", "qwen3"): [
+        (
+            '<think>\nHm.\nYes\n</think>\n\nOn it <b>\n<tool_call>\n{"name": "weave", "arguments": '
+            + ARGUMENTS
+            + "}\n</tool_call>\n"
+            '<tool_call>{"name": "rest", "arguments": {}}</tool_call>',
+            [THOUGHT, SAID, WEAVE, REST],
+        ),
+        ('<tool_call>[{"name": "rest", "arguments": "{}"}]', [REST]),
+        (
+            '<tool_call>{"name": "weave", "arguments": {"text": "</tool_call>"}}</tool_call>',
+            [("call", "weave", {"text": "</tool_call>"})],
+        ),
+        ('<tool_call>{"name": "weave", "argu', [("content", '{"name": "weave", "argu')]),
+        ("<tool_call>not one</tool_call>", [("content", "not one")]),
+        (
+            '<tool_call>{"name": "rest", "arguments": {"a": NaN}}',
+            [("content", '{"name": "rest", "arguments": {"a": NaN}}')],
+        ),
+        ("\n a <think> in the middle <tool\n", [("content", "\n a <think> in the middle <tool\n")]),
+        ("<think>Hm.\nYes", [THOUGHT]),
+    ],
+    ("llama3_json", "none"): [
+        ('{"name": "weave", "parameters": ' + ARGUMENTS + '}; {"name": "rest", "parameters": {}}', [WEAVE, REST]),
+        ('<|python_tag|>{"type": "function", "name": "rest", "parameters": {}}', [REST]),
+        ('{"name": "Ada"}', [("content", '{"name": "Ada"}')]),
+    ],
+    ("mistral", "mistral"): [
+        (
+            '[TOOL_CALLS][{"name": "weave", "arguments": ' + ARGUMENTS + '}, {"name": "rest", "arguments": {}}]',
+            [WEAVE, REST],
+        ),
+        (
+            "[THINK]Hm.\nYes[/THINK]On it <b>[TOOL_CALLS]weave[ARGS]"
+            + ARGUMENTS
+            + "[TOOL_CALLS]rest[CALL_ID]a1[ARGS]{}",
+            [THOUGHT, SAID, WEAVE, REST],
+        ),
+    ],
+    ("openai", None): [
+        (
+            "<|channel|>analysis<|message|>Hm.\nYes<|end|>"
+            "<|start|>assistant<|channel|>commentary<|message|>On it <b><|end|>"
+            "<|start|>assistant<|channel|>commentary to=functions.weave <|constrain|>json<|message|>" + ARGUMENTS,
+            [THOUGHT, SAID, WEAVE],
+        ),
+        (" to=functions.rest<|channel|>commentary json<|message|>{}<|call|>", [REST]),
+        ("<|channel|>final<|message|>On it <b>", [SAID]),
+        ("<|channel|>analysis<|message|>Hm.\nYes<|end|><|start|>assistant<|chan", [THOUGHT]),
+    ],
+    ("qwen3_xml", "qwen3"): [
+        (
+            "<tool_call>\n<function=weave>\n<parameter=text>\na, b: 天\n</parameter>\n"
+            "<parameter=count>\n2\n</parameter>\n"
+            "</function>\n</tool_call>\n<tool_call>\n<function=rest>\n</function>\n</tool_call>",
+            [WEAVE, REST],
+        )
+    ],
+    ("lfm2", "qwen3"): [
+        ("<|tool_call_start|>[weave(text='a, b: 天', count=2), rest()]<|tool_call_end|>On it <b>", [WEAVE, REST, SAID]),
+        (
+            "<|tool_call_start|>[weave(flags=[true, None])]<|tool_call_end|>",
+            [("call", "weave", {"flags": [True, None]})],
+        ),
+        ("<|tool_call_start|>[weave(text=open('x'))]<|tool_call_end|>", [("content", "[weave(text=open('x'))]")]),
+    ],
+    ("gemma4", "gemma4"): [
+        (
+            '<|channel>thought\nHm.\nYes\n<channel|><|tool_call>call:weave{text:<|"|>a, b: 天<|"|>,count:2}<tool_call|>'
+            "<|tool_call>call:rest{}<tool_call|>",
+            [THOUGHT, WEAVE, REST],
+        )
+    ],
+}
+
+
+def read(turn, text, cuts=()):
+    scanner, bounds = Scanner(turn.read), [0, *sorted(cuts), len(text)]
+    pieces = [piece for start, end in pairwise(bounds) for piece in scanner.feed(text[start:end], False)]
+    joined = []
+    for kind, run in groupby(pieces + scanner.feed("", True), lambda piece: piece.kind):
+        if kind == "call":
+            joined += [(kind, piece.name, json.loads(piece.text)) for piece in run]
+        else:
+            joined.append((kind, "".join(piece.text for piece in run)))
+    return joined
+
+
+@pytest.mark.parametrize("parsers", CASES, ids=str)
+def test_answers_read_the_same_whole_cut_anywhere_and_by_characters(parsers):
+    turn = turn_after("", "", parsers[1], parsers[0], USE)
+    for text, expected in CASES[parsers]:
+        for cuts in ([], range(len(text)), *([cut] for cut in range(len(text)))):
+            assert read(turn, text, cuts) == expected
+
+
+@pytest.mark.parametrize("parsers", CASES, ids=str)
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(data=st.data())
+def test_any_text_reads_the_same_however_it_is_cut(parsers, data):
+    turn = turn_after(data.draw(st.sampled_from(["", "<think>\n"])), "", parsers[1], parsers[0], USE)
+    answers = st.sampled_from([text for text, _ in CASES[parsers]])
+    scraps = st.tuples(answers, st.slices(200)).map(lambda pair: pair[0][pair[1].start : pair[1].stop])
+    text = "".join(data.draw(st.lists(answers | scraps | st.sampled_from([*turn.markers, "\n", " ", "{"]), max_size=8)))
+    assert read(turn, text, data.draw(st.lists(st.integers(0, len(text)), max_size=40))) == read(turn, text)
+
+
+def template_named(name):
+    if not name.startswith("llama.cpp/"):
+        return samples(f"chat-templates/{name}.jinja").read_text()
+    if not os.environ.get("TREADLE_LLAMA_CPP"):
+        pytest.skip("TREADLE_LLAMA_CPP does not name llama.cpp's source")
+    return Path(os.environ["TREADLE_LLAMA_CPP"], f"models/templates/{Path(name).name}.jinja").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        ("Qwen-Qwen2.5-7B-Instruct", "<|im_end|>"),
+        ("Qwen-Qwen3-0.6B", "<|im_end|>"),
+        ("meta-llama-Llama-3.1-8B-Instruct", "<|eot_id|>"),
+        ("mistralai-Mistral-Nemo-Instruct-2407", "</s>"),
+        ("openai-gpt-oss-120b", "<|call|>"),
+        ("llama.cpp/Qwen3.5-4B", "<|im_end|>"),
+        ("llama.cpp/LFM2.5-8B-A1B", "<|im_end|>"),
+        ("llama.cpp/google-gemma-4-31B-it", "<|tool_response>"),
+        ("llama.cpp/mistralai-Ministral-3-14B-Reasoning-2512", "</s>"),
+    ],
+)
+def test_the_parser_chosen_for_a_published_template_reads_what_that_template_writes(name, end):
+    template, arguments = template_named(name), {"code": "12", "count": 3, "flags": [1.5, "x"], "text": "é: {y}"}
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "weave", "arguments": arguments}}
+    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}]
+    variables = {"tools": TOOLS, "bos_token": "<s>", "eos_token": "</s>", "enable_thinking": True}
+    prompt = render_chat(template, messages[:1], False, variables | {"add_generation_prompt": True})
+    whole = render_chat(template, messages, False, variables)
+    assert whole.startswith(prompt)
+    answer = whole.removeprefix(prompt).partition(end)[0]
+    assert read(turn_after(prompt, template, None, None, USE), answer) == [("call", "weave", arguments)]
