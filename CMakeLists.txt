@@ -12,7 +12,8 @@ option(TREADLE_SIMDE "For that check, put the AVX-512 path on SIMDe in place of 
 # Exactness depends on the compiler neither fusing nor reordering float arithmetic.
 set(TREADLE_FLAGS -Wall -Wextra -ffp-contract=off -fno-math-errno)
 set(CORE csrc/batch.cpp csrc/dispatch.cpp csrc/peaks.cpp csrc/plan.cpp csrc/plan_attention.cpp
-    csrc/plan_experts.cpp csrc/plan_ranks.cpp csrc/pool.cpp csrc/repack.cpp csrc/sampling.cpp csrc/storage.cpp csrc/team.cpp)
+    csrc/plan_experts.cpp csrc/plan_ranks.cpp csrc/plan_recurrent.cpp csrc/plan_rows.cpp
+    csrc/pool.cpp csrc/repack.cpp csrc/sampling.cpp csrc/storage.cpp csrc/team.cpp)
 
 if(TREADLE_SAME_BITS)
   set(PRODUCT same_bits)

@@ -3,8 +3,6 @@
 python -m benchmarks.experts
 """
 
-import json
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,16 +11,13 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from safetensors.numpy import save_file
 
+from benchmarks.random_models import save_model
 from benchmarks.servers import resident_bytes
 from treadle import ModelInputs, TokenGenerator
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.backend import choose_isa
-from treadle.checkpoint.hub import Repository
 from treadle.executor.machine import usable_cores
-from treadle.models import build_model
-from treadle.models.model import Stage
 
 WIDTH, NUM_EXPERTS, TOP_K = 2880, 32, 4
 CONFIG = {
@@ -37,26 +32,6 @@ CONFIG = {
     "num_experts_per_tok": TOP_K,
     "quantization_config": {"quant_method": "mxfp4"},
 }
-
-
-def save_model(folder: Path, num_layers: int) -> int:
-    """Returns the size of the weights' file."""
-    config, generator, tensors = CONFIG | {"num_hidden_layers": num_layers}, np.random.default_rng(0), {}
-    for weight in Stage(build_model(config), range(num_layers)).weights:
-        for source in weight.sources:
-            if weight.num_experts and weight.inputs:
-                shape = NUM_EXPERTS, weight.rows, WIDTH // 32
-                tensors[f"{source.name}_blocks"] = generator.integers(256, size=(*shape, 16), dtype=np.uint8)
-                tensors[f"{source.name}_scales"] = np.full(shape, 120, np.uint8)
-            else:
-                spread = 1 if "norm" in source.name else 0.02
-                tensors[source.name] = np.float16(
-                    spread * generator.standard_normal(weight.shape_of(source), np.float32)
-                )
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config))
-    shutil.copy(Repository("openai-community/gpt2").folder_with("tokenizer.json") / "tokenizer.json", folder)
-    return (folder / "model.safetensors").stat().st_size
 
 
 def stream(folder: str) -> None:
@@ -89,7 +64,7 @@ def share_of_bandwidth() -> tuple[float, float]:
         table.pack(device, 0, np.float32(values), _native.Format.f32)
         plan.embed(table, False, 0, 8, 1.0, buffer)
     ups, downs = ([expert(gated) for _ in range(NUM_EXPERTS)] for gated in (True, False))
-    plan.experts(rows, logits, ups, downs, _native.Activation.clamped_swiglu, TOP_K, True, output)
+    plan.experts(rows, logits, ups, downs, _native.Activation.clamped_swiglu, TOP_K, True, None, output)
 
     def rates() -> tuple[float, float]:
         zero, one, start = np.int32([0]), np.int32([0, 1]), time.perf_counter()
@@ -97,7 +72,7 @@ def share_of_bandwidth() -> tuple[float, float]:
             inputs = ModelInputs(
                 np.int32([token % 8]), zero, zero, one[1:], one, one, zero[None], zero, logit_rows=zero
             )
-            plan.run_to_logits(inputs, [], 16, False)
+            plan.run_to_logits(inputs, _native.Memory([], [], 16), False)
         return 200 * TOP_K * sum(sizes) / (time.perf_counter() - start), device.bytes_read_per_second()
 
     return tuple(map(median, zip(*(rates() for _ in range(9)), strict=True)))
@@ -107,7 +82,7 @@ def main() -> None:
     figures = []
     for num_layers in (2, 6):
         with tempfile.TemporaryDirectory() as folder:
-            on_disk = save_model(Path(folder), num_layers)
+            on_disk = save_model(Path(folder), CONFIG | {"num_hidden_layers": num_layers})
             command = [sys.executable, "-c", "import sys, benchmarks.experts as m; m.stream(sys.argv[1])", folder]
             rate, packed, resident = map(float, subprocess.check_output(command).split())
         print(

@@ -129,7 +129,9 @@ def main() -> None:
     parser.add_argument("--llama-server", type=Path)
     parser.add_argument("--peer-models", type=Path, help="the folder of NAME-Q8_0.gguf for both models")
     options = parser.parse_args()
-    if measures := [each for name, each in (("one", one_stream), ("many", many_streams)) if name in options.only]:
+    if measures := [
+        each for name, each in (("one", one_stream), ("many", many_streams)) if name in options.only.split(",")
+    ]:
         configs = {"plain": None, "ngram": {"method": "ngram"}, "draft": {"model": options.draft}}
         args = EngineArgs(options.model, quantization="q8", enable_prefix_caching=False)
         engines = {name: LLMEngine(args.replace(speculative_config=each)) for name, each in configs.items()}

@@ -36,6 +36,11 @@ Batch::Batch(BatchArrays arrays) : BatchArrays(std::move(arrays)) {
   require(logit_rows.size() <= kMaxDimension, "too many logit rows");
   for (int row : logit_rows) require(row >= 0 && row < int(rows), "a logit row is outside the batch");
   require(window_tables.empty() || window_tables.size() == block_tables.size(), "the two block tables differ in shape");
+  require(state_slots.empty() || (state_slots.size() == rows && past_state_slots.size() == sequences &&
+                                  std::ranges::min(state_slots) >= 0 && std::ranges::min(past_state_slots) >= -1),
+          "every token and every sequence needs a state slot");
+  if (!state_slots.empty())
+    states_needed = int64_t(std::max(std::ranges::max(state_slots), std::ranges::max(past_state_slots))) + 1;
   for (size_t sequence = 0; sequence < sequences; ++sequence) {
     const int past = past_lengths[sequence], new_rows = row_offsets[sequence + 1] - row_offsets[sequence];
     require(past >= 0 && past <= kMaxDimension && past + new_rows <= int64_t(table_width) * block_size,

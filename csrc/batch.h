@@ -17,6 +17,7 @@ struct BatchArrays {
   std::vector<int> logit_rows;
   std::vector<int> window_tables = {};  // like block_tables, if layers with a window have blocks of their own
   bool tally = false;
+  std::vector<int> past_state_slots = {}, state_slots = {};  // for each sequence and each row, if layers are recurrent
 };
 
 // Where the layers that have one window, or none, find their keys and values.
@@ -47,7 +48,9 @@ class Batch : public BatchArrays {
 
   int num_rows() const { return token_ids.size(); }
   const Paging& paging(int window) const { return pagings_.try_emplace(window, *this, window).first->second; }
+  Runs runs() const { return {row_offsets.data(), past_state_slots.data(), state_slots.data()}; }
 
+  int64_t states_needed = 0;  // one past the highest state slot
   // If there is a tally: it has an entry for every position of every sequence, and each row's sequence starts here.
   size_t num_received = 0;
   std::vector<size_t> first_received;

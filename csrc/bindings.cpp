@@ -20,8 +20,14 @@ template <class T, int Dimensions = 1>
 using Input = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 template <class T>
 using Output = nb::ndarray<nb::numpy, T>;
-using Handover = std::optional<nb::ndarray<float, nb::c_contig, nb::device::cpu>>;
-using Caches = std::vector<std::shared_ptr<Cache>>;
+using MaybeRows = std::optional<nb::ndarray<float, nb::c_contig, nb::device::cpu>>;
+
+// What a rank keeps between steps.
+struct Memory {
+  std::vector<std::shared_ptr<Cache>> caches;
+  std::vector<std::shared_ptr<State>> states;
+  int block_size;
+};
 
 template <class T>
 Output<T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape) {
@@ -44,6 +50,11 @@ std::vector<T> copy_field(nb::handle object, const char* name) {
   return {array.data(), array.data() + array.size()};
 }
 
+template <int Dimensions = 1>
+std::vector<int> copy_unless_none(nb::handle object, const char* name) {
+  return object.attr(name).is_none() ? std::vector<int>() : copy_field<int, Dimensions>(object, name);
+}
+
 BatchArrays read_batch(nb::handle inputs, int block_size) {
   return {
       .token_ids = copy_field<int>(inputs, "input_ids"),
@@ -55,9 +66,10 @@ BatchArrays read_batch(nb::handle inputs, int block_size) {
       .table_width = int(std::min<size_t>(array_field<int, 2>(inputs, "block_tables").shape(1), kMaxDimension)),
       .block_size = block_size,
       .logit_rows = copy_field<int>(inputs, "logit_rows"),
-      .window_tables = inputs.attr("window_block_tables").is_none() ? std::vector<int>()
-                                                                    : copy_field<int, 2>(inputs, "window_block_tables"),
+      .window_tables = copy_unless_none<2>(inputs, "window_block_tables"),
       .tally = nb::cast<bool>(inputs.attr("tally_attention")),
+      .past_state_slots = copy_unless_none(inputs, "past_state_slots"),
+      .state_slots = copy_unless_none(inputs, "state_slots"),
   };
 }
 
@@ -87,7 +99,8 @@ SamplingArrays read_sampling(nb::handle sampling) {
 }
 
 // Python runs signal handlers on its main thread only, so only there is it worth taking the GIL to look.
-void run_without_gil(Plan& plan, Step step, const Handover& handover, bool check_signals) {
+void run_without_gil(Plan& plan, Step step, const MaybeRows& handover, const MaybeRows& looked_up, bool check_signals) {
+  if (looked_up) step.looked_up = {looked_up->data(), looked_up->size()};
   if (handover) step.handover = {handover->data(), handover->size()};
   if (check_signals) {
     step.poll = [] {
@@ -100,11 +113,11 @@ void run_without_gil(Plan& plan, Step step, const Handover& handover, bool check
 }
 
 // A plan that does not end in sampling gives rows of no logits.
-Output<float> run_to_logits(Plan& plan, nb::handle inputs, const Caches& caches, int block_size, bool check_signals,
-                            const Handover& handover) {
-  const Batch batch(read_batch(inputs, block_size));
+Output<float> run_to_logits(Plan& plan, nb::handle inputs, const Memory& memory, bool check_signals,
+                            const MaybeRows& handover, const MaybeRows& looked_up) {
+  const Batch batch(read_batch(inputs, memory.block_size));
   std::vector<float> logits;
-  run_without_gil(plan, {batch, caches, nullptr, &logits}, handover, check_signals);
+  run_without_gil(plan, {batch, memory.caches, nullptr, &logits, memory.states}, handover, looked_up, check_signals);
   const size_t rows = batch.logit_rows.size(), width = rows ? logits.size() / rows : plan.logit_width();
   return to_numpy(std::move(logits), {rows, width});
 }
@@ -113,11 +126,11 @@ nb::bytes to_bytes(const std::vector<ScoredToken>& tokens) {
   return nb::bytes(tokens.data(), tokens.size() * sizeof(ScoredToken));
 }
 
-nb::tuple run_to_tokens(Plan& plan, nb::handle inputs, const Caches& caches, int block_size, bool check_signals,
-                        const Handover& handover) {
-  const Batch batch(read_batch(inputs, block_size));
+nb::tuple run_to_tokens(Plan& plan, nb::handle inputs, const Memory& memory, bool check_signals,
+                        const MaybeRows& handover, const MaybeRows& looked_up) {
+  const Batch batch(read_batch(inputs, memory.block_size));
   Sampling sampling(read_sampling(inputs.attr("sampling")), batch.logit_rows.size(), plan.logit_width());
-  run_without_gil(plan, {batch, caches, &sampling, nullptr}, handover, check_signals);
+  run_without_gil(plan, {batch, memory.caches, &sampling, nullptr, memory.states}, handover, looked_up, check_signals);
   return nb::make_tuple(to_bytes(sampling.chosen), to_bytes(sampling.top), to_bytes(sampling.candidates));
 }
 
@@ -171,6 +184,9 @@ void bind_storage(nb::module_& module) {
       .def(nb::init<Format, int, int, int, int>(), "format"_a, "num_slots"_a, "heads"_a, "head_size"_a, "window"_a = 0)
       .def_static("bytes_per_slot", &Cache::bytes_per_slot, "format"_a, "heads"_a, "head_size"_a)
       .def("copy", &Cache::copy, "from_slot"_a, "to_slot"_a, "count"_a);
+  nb::class_<State>(module, "State").def(nb::init<int, size_t>(), "num_slots"_a, "slot_floats"_a);
+  nb::class_<Memory>(module, "Memory")
+      .def(nb::init<decltype(Memory::caches), decltype(Memory::states), int>(), "caches"_a, "states"_a, "block_size"_a);
 }
 
 void bind_plan(nb::module_& module) {
@@ -181,8 +197,17 @@ void bind_plan(nb::module_& module) {
   nb::class_<Projection>(module, "Projection")
       .def(nb::init<std::shared_ptr<Matrix>, MaybeVector>(), "matrix"_a, "bias"_a.none());
   nb::class_<AttentionWeights>(module, "AttentionWeights")
-      .def(nb::init<MaybeVector, MaybeVector, MaybeVector, float, float>(), "query_norm"_a.none(), "key_norm"_a.none(),
-           "sinks"_a.none(), "norm_epsilon"_a, "norm_offset"_a);
+      .def(nb::init<MaybeVector, MaybeVector, MaybeVector>(), "query_norm"_a.none(), "key_norm"_a.none(),
+           "sinks"_a.none());
+  nb::class_<AttentionOptions>(module, "AttentionOptions")
+      .def(nb::init<float, float, bool, bool, float, int>(), "norm_epsilon"_a, "norm_offset"_a, "value_norm"_a,
+           "gated"_a, "growth"_a, "growth_period"_a);
+  nb::class_<DeltaShape>(module, "DeltaShape")
+      .def(nb::init<int, int, int, int, bool>(), "key_heads"_a, "value_heads"_a, "key_size"_a, "value_size"_a,
+           "tiled"_a);
+  nb::class_<DeltaWeights>(module, "DeltaWeights")
+      .def(nb::init<std::shared_ptr<Matrix>, MaybeVector, MaybeVector, MaybeVector, float>(), "taps"_a, "log_rates"_a,
+           "step_bias"_a, "norm"_a, "epsilon"_a);
   nb::class_<Team>(module, "Team").def(nb::init<int>(), "size"_a).def("abort", &Team::abort).def("reset", &Team::reset);
   nb::class_<Plan>(module, "Plan")
       .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Team>, int>(), "device"_a, "team"_a = nb::none(),
@@ -193,19 +218,26 @@ void bind_plan(nb::module_& module) {
            "weight_offset"_a, "centered"_a, "output"_a, "sum"_a)
       .def("linear", &Plan::linear, "input"_a, "matrices"_a, "bias"_a.none(), "activation"_a, "output"_a)
       .def("experts", &Plan::experts, "input"_a, "logits"_a, "ups"_a, "downs"_a, "activation"_a, "top_k"_a,
-           "normalise"_a, "output"_a)
+           "normalise"_a, "scales"_a.none(), "output"_a)
       .def("rotation", &Plan::rotation, "frequencies"_a, "magnitude"_a, "output"_a)
       .def("attention", &Plan::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "heads"_a, "scale"_a, "weights"_a,
-           "output"_a)
+           "options"_a, "output"_a)
+      .def("gated_convolution", &Plan::gated_convolution, "input"_a, "taps"_a, "bias"_a.none(), "state"_a, "output"_a)
+      .def("gated_delta", &Plan::gated_delta, "projected"_a, "gates"_a, "shape"_a, "weights"_a, "state"_a, "output"_a)
+      .def("add", &Plan::add, "first"_a, "second"_a, "output"_a)
+      .def("multiply_rows", &Plan::multiply_rows, "input"_a, "factors"_a, "output"_a)
+      .def("scale", &Plan::scale, "input"_a, "factor"_a, "learnt"_a.none(), "output"_a)
+      .def("take_columns", &Plan::take_columns, "input"_a, "first"_a, "output"_a)
+      .def("take_looked_up", &Plan::take_looked_up, "output"_a)
       .def("all_reduce", &Plan::all_reduce, "input"_a, "output"_a)
       .def("gather", &Plan::gather, "input"_a, "output"_a.none())
       .def("hand_over", &Plan::hand_over, "part"_a, "buffer"_a, "outwards"_a)
       .def("take_rows", &Plan::take_rows, "input"_a, "output"_a)
       .def("sample", &Plan::sample, "logits"_a)
-      .def("run_to_logits", &run_to_logits, "inputs"_a, "caches"_a, "block_size"_a, "check_signals"_a,
-           "handover"_a = nb::none())
-      .def("run_to_tokens", &run_to_tokens, "inputs"_a, "caches"_a, "block_size"_a, "check_signals"_a,
-           "handover"_a = nb::none())
+      .def("run_to_logits", &run_to_logits, "inputs"_a, "memory"_a, "check_signals"_a, "handover"_a = nb::none(),
+           "looked_up"_a = nb::none())
+      .def("run_to_tokens", &run_to_tokens, "inputs"_a, "memory"_a, "check_signals"_a, "handover"_a = nb::none(),
+           "looked_up"_a = nb::none())
       .def("attention_received",
            [](Plan& plan) {
              const std::vector<int64_t> totals = plan.attention_received();
@@ -236,7 +268,9 @@ NB_MODULE(_native, module) {
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("clamped_swiglu", Activation::clamped_swiglu);
+      .value("clamped_swiglu", Activation::clamped_swiglu)
+      .value("sigmoid", Activation::sigmoid)
+      .value("tanh", Activation::tanh);
   module.def("supported_isas", &supported_isas);
   bind_storage(module);
   bind_plan(module);

@@ -9,7 +9,7 @@
 
 namespace treadle {
 
-enum class Activation { none, silu, gelu_tanh, clamped_swiglu };
+enum class Activation { none, silu, gelu_tanh, clamped_swiglu, sigmoid, tanh };
 
 struct PackArgs {
   MatrixView matrix;
@@ -61,14 +61,22 @@ constexpr int kTallyUnit = 1 << 21;
 
 constexpr int first_in_window(int visible, int window) { return window > 0 && visible > window ? visible - window : 0; }
 
+// What some families add to attention, beside weights. treadle.ops.AttentionSpec describes them.
+struct AttentionOptions {
+  float norm_epsilon = 0, norm_offset = 0;
+  bool value_norm = false, gated = false;
+  float growth = 0;
+  int growth_period = 1;
+};
+
 struct AttentionArgs {
   CacheView cache;
   int heads;
   float scale;
   const float *query_norm, *key_norm, *sinks;  // each may be null
-  float norm_epsilon, norm_offset;
+  AttentionOptions options;
   RowsView qkv, rotation, queries, output;  // a rotation row is cosines, then sines; its width may be 0
-  const int* slots;
+  const int *positions, *slots;
   const int* visible;        // one past the last position that each row attends to
   const int* first_partial;  // where the spans of each split row start in `partials`
   float* partials;           // [span of a row][head][record]
@@ -76,6 +84,8 @@ struct AttentionArgs {
   float* normalisers = nullptr;
   const size_t* first_received = nullptr;
 
+  // `qkv` has each head's query and perhaps its gate, then the keys, then the values. It may end early.
+  constexpr int query_stride() const { return cache.head_size * (1 + options.gated); }
   // A record is a weighted sum of values, then the greatest score and the sum of the weights.
   constexpr int record_size() const { return cache.padded_head_size() + 16; }
   constexpr int first_visible(int row) const { return first_in_window(visible[row], cache.window); }
@@ -85,6 +95,51 @@ struct AttentionArgs {
   }
   constexpr float* normaliser(int row, int head) const { return normalisers + 2 * (size_t(row) * heads + head); }
   constexpr size_t scratch_floats() const { return 2 * size_t(kMaxTaskRows) * (heads / cache.heads) * record_size(); }
+};
+
+// A sequence's rows start from the state in one slot, or from zeros for -1. Each row leaves the state in a slot.
+struct Runs {
+  const int *offsets, *past_slots, *slots;
+};
+
+constexpr int kMaxTaps = 8;
+constexpr int kConvolutionStrip = 256;
+
+struct ConvolutionArgs {
+  Runs runs;
+  StateView state;
+  MatrixView taps;
+  const float* bias;  // may be null
+  bool gated;         // the input is B, C and x, and the output C * conv(B * x). Otherwise it is silu(conv(input))
+  RowsView input, output;
+};
+
+constexpr int kDeltaStrip = 32;
+
+struct DeltaShape {
+  int key_heads, value_heads, key_size, value_size;
+  bool tiled;  // neighbouring value heads have different key heads
+};
+
+struct DeltaFactors {
+  float decay, strength, overlap;  // the last is the query times the key
+};
+
+struct DeltaArgs {
+  Runs runs;
+  StateView state;
+  DeltaShape shape;
+  const float *log_rates, *step_bias, *norm;
+  float epsilon;
+  RowsView projected, gates, mixed, output;  // `mixed` is the queries, keys and values after their convolution
+  DeltaFactors* factors;
+
+  constexpr const float* query(int row, int head) const {
+    const int key_head = shape.tiled ? head % shape.key_heads : head / (shape.value_heads / shape.key_heads);
+    return mixed[row] + key_head * shape.key_size;
+  }
+  constexpr const float* key(int row, int head) const { return query(row, head) + shape.key_heads * shape.key_size; }
+  constexpr const float* values(int row) const { return mixed[row] + 2 * shape.key_heads * shape.key_size; }
 };
 
 struct ScoredToken {
@@ -123,6 +178,9 @@ struct Kernels {
   void (*attend)(const AttentionArgs&, const AttentionTask&, int kv_head, float* scratch);
   void (*merge_spans)(const AttentionArgs&, int row, int kv_head);
   void (*tally)(const AttentionArgs&, const AttentionTask&, int kv_head, int64_t* received);
+  void (*convolve)(const ConvolutionArgs&, int sequence, int first_channel);
+  void (*prepare_delta)(const DeltaArgs&, int row);
+  void (*apply_delta)(const DeltaArgs&, int sequence, int head);
   void (*route)(const float* logits, int num_experts, int top_k, bool normalise, ExpertChoice*);
   void (*sample)(const SampleArgs&, float* logits, int width, float* scratch);
   void (*read_memory)(const std::byte* data, size_t bytes);

@@ -120,4 +120,12 @@ struct CacheView {
   constexpr std::byte* values(int tile, int head) const { return keys(tile, head) + plane_bytes(); }
 };
 
+// One recurrent layer's states: a slot for each sequence or snapshot.
+struct StateView {
+  float* data;
+  size_t slot_floats;
+
+  constexpr float* operator[](int slot) const { return data + slot * slot_floats; }
+};
+
 }  // namespace treadle

@@ -21,8 +21,10 @@ struct Step {
   std::vector<std::shared_ptr<Cache>> caches;
   Sampling* sampling;  // if null, whole rows go to `logits`
   std::vector<float>* logits;
-  std::span<float> handover = {};   // [part][row][width]: what the last stage sent, then what the next will get
-  std::function<void()> poll = {};  // called now and then between kernels; may throw to end the step
+  std::vector<std::shared_ptr<State>> states = {};
+  std::span<const float> looked_up = {};  // a row for each token, from a table that stays in its file
+  std::span<float> handover = {};         // [part][row][width]: what the last stage sent, then what the next will get
+  std::function<void()> poll = {};        // called now and then between kernels; may throw to end the step
 };
 
 struct Profile {
@@ -35,10 +37,15 @@ struct Projection {
   std::shared_ptr<Vector> bias;  // may be null
 };
 
-// What some families add to attention. Each vector may be null.
+// Each may be null.
 struct AttentionWeights {
   std::shared_ptr<Vector> query_norm, key_norm, sinks;
-  float norm_epsilon = 0, norm_offset = 0;
+};
+
+struct DeltaWeights {
+  std::shared_ptr<Matrix> taps;
+  std::shared_ptr<Vector> log_rates, step_bias, norm;
+  float epsilon;
 };
 
 class Plan {
@@ -55,10 +62,18 @@ class Plan {
               Activation activation, int output);
   // Each row goes through the `top_k` experts with the greatest logits, and gets their weighted sum.
   void experts(int input, int logits, std::vector<Projection> ups, std::vector<Projection> downs, Activation activation,
-               int top_k, bool normalise, int output);
+               int top_k, bool normalise, std::shared_ptr<Vector> scales, int output);
   void rotation(std::vector<float> frequencies, float magnitude, int output);
   void attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, AttentionWeights weights,
-                 int output);
+                 AttentionOptions options, int output);
+  void gated_convolution(int input, std::shared_ptr<Matrix> taps, std::shared_ptr<Vector> bias, int state, int output);
+  void gated_delta(int projected, int gates, DeltaShape shape, DeltaWeights weights, int state, int output);
+  void add(int first, int second, int output);
+  // `factors` has one for each value, or one for each row.
+  void multiply_rows(int input, int factors, int output);
+  void scale(int input, float factor, std::shared_ptr<Vector> learnt, int output);
+  void take_columns(int input, int first, int output);
+  void take_looked_up(int output);
   void all_reduce(int input, int output);
   // Joins the ranks' columns, on the rank that gives an output.
   void gather(int input, std::optional<int> output);
@@ -78,7 +93,7 @@ class Plan {
   // Rows in a work item of a small op: handing fewer to another core costs more than doing them.
   static constexpr int kItemRows = 4;
 
-  enum Kind { kMatmul, kAttention, kSmallOps, kSampling, kNumKinds };
+  enum Kind { kMatmul, kAttention, kRecurrence, kSmallOps, kSampling, kNumKinds };
   struct Buffer {
     int width;
     Pages pages;
@@ -97,6 +112,7 @@ class Plan {
   struct Routing;
   void multiply_routed(const Routing& routing, const std::vector<Projection>& projections, Activation activation,
                        RowsView input, const int* input_rows, RowsView output);
+  void convolve(const ConvolutionArgs& args, int num_sequences);
   float* thread_scratch(size_t floats_each);
   template <class Work>
   void parallel(Kind kind, int num_items, const Work& work);

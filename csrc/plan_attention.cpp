@@ -22,10 +22,12 @@ void Plan::rotation(std::vector<float> frequencies, float magnitude, int output)
 }
 
 void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, AttentionWeights weights,
-                     int output) {
+                     AttentionOptions options, int output) {
   const int qkv_width = width(qkv), output_width = width(output), rotation_width = rotation ? width(*rotation) : 0;
   require(!recording_head_ && heads > 0 && output_width % heads == 0 && rotation_width <= output_width / heads,
           "attention's heads do not fit its operands");
+  require(options.growth_period > 0 && (!options.gated || output_width / heads % kTileSize == 0),
+          "attention's options do not fit its heads");
   const auto data_of = [](const std::shared_ptr<Vector>& vector, int size) {
     require(!vector || vector->fits(size, false), "a norm or the sinks do not fit attention's heads");
     return vector ? vector->data() : nullptr;
@@ -37,8 +39,9 @@ void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads,
     require(cache >= 0 && cache < int(step.caches.size()) && step.caches[cache], "a layer has no cache");
     const CacheView& kv = step.caches[cache]->view();
     const Paging& paging = step.batch.paging(kv.window);
+    const int kv_width = kv.heads * kv.head_size, beyond_queries = qkv_width - output_width * (1 + options.gated);
     require(heads % kv.heads == 0 && kv.head_size == output_width / heads &&
-                qkv_width == output_width + 2 * kv.heads * kv.head_size,
+                (beyond_queries == 0 || beyond_queries == kv_width || beyond_queries == 2 * kv_width),
             "a cache does not fit its layer");
     require(paging.slots_needed <= step.caches[cache]->num_slots(), "a block or a slot is outside the cache");
 
@@ -48,12 +51,12 @@ void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads,
                        query_norm,
                        key_norm,
                        sinks,
-                       weights.norm_epsilon,
-                       weights.norm_offset,
+                       options,
                        view(qkv),
                        rotation ? view(*rotation) : RowsView{},
                        {nullptr, output_width},
                        view(output),
+                       step.batch.positions.data(),
                        paging.slots.data(),
                        paging.visible.data(),
                        paging.first_partial.data(),

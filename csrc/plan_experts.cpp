@@ -72,10 +72,10 @@ void Plan::multiply_routed(const Routing& routing, const std::vector<Projection>
 }
 
 void Plan::experts(int input, int logits, std::vector<Projection> ups, std::vector<Projection> downs,
-                   Activation activation, int top_k, bool normalise, int output) {
+                   Activation activation, int top_k, bool normalise, std::shared_ptr<Vector> scales, int output) {
   const int num_experts = width(logits);
   require(ups.size() == size_t(num_experts) && downs.size() == ups.size() && ups[0].matrix && top_k > 0 &&
-              top_k <= num_experts,
+              top_k <= num_experts && (!scales || scales->fits(num_experts, false)),
           "the experts do not fit their router");
   const int inner = ups[0].matrix->view().outputs;
   require(all_fit(ups, inner, width(input), true) && all_fit(downs, width(output), inner, false),
@@ -102,7 +102,8 @@ void Plan::experts(int input, int logits, std::vector<Projection> ups, std::vect
       float* __restrict sum = view(output)[row];
       std::fill_n(sum, contracted.stride(), 0.0f);
       for (int choice = row * top_k; choice < (row + 1) * top_k; ++choice) {
-        const float *answer = contracted[routing.slot_of_choice[choice]], weight = choices[choice].weight;
+        const float *answer = contracted[routing.slot_of_choice[choice]],
+                    weight = choices[choice].weight * (scales ? scales->data()[choices[choice].expert] : 1);
         for (int index = 0; index < contracted.width; ++index) sum[index] += weight * answer[index];
       }
     });

@@ -120,4 +120,10 @@ void Cache::copy(int from_slot, int to_slot, int count) {
                    2 * view_.plane_bytes());
 }
 
+State::State(int num_slots, size_t slot_floats) : num_slots_(num_slots), slot_floats_(slot_floats) {
+  require(num_slots > 0 && num_slots <= kMaxDimension && slot_floats > 0 && slot_floats <= size_t(1) << 32,
+          "a state's size is out of range");
+  pages_ = Pages(num_slots * slot_floats * sizeof(float));
+}
+
 }  // namespace treadle

@@ -1,4 +1,4 @@
-// The memory that outlives a step: weights and the KV cache.
+// The memory that outlives a step: weights, the KV cache and recurrent states.
 #pragma once
 
 #include <memory>
@@ -82,6 +82,20 @@ class Cache {
  private:
   CacheView view_;
   int num_slots_;
+  Pages pages_;
+};
+
+// One recurrent layer's states.
+class State {
+ public:
+  State(int num_slots, size_t slot_floats);
+
+  StateView view() const { return {pages_.data<float>(), slot_floats_}; }
+  int num_slots() const { return num_slots_; }
+
+ private:
+  int num_slots_;
+  size_t slot_floats_;
   Pages pages_;
 };
 

@@ -126,6 +126,25 @@ _DECODER = {
     "max_position_embeddings": 1024,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 16.0, "original_max_position_embeddings": 64}
+_QWEN35 = _DECODER | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+GEMMA4_EXPERTS = {
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+}
 # Every special feature of each family is in play. Windows and original contexts are shorter than the tests' prompts.
 TINY_CONFIGS = {
     "llama": _DECODER | {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6},
@@ -174,6 +193,24 @@ TINY_CONFIGS = {
         "sliding_window": 9,
         "rope_parameters": _YARN | {"truncate": False},
     },
+    "lfm2": _DECODER | {"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 96},
+    "qwen3_5_text": _QWEN35,
+    "qwen3_5_moe_text": _QWEN35
+    | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 96},
+    "gemma4_text": _DECODER
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2],
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "sliding_window": 20,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "final_logit_softcapping": 5.0,
+    },
+    "ministral3": _DECODER
+    | {"head_dim": 24, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}},
 }
 
 
@@ -183,17 +220,24 @@ def save_tiny_model(folder, model_type="llama", dtype="float32", shard_size="1GB
     import transformers
 
     settings = {"vocab_size": TINY_VOCAB, "bos_token_id": TINY_BOS, "eos_token_id": TINY_EOS, "pad_token_id": 2}
+    if model_type == "gemma4_text":
+        settings["vocab_size_per_layer_input"] = overrides.get("vocab_size", TINY_VOCAB)
     config = transformers.AutoConfig.for_model(
         model_type, **copy.deepcopy(settings | TINY_CONFIGS[model_type] | overrides)
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
-        for name, weight in model.named_parameters():
-            is_norm_weight = weight.ndim == 1 and name.endswith("weight")
+        for name, weight in [
+            *model.named_parameters(),
+            *(each for each in model.named_buffers() if "scalar" in each[0]),
+        ]:
+            is_norm_weight = weight.ndim == 1 and name.endswith(("weight", "scale", "scalar"))
             # gpt-oss's gates have to reach their limit, and its sinks have to rival the scores.
             spread = 4 if name.endswith(("gate_up_proj_bias", "sinks")) else 0.2
-            weight.copy_(weight.normal_(float(is_norm_weight), spread).to(getattr(torch, dtype)))
+            # A recurrent state has to outlast a few tokens.
+            mean = -3.0 if name.endswith("A_log") else float(is_norm_weight)
+            weight.copy_(weight.normal_(mean, spread).to(getattr(torch, dtype)))
     model.save_pretrained(folder, max_shard_size=shard_size)
     for path in folder.glob("*.safetensors"):
         edit_tensors(path, lambda tensors: {name: each.to(getattr(torch, dtype)) for name, each in tensors.items()})

@@ -210,6 +210,10 @@ TREADLE_INLINE void write_output(const AttentionArgs& args, int row, int head, c
   if (args.normalisers) args.normaliser(row, head)[0] = top, args.normaliser(row, head)[1] = inverse;
   float* __restrict output = args.output[row] + head * size;
   for (int index = 0; index < size; ++index) output[index] = record[index] * inverse;
+  for (int index = 0; index < size && args.options.gated; index += kLanes) {
+    const float* gate = args.qkv[row] + head * args.query_stride() + size;
+    store(output + index, load(output + index) * activate(Activation::sigmoid, load(gate + index)));
+  }
 }
 
 template <class Element>

@@ -61,25 +61,28 @@ void write_cache(const CacheView& cache, int slot, int head, float* key, float* 
   }
 }
 
-// RMSNorm of a head that is padded with zeros.
+// RMSNorm of a head that is padded with zeros. The weight may be null.
 TREADLE_INLINE void normalise(const AttentionArgs& args, const float* weight, float* head) {
   const int size = args.cache.head_size;
   const float squares =
       ordered_sum(size, [&](int index) TREADLE_LAMBDA { return load(head + index) * load(head + index); });
-  const float scale = 1 / __builtin_sqrtf(squares / size + args.norm_epsilon);
-  for (int index = 0; index < size; ++index) head[index] = head[index] * scale * (weight[index] + args.norm_offset);
+  const float scale = 1 / __builtin_sqrtf(squares / size + args.options.norm_epsilon);
+  for (int index = 0; index < size; ++index)
+    head[index] = weight ? head[index] * scale * (weight[index] + args.options.norm_offset) : head[index] * scale;
 }
 
 inline void rotate_and_cache(const AttentionArgs& args, int row) {
-  const int size = args.cache.head_size, half = args.rotation.width / 2, width = args.heads * size;
-  const float *qkv = args.qkv[row], *rotation = args.rotation[row], scale = args.scale;
+  const int size = args.cache.head_size, half = args.rotation.width / 2, kv_width = args.cache.heads * size;
+  const float *qkv = args.qkv[row], *rotation = args.rotation[row];
+  const float periods = args.positions[row] / args.options.growth_period;
+  const float scale = args.options.growth ? args.scale * (1 + args.options.growth * log(1 + periods)) : args.scale;
   float key[kMaxHeadSize], value[kMaxHeadSize];
   const auto take = [&](float* head, const float* projected) {
     std::fill(std::copy_n(projected, size, head), head + args.cache.padded_head_size(), 0.0f);
   };
 
   for (int head = 0; head < args.heads; ++head) {
-    const float* projected = qkv + head * size;
+    const float* projected = qkv + head * args.query_stride();
     if (args.query_norm) {
       take(key, projected);
       normalise(args, args.query_norm, key);
@@ -89,15 +92,18 @@ inline void rotate_and_cache(const AttentionArgs& args, int row) {
     for (int index = 0; index < size; ++index) query[index] = projected[index] * scale;
     rotate(query, rotation, half);
   }
-  for (int head = 0; head < args.cache.heads; ++head) {
-    take(key, qkv + width + head * size);
-    take(value, qkv + width + (args.cache.heads + head) * size);
+  // Without keys the layer reads another's cache. Without values, the keys' projection serves for both.
+  const int first_key = args.heads * args.query_stride(), first_value = args.qkv.width - kv_width;
+  for (int head = 0; head < args.cache.heads && first_key < args.qkv.width; ++head) {
+    take(key, qkv + first_key + head * size);
+    take(value, qkv + first_value + head * size);
+    if (args.options.value_norm) normalise(args, nullptr, value);
     if (args.key_norm) normalise(args, args.key_norm, key);
     rotate(key, rotation, half);
     with_element(args.cache.format,
                  [&]<class Element>(Element) { write_cache<Element>(args.cache, args.slots[row], head, key, value); });
   }
-  for (int index = width; index < args.output.stride(); ++index) args.output[row][index] = 0;
+  for (int index = args.output.width; index < args.output.stride(); ++index) args.output[row][index] = 0;
 }
 
 }  // namespace treadle::TREADLE_ISA

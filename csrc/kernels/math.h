@@ -98,9 +98,11 @@ TREADLE_INLINE float log(float x) { return log(splat(x))[0]; }
 // The constants of gpt-oss's clamped SwiGLU.
 constexpr float kSwigluLimit = 7, kSwigluSlope = 1.702f;
 
-// Every activation is x times a sigmoid: tanh(y) = 2 sigmoid(2y) - 1.
+// Every activation is made of a sigmoid: tanh(y) = 2 sigmoid(2y) - 1.
 TREADLE_INLINE Floats activate(Activation activation, Floats x) {
   if (activation == Activation::none) return x;
+  if (activation == Activation::sigmoid) return 1.0f / (1.0f + exp(min(splat(88.0f), -x)));
+  if (activation == Activation::tanh) return 2.0f / (1.0f + exp(min(splat(88.0f), -2.0f * x))) - 1.0f;
   Floats gate = x;
   if (activation == Activation::gelu_tanh) gate = x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
   if (activation == Activation::clamped_swiglu) x = min(splat(kSwigluLimit), x), gate = x * kSwigluSlope;

@@ -43,6 +43,7 @@ _NEUTRAL_VLLM_ARGS = {
 _KV_FORMATS: dict[str, CacheFormat] = {"float32": "f32", "int8": "q8"}
 _MAX_THREADS = 1024
 _MAX_RANKS = 256
+_MAX_STATE_SLOTS = 1 << 20
 _MAX_DRAFT_TOKENS, _MAX_LOOKUP = 64, 16
 
 Config = TypeVar("Config")
@@ -153,10 +154,14 @@ class CacheConfig:
     # The layers with a sliding window have blocks of their own. None chooses their number to go with the others'.
     num_window_blocks: int | None = None
     eviction: CacheEvictionConfig | None = None
+    # Recurrent layers take a slot for each running sequence, and keep snapshots in the others. None chooses as above.
+    num_state_slots: int | None = None
 
     def __post_init__(self) -> None:
         _require_choices(self)
-        _require_positive(self, "block_size", "num_blocks", "memory_bytes", "num_window_blocks")
+        _require_positive(self, "block_size", "num_blocks", "memory_bytes", "num_window_blocks", "num_state_slots")
+        if self.num_state_slots is not None and not 2 <= self.num_state_slots <= _MAX_STATE_SLOTS:
+            raise ConfigError(f"num_state_slots must be from 2 to {_MAX_STATE_SLOTS}, not {self.num_state_slots}")
         if self.block_size % 16 or self.block_size > 4096:
             raise ConfigError(f"block_size must be a multiple of 16 up to 4096, not {self.block_size}")
         if (share := self.memory_utilization) is not None and not (isinstance(share, int | float) and 0 < share <= 1):
@@ -236,6 +241,7 @@ class EngineArgs:
     block_size: int = _option(CacheConfig.block_size, "Tokens in a cache block, a multiple of 16.")
     kv_cache_memory_bytes: int | str | None = _option(None, "The cache's size in bytes, such as 4G.")
     num_kv_blocks: int | None = _option(None, "The cache's size in blocks.")
+    num_state_slots: int | None = _option(None, "For a hybrid model: the states of running sequences, and snapshots.")
     gpu_memory_utilization: float | None = _option(None, "The share of memory for weights and cache together.")
     max_num_batched_tokens: int = _option(SchedulerConfig.max_num_batched_tokens, "The most tokens in a step.")
     max_num_seqs: int = _option(SchedulerConfig.max_num_seqs, "The most sequences that run at once.")
@@ -315,6 +321,7 @@ class EngineArgs:
             _KV_FORMATS.get(kv_dtype, "f16"),
             self.enable_prefix_caching,
             eviction=_nested("cache_eviction", CacheEvictionConfig, self.cache_eviction),
+            num_state_slots=self.num_state_slots,
         )
 
     def scheduler_config(self) -> SchedulerConfig:

@@ -1,6 +1,6 @@
 """The contract between models and back ends: the operations, and the arrays that go into and come out of a step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
@@ -13,12 +13,13 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 # The attention that each position has received, in fixed point.
 Tally = NDArray[np.int64]
-Activation = Literal["none", "silu", "gelu_tanh", "clamped_swiglu"]
+Activation = Literal["none", "silu", "gelu_tanh", "clamped_swiglu", "sigmoid", "tanh"]
 # clamped_swiglu is gpt-oss's: g * sigmoid(slope * g) * (u + 1), with the gate g at most the limit and u within it.
 SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
 
 # A back end's activations, one row for each token. Models pass them on and never look inside.
 Rows = TypeVar("Rows")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,54 @@ class AttentionSpec:
     # The most positions that a query sees, its own included.
     window: int | None = None
     # An RMSNorm of each query and of each key, before rope. They differ only in their weights.
-    head_norms: tuple[Norm, Norm] | None = None
+    head_norms: tuple[Norm, ...] = ()
     # A logit for each head, which joins the softmax and has no value.
     sinks: Weight | None = None
+    # An RMSNorm of each value, without a weight.
+    value_norm: bool = False
+    # Each query is followed by as many gates, whose sigmoids multiply the head's output.
+    gated: bool = False
+    # With (b, period), queries are multiplied by 1 + b * log(1 + position // period).
+    growth: tuple[float, int] = (0.0, 1)
+    # An earlier layer whose cache this one reads, having none of its own.
+    lender: "AttentionSpec | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class ConvolutionSpec:
+    """From rows of B, C and x, it makes C * conv(B * x). Each channel has taps of its own, the oldest first."""
+
+    taps: Weight
+    bias: Weight | None = None
+
+    @property
+    def state_floats(self) -> int:
+        return self.taps.rows * ((self.taps.inputs or 1) - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaSpec:
+    """The gated delta rule. Queries, keys and values go through a convolution, and each value head keeps a matrix."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: Weight
+    # For each head, the matrix decays by exp(-exp(log_rate) * softplus(step + step_bias)).
+    log_rates: Weight
+    step_bias: Weight
+    # Of each head's output, before its gate.
+    norm: Norm
+    # Value head i has key head i % key_heads, where otherwise neighbours share one.
+    tiled: bool = False
+
+    @property
+    def state_floats(self) -> int:
+        return ConvolutionSpec(self.taps).state_floats + self.value_heads * self.key_size * self.value_size
+
+
+StateSpec = ConvolutionSpec | DeltaSpec
 
 
 @dataclass(frozen=True)
@@ -76,6 +122,8 @@ class Experts:
     top_k: int
     # The weights are the softmax of the router's logits: over the chosen experts, or else over all.
     normalise: bool
+    # A further factor for each expert.
+    scales: Weight | None = None
 
 
 class Ops(Protocol[Rows]):
@@ -93,9 +141,29 @@ class Ops(Protocol[Rows]):
         """activation(gate(rows)) * up(rows)"""
 
     def attention(self, qkv: Rows, spec: AttentionSpec) -> Rows:
-        """Applies rope, writes keys and values to the cache, and attends causally over the cache."""
+        """Applies rope, writes keys and values to the cache, and attends causally over the cache.
 
-    def experts(self, rows: Rows, experts: Experts) -> Rows: ...
+        Without values in `qkv`, the keys' projection serves for both. With a lender, it has only queries.
+        """
+
+    def gated_convolution(self, rows: Rows, spec: ConvolutionSpec) -> Rows: ...
+
+    def gated_delta(self, projected: Rows, gates: Rows, spec: DeltaSpec) -> Rows:
+        """`projected` is queries, keys, values and output gates; `gates` is the heads' strengths, then their steps."""
+
+    def experts(self, rows: Rows, experts: Experts, for_router: Rows | None = None) -> Rows: ...
+
+    def add(self, first: Rows, second: Rows) -> Rows: ...
+
+    def multiply(self, rows: Rows, factors: Rows) -> Rows:
+        """With a factor for each value, or one for each row."""
+
+    def scale(self, rows: Rows, factor: float | Weight) -> Rows: ...
+
+    def take_columns(self, rows: Rows, columns: range) -> Rows: ...
+
+    def once(self, compute: "Callable[[Ops[Rows]], Result]") -> Result:
+        """For what several layers need. Equal callables share one result within a step."""
 
     def all_reduce(self, rows: Rows) -> Rows:
         """Sums the ranks' partial results."""
@@ -124,6 +192,9 @@ class Network(Protocol):
     @property
     def attention_specs(self) -> Sequence[AttentionSpec]:
         """One for each cache."""
+
+    @property
+    def state_specs(self) -> Sequence[StateSpec]: ...
 
     def run_body(self, ops: Ops[Rows]) -> Rows | None:
         """Returns the input of the head, unless that is on a later stage."""
@@ -181,6 +252,10 @@ class ModelInputs:
     # Like block_tables, for the layers with a sliding window. None has them use the same blocks as the others.
     window_block_tables: Ints | None = None
     tally_attention: bool = False  # for `InferEngine.attention_received`
+    # For recurrent layers: the slot that each sequence's state is read from (-1 is zeros), and the slot that holds it
+    # after each new token. A single sequence may leave them None, and then has slot 0.
+    past_state_slots: Ints | None = None
+    state_slots: Ints | None = None
 
 
 # `id` is -1 where no token qualifies. `score` is a candidate's log-probability after its row's rules.

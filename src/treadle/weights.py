@@ -57,7 +57,8 @@ class Weight:
     split: Split | None = None
     # The first half of the rows is a gate for the second.
     gated: bool = False
-    role: Literal["layer", "vocabulary", "positions", "router"] = "layer"
+    # A router is any small matrix that steers. A mapped table is never loaded: its rows are read from the file.
+    role: Literal["layer", "vocabulary", "positions", "router", "taps", "mapped"] = "layer"
     num_experts: int = 0
     # The columns of the checkpoint's tensors that lie before and after those that a rank keeps.
     skipped_inputs: tuple[int, int] = (0, 0)
@@ -91,6 +92,8 @@ class Weight:
     def shape_of(self, source: Source) -> tuple[int, ...]:
         """In the checkpoint, whatever a rank keeps of it."""
         shape = (sum(source.sections), *([self.inputs + sum(self.skipped_inputs)] if self.inputs else []))
+        if self.role == "taps":
+            return shape[0], 1, shape[1]
         return (self.num_experts,) * self.is_stacked_in(source) + (shape[::-1] if source.transposed else shape)
 
 
@@ -104,7 +107,7 @@ class Formats:
 
     def of(self, weight: Weight, source: Source) -> MatrixFormat:
         # These are small, and a router's rounding would change which experts run.
-        if weight.inputs is None or weight.role in ("positions", "router"):
+        if weight.inputs is None or weight.role not in ("layer", "vocabulary"):
             return "f32"
         # The head and the embeddings lose too much at the precision that suits the layers.
         default = "q8" if weight.role == "vocabulary" and self.default == "q4" else self.default

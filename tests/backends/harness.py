@@ -13,6 +13,7 @@ from treadle import CacheConfig
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.torch.backend import TorchBackend
+from treadle.ops import AttentionSpec
 from treadle.weights import Formats, Source, Weight
 
 ISAS = _native.supported_isas()
@@ -39,7 +40,8 @@ class Harness:
 
         network = SimpleNamespace(
             weights=list(values),
-            attention_specs=specs,
+            attention_specs=[spec for spec in specs if isinstance(spec, AttentionSpec)],
+            state_specs=[spec for spec in specs if not isinstance(spec, AttentionSpec)],
             run_body=lambda ops: body(ops, ops.embed(table)),
             run_head=lambda ops, rows: ops.sample(ops.take_rows(rows)),
         )
@@ -50,7 +52,7 @@ class Harness:
             self.backend = TorchBackend(network, weight_format, num_threads, isa)
         for weight, value in values.items():
             self.backend.weights.write(weight, 0, value)
-        self.backend.allocate_cache(CacheConfig(kv_format="f32", num_blocks=1, num_window_blocks=1))
+        self.backend.allocate_cache(CacheConfig(kv_format="f32", num_blocks=1, num_window_blocks=1, num_state_slots=8))
         self.num_rows = len(rows)
 
     def inputs(self, picks=None, **fields):

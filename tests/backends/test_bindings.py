@@ -86,7 +86,8 @@ def test_plans_and_storage_made_at_random_raise_or_run():
         vectors = [None, *(_native.Vector(size, False) for size in sizes)]
         caches = [pick([None, _native.Cache(_native.Format.f16, 16, pick([1, 2]), pick([1, 4]), pick([0, 2]))])]
         formats = list(_native.Format)
-        extras = [_native.AttentionWeights(pick(vectors), None, pick(vectors), 0, 0) for _ in range(3)]
+        extras = [_native.AttentionWeights(pick(vectors), None, pick(vectors)) for _ in range(3)]
+        options = [_native.AttentionOptions(0, 0, True, pick([False, True]), 0.5, period) for period in (0, 1, 1)]
         stacks = [[], *([_native.Projection(each, pick(vectors))] * sizes[0] for each in matrices[1:])]
         calls = [
             (plan.embed, matrices, [False, True], [-1, 0, 0, 3], [0, 99, 99], [2.0], buffers),
@@ -103,7 +104,12 @@ def test_plans_and_storage_made_at_random_raise_or_run():
                 buffers,
             ),
             (plan.rotation, [[], [1.0, 2.0]], [1.0], buffers),
-            (plan.attention, buffers, [None, *buffers], [-1, 0, 1], [-1, 0, 1, 2], [1.0], extras, buffers),
+            (plan.attention, buffers, [None, *buffers], [-1, 0, 1], [-1, 0, 1, 2], [1.0], extras, options, buffers),
+            (plan.gated_convolution, buffers, matrices[1:], vectors, [-1, 0], buffers),
+            (plan.add, buffers, buffers, buffers),
+            (plan.multiply_rows, buffers, buffers, buffers),
+            (plan.scale, buffers, [2.0], vectors, buffers),
+            (plan.take_columns, buffers, [0, 1, *HOSTILE], buffers),
             (
                 plan.experts,
                 buffers,
@@ -113,6 +119,7 @@ def test_plans_and_storage_made_at_random_raise_or_run():
                 list(_native.Activation),
                 [-1, 1, 1, 4, 5],
                 [False, True],
+                vectors,
                 buffers,
             ),
             (
@@ -134,7 +141,10 @@ def test_plans_and_storage_made_at_random_raise_or_run():
                 call(*map(pick, choices))
         with contextlib.suppress(*REFUSALS):
             plan.run_to_logits(
-                step_inputs([([0] * 5, 0, [0])]), caches, 16, False, np.zeros(pick([0, 60, 165]), np.float32)
+                step_inputs([([0] * 5, 0, [0])]),
+                _native.Memory(caches, [], 16),
+                False,
+                np.zeros(pick([0, 60, 165]), np.float32),
             )
             runs += 1
     assert runs > 50

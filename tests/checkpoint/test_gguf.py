@@ -16,6 +16,7 @@ import transformers
 from tests.checkpoint.gguf_files import write_llama
 from tests.models.test_against_transformers import LLAMA3_ROPE
 from tests.support import (
+    GEMMA4_EXPERTS,
     SMOL,
     TINY_CONFIGS,
     all_logits,
@@ -237,7 +238,9 @@ def convert(folder, *options):
     # transformers gives a Qwen2 model Qwen's pre-tokenizer whatever the file says, which the converter cannot place.
     script = (
         "import conversion.base, convert_hf_to_gguf;"
-        "conversion.base.TextModel.get_vocab_base_pre = lambda *_: 'smollm'; convert_hf_to_gguf.main()"
+        "conversion.base.TextModel.get_vocab_base_pre = lambda *_: 'smollm';"
+        "import conversion.gemma;"
+        "conversion.gemma.Gemma4Model.set_vocab = conversion.base.TextModel._set_vocab_gpt2; convert_hf_to_gguf.main()"
     )
     command = [sys.executable, "-B", "-c", script, folder, "--outfile", folder / "model.gguf", *options]
     subprocess.run(command, cwd=os.environ["TREADLE_LLAMA_CPP"], check=True)
@@ -248,18 +251,21 @@ def convert(folder, *options):
 UNWRITTEN = {
     "mistral": {"sliding_window": None},
     "qwen3_moe": {"mlp_only_layers": []},
+    "lfm2": {"conv_bias": False},
     "qwen2": {"use_sliding_window": False},
     "llama": {"rope_parameters": LLAMA3_ROPE, "attention_bias": True},
 }
 
 
-@pytest.mark.parametrize("model_type", [*sorted(TINY_CONFIGS.keys() - {"gpt2"}), "mxfp4"])
+@pytest.mark.parametrize("model_type", [*sorted(TINY_CONFIGS.keys() - {"gpt2"}), "mxfp4", "gemma4 experts"])
 def test_llama_cpps_converter_gives_the_same_model(tmp_path, model_type):
     if model_type == "mxfp4":
         model = save_mxfp4_gpt_oss(tmp_path, vocab_size=49152)
+    elif model_type == "gemma4 experts":
+        model = save_tiny_model(tmp_path, "gemma4_text", vocab_size=49152, **GEMMA4_EXPERTS)
     else:
         model = save_tiny_model(tmp_path, model_type, vocab_size=49152, **UNWRITTEN.get(model_type, {}))
-    path, token_ids = convert(tmp_path, "--outtype", "f32"), random_ids(300)
+    path, token_ids = convert(tmp_path, "--outtype", "f32", *["--no-mtp"] * ("qwen3_5" in model_type)), random_ids(300)
     logits = all_logits(InferEngine.from_pretrained(path, dtype="float32", max_model_len=300), token_ids)
     np.testing.assert_allclose(logits, reference_logits(model, token_ids), atol=2e-4, rtol=0)
     as_stored = [

@@ -110,6 +110,7 @@ def check_mixes(make, name, num_mixes, **options):
     """`options` are for the engines that get the mixes."""
     alone = make(enable_prefix_caching=False, num_threads=1)
     seen, evicts = Counter(), alone.llm_engine.args.cache_eviction
+    is_hybrid = alone.llm_engine.infer_engine.cache_config.num_state_slots
     for seed in range(num_mixes):
         rng = random.Random(f"{name}{seed}")
         static, block_size, with_priorities = seed % 10 == 9, rng.choice([16, 16, 32, 48]), rng.random() < 0.4
@@ -127,6 +128,7 @@ def check_mixes(make, name, num_mixes, **options):
             enable_chunked_prefill=rng.random() < 0.85,
             scheduling_policy="priority" if with_priorities else "fcfs",
             num_threads=rng.randint(1, 3),
+            num_state_slots=rng.choice([8, 11, 60]) if is_hybrid else None,
             **options,
         ).llm_engine
         if engine.infer_engine.sliding_window:

@@ -36,9 +36,10 @@ def test_every_family_gives_what_each_request_gives_alone(tmp_path, model_type):
 
 
 @pytest.mark.backend("torch")
-def test_on_torch_windows_and_experts_give_the_same_tokens_in_a_mix(tmp_path, engine_options):
-    save_tiny_model(tmp_path, "gpt_oss")
-    check_mixes(functools.partial(LLM, tmp_path, **engine_options), "gpt_oss", num_mixes=10)
+@pytest.mark.parametrize("model_type", ["gpt_oss", "lfm2"])
+def test_on_torch_windows_experts_and_states_give_the_same_tokens_in_a_mix(tmp_path, engine_options, model_type):
+    save_tiny_model(tmp_path, model_type)
+    check_mixes(functools.partial(LLM, tmp_path, **engine_options), model_type, num_mixes=10)
 
 
 @pytest.mark.backend("torch")
@@ -47,7 +48,7 @@ def test_on_torch_a_mix_gives_the_same_tokens_and_nearly_the_same_numbers(tiny):
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
-@pytest.mark.parametrize("model_type", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma4_text", "qwen3_5_text"])
 @pytest.mark.usefixtures("eager_drafts")
 def test_speculation_changes_no_result(tmp_path, model_type, method):
     save_tiny_model(tmp_path, model_type)

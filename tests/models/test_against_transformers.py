@@ -1,4 +1,5 @@
 import json
+import mmap
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 import transformers
 
 from tests.support import (
+    GEMMA4_EXPERTS,
     GPT2,
     SMOL,
     TINY_CONFIGS,
@@ -93,6 +95,9 @@ def assert_matches(folder, model, backend="native", length=300, **options):
         ),
         ("smollm3", {"no_rope_layers": [1, 0, 0, 1], "use_sliding_window": True, "sliding_window": 30}),
         ("gemma3_text", {"query_pre_attn_scalar": 70, "layer_types": ["sliding_attention", "full_attention"] * 3}),
+        ("gemma4_text", GEMMA4_EXPERTS),
+        ("lfm2", {"conv_L_cache": 2, "block_auto_adjust_ff_dim": False, "conv_bias": False}),
+        ("qwen3_5_text", {"layer_types": None, "num_hidden_layers": 4, "linear_value_head_dim": 64}),
         ("gpt2", {"n_inner": 77, "scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
         ("gpt2", {"dtype": "bfloat16", "scale_attn_weights": False, "n_head": 15}),
     ],
@@ -101,7 +106,9 @@ def test_tiny_logits_match(tmp_path, model_type, options, backend):
     assert_matches(tmp_path, save_tiny_model(tmp_path, model_type, **options), backend)
 
 
-@pytest.mark.parametrize("model_type", ["qwen2", "qwen3_moe", "phi3", "gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize(
+    "model_type", ["qwen2", "qwen3_moe", "phi3", "gemma3_text", "gpt_oss", "lfm2", "qwen3_5_moe_text", "gemma4_text"]
+)
 def test_ranks_match_too(tmp_path, model_type):
     assert_matches(tmp_path, save_tiny_model(tmp_path, model_type), tensor_parallel_size=2)
 
@@ -133,6 +140,52 @@ def test_the_text_part_of_a_gemma_that_can_see(tmp_path):
     }
     edit_json(tmp_path / "config.json", text_config=kept | older)
     assert_matches(tmp_path, whole)
+
+
+_SIGHT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN_SIGHT = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "text_type", "vision"),
+    [
+        ("gemma4", "gemma4_text", _SIGHT | {"num_key_value_heads": 1, "head_dim": 8}),
+        ("lfm2_vl", "lfm2", _SIGHT),
+        ("mistral3", "ministral3", _SIGHT | {"head_dim": 8}),
+        ("qwen3_5", "qwen3_5_text", _QWEN_SIGHT),
+        ("qwen3_5_moe", "qwen3_5_moe_text", _QWEN_SIGHT),
+    ],
+)
+@pytest.mark.parametrize("original_names", [True, False])
+def test_the_text_part_of_a_multimodal_checkpoint(tmp_path, model_type, text_type, vision, original_names):
+    text = save_tiny_model(tmp_path / "text", text_type)
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        text_config=text.config.to_dict(),
+        vision_config=vision,
+        tie_word_embeddings=text.config.tie_word_embeddings,
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path, max_shard_size="200KB", save_original_format=original_names)
+    assert_matches(tmp_path, whole)
+
+
+def test_gemma4_leaves_its_layers_embeddings_in_their_file_and_reads_older_configurations(tmp_path):
+    model, name = save_tiny_model(tmp_path, "gemma4_text"), "model.embed_tokens_per_layer.weight"
+    edit_json(tmp_path / "config.json", per_layer_config=None, global_head_dim=32)
+    assert_matches(tmp_path, model)
+    engine = InferEngine.from_pretrained(tmp_path, quantization="q8")
+    assert isinstance(engine._ranks._workers[0].backend.mapped.values.base.base, np.memmap | mmap.mmap)
+    engine.load_param(name, np.ones((259, 160), np.float32))
+    assert (engine.state_dict()[0][name] == 1).all()
+
+
+@pytest.mark.backend("native")
+@pytest.mark.parametrize("model_type", ["gemma4_text", "qwen3_5_text"])
+def test_stages_match_too(tmp_path, model_type, backend):
+    assert_matches(tmp_path, save_tiny_model(tmp_path, model_type), pipeline_parallel_size=2)
 
 
 def test_mxfp4_experts_stay_at_four_bits_and_keep_their_values(tmp_path, backend):

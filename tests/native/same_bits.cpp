@@ -63,9 +63,9 @@ void record(Plan& plan, Device& device, Format format) {
   plan.embed(matrix(kVocabulary, kWidth), false, 0, kVocabulary, 1.5f, embedded);
   plan.add_norm(embedded, {}, vector(kWidth), nullptr, 1e-5f, 1, false, normed, sum);
   plan.rotation({1, 0.1f, 0.01f, 0.001f}, 1, rotation);
-  const AttentionWeights extras{vector(kHeadSize), vector(kHeadSize), vector(kHeads), 1e-6f, 1};
+  const AttentionWeights extras{vector(kHeadSize), vector(kHeadSize), vector(kHeads)};
   plan.attention(linear(normed, kWidth, (kHeads + 2 * kKvHeads) * kHeadSize), rotation, 0, kHeads, 0.5f, extras,
-                 attended);
+                 {1e-6f, 1, true, false, 0.1f, 50}, attended);
   const int mixed = linear(attended, kHeads * kHeadSize, kWidth);
   const auto weight = vector(kWidth), bias = vector(kWidth);
   plan.add_norm(mixed, embedded, weight, bias, 1e-5f, 0, true, normed, sum);
@@ -74,13 +74,24 @@ void record(Plan& plan, Device& device, Format format) {
     ups.push_back({matrix(256, kWidth, true), nullptr});
     downs.push_back({repacked(kWidth, 256), vector(kWidth)});
   }
-  plan.experts(normed, linear(normed, kWidth, 3), ups, downs, Activation::clamped_swiglu, 2, false, sum);
+  plan.experts(normed, linear(normed, kWidth, 3), ups, downs, Activation::clamped_swiglu, 2, false, vector(3), sum);
+  const auto taps = [&](int channels) {
+    auto made = std::make_shared<Matrix>(arena, Format::f32, channels, 3, false);
+    made->pack(device, 0, numbers.take(3 * channels, 1).data(), Format::f32, channels, 3, 3, 1);
+    return made;
+  };
+  const int convolved = plan.add_buffer(32), recalled = plan.add_buffer(64);
+  plan.gated_convolution(linear(normed, kWidth, 96, Activation::tanh), taps(32), vector(32), 0, convolved);
+  const DeltaWeights delta{taps(128), vector(2), vector(2), vector(32), 1e-6f};
+  plan.gated_delta(linear(convolved, 32, 192), linear(normed, kWidth, 4), {1, 2, 32, 32, false}, delta, 1, recalled);
+  plan.add(sum, linear(recalled, 64, kWidth), sum);
   plan.take_rows(linear(linear(sum, kWidth, kInner, Activation::silu), kInner, kWidth, Activation::gelu_tanh), kept);
   plan.sample(linear(kept, kWidth, kVocabulary));
 }
 
 BatchArrays chunk(int start, int count, bool tally) {
-  BatchArrays arrays{{}, {}, {}, {0, count}, {start}, std::vector<int>(kSlots / 16), kSlots / 16, 16, {}, {}, tally};
+  BatchArrays arrays{{}, {}, {}, {0, count}, {start},          std::vector<int>(kSlots / 16), kSlots / 16,
+                     16, {}, {}, tally,      {start ? 0 : -1}, std::vector(count, 0)};
   std::iota(arrays.block_tables.begin(), arrays.block_tables.end(), 0);
   for (int row = 0; row < count; ++row) {
     arrays.token_ids.push_back((start + row) * 37 % kVocabulary);
@@ -119,12 +130,13 @@ uint64_t digest_of(const std::string& isa) {
     record(plan, *device, format);
     const auto cache = std::make_shared<Cache>(std::array{Format::f32, Format::f16, Format::q8}[number % 3], kSlots,
                                                kKvHeads, kHeadSize, number % 2 * 21);
+    const std::vector states{std::make_shared<State>(1, 2 * 32), std::make_shared<State>(1, 2 * 128 + 64 * 32)};
     for (int start = 0; int count : {1, 270, 1, 2, 3, 7}) {
       const Batch batch(chunk(start, count, cache->view().window == 0));
       std::vector<float> logits;
       Sampling sampling(draws(count), count, kVocabulary);
-      plan.run({batch, {cache}, nullptr, &logits});
-      plan.run({batch, {cache}, &sampling, nullptr});
+      plan.run({batch, {cache}, nullptr, &logits, states});
+      plan.run({batch, {cache}, &sampling, nullptr, states});
       add(logits);
       add(sampling.chosen);
       add(plan.attention_received());

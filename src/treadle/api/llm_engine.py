@@ -16,7 +16,7 @@ from treadle.engine.handle import GenerationHandle
 from treadle.errors import EngineStateError
 from treadle.executor.infer_engine import InferEngine, repository_of
 from treadle.inputs import PromptType
-from treadle.models import build_model
+from treadle.models import build_model, text_config
 from treadle.outputs import GenerationStatus, RequestOutput
 from treadle.sampling_params import SamplingParams
 from treadle.sequence import SequenceGroup
@@ -42,7 +42,7 @@ class LLMEngine:
         load_drafter = plan_drafter(args, tokenizer, vocab_size)
 
         self.infer_engine = InferEngine._from_checkpoint(checkpoint, args)
-        eos_ids = declared_eos_ids(tokenizer, hf_config, checkpoint.generation_config)
+        eos_ids = declared_eos_ids(tokenizer, hf_config, text_config(hf_config), checkpoint.generation_config)
         traits = ModelTraits(
             tokenizer, vocab_size, frozenset(each for each in eos_ids if 0 <= each < vocab_size), args.max_logprobs
         )

@@ -1,6 +1,7 @@
 """Checks what a caller asks for, and makes of it a request that the engine can trust."""
 
 import itertools
+import math
 import operator
 import time
 from collections.abc import Hashable, Mapping, Sequence
@@ -173,6 +174,9 @@ class RequestMaker:
         for name in ("n", "num_beams"):
             if executor.cache_config.cache_type == "static" and getattr(params, name) > 1:
                 raise InvalidRequestError(f"{name} above 1 needs the paged cache, and cache_type is 'static'", name)
+            # While they fork, the sequences hold their old states beside the new.
+            if 2 * getattr(params, name) > (slots := executor.cache_config.num_state_slots or math.inf):
+                raise InvalidRequestError(f"{name} may be at most half of num_state_slots={slots}", name)
         if params.num_beams > (budget := self._args.max_num_batched_tokens):
             raise InvalidRequestError(
                 f"num_beams={params.num_beams} exceeds max_num_batched_tokens={budget}", "num_beams"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from treadle.backends.mapped import MappedTable
 from treadle.config import CacheConfig
 from treadle.ops import Floats, ModelInputs, SampledTokens
 from treadle.values import Values
@@ -19,6 +20,7 @@ class WeightStore(Protocol):
 
 class Backend(Protocol):
     name: str
+    mapped: MappedTable | None
 
     @property
     def weights(self) -> WeightStore: ...

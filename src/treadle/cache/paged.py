@@ -122,6 +122,8 @@ class PagedCache(Cache):
         """Each needs a new block or a copy of a shared one, except the last holder of a block with room."""
         return len(tables) - len({blocks[-1] for blocks, num_tokens in tables if num_tokens % self.block_size})
 
-    def _key(self, table: BlockTable, token_ids: TokenIds, index: int, scope: Hashable) -> Hashable:
+    def _key(
+        self, table: BlockTable, token_ids: TokenIds, index: int, scope: Hashable, end: int | None = None
+    ) -> Hashable:
         parent = self._prefix_ids[table.blocks[index - 1]] if index else (scope,)
-        return block_key(parent, token_ids[index * self.block_size : (index + 1) * self.block_size].tobytes())
+        return block_key(parent, token_ids[index * self.block_size : end or (index + 1) * self.block_size].tobytes())

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from treadle.cache.scores import Scores
@@ -11,14 +12,35 @@ TokenIds: TypeAlias = "array[int]"
 BlockCopy = tuple[int, int]
 
 
+NO_SLOT = -1
+
+
+@dataclass(slots=True)
+class StateHold:
+    """A sequence's slots for the state of its recurrent layers."""
+
+    # The state after the computed tokens, and the state that the step in flight starts from.
+    slot: int = NO_SLOT
+    past: int = NO_SLOT
+    after_drafts: int = NO_SLOT
+    num_drafts: int = 0
+    # What a snapshot of `slot` would be found by, and whether it is one.
+    key: Hashable = None
+    is_snapshot: bool = False
+    # Where snapshots are due: at the end of the blocks that were found, and of the last turn in the prompt.
+    parting: int = 0
+    history_end: int = 0
+    is_fork: bool = False
+
+
 class BlockTable:
-    __slots__ = ("blocks", "num_evicted", "num_found", "num_gone", "num_tokens", "scores", "window_blocks")
+    __slots__ = ("blocks", "num_evicted", "num_found", "num_gone", "num_tokens", "scores", "state", "window_blocks")
 
     def __init__(self) -> None:
         self.blocks = array("i")
         # The tokens that are computed, counting those of the step in flight but not its drafts.
         self.num_tokens = 0
-        # The leading blocks that were found complete. With a sliding window they may reach past `num_tokens`.
+        # The leading blocks that were found complete. With a window or a state they may reach past `num_tokens`.
         self.num_found = 0
         # The blocks of the layers with a window. The first `num_gone` have left it, and are -1.
         self.window_blocks = array("i")
@@ -26,6 +48,7 @@ class BlockTable:
         # Only a sequence that evicts has scores.
         self.scores: Scores | None = None
         self.num_evicted = 0
+        self.state: StateHold | None = None
 
 
 class Cache(Protocol):

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from treadle.checkpoint.safetensors import SafetensorsFiles
+from treadle.checkpoint.safetensors import SafetensorsFiles, names_answered_by
 from treadle.checkpoint.tensors import TensorFinder
 from treadle.errors import CheckpointError
 
@@ -25,7 +25,6 @@ _SMALL_FILES = [
     "model.safetensors.index.json",
 ]
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
-_MXFP4_PART = re.compile("_(blocks|scales)$")
 
 
 def _gguf_parts(files: list[str], label: str) -> list[str]:
@@ -121,7 +120,7 @@ class Repository:
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise CheckpointError(f"{index} has no usable weight_map")
         names = (
-            sorted({shards[name] for name in shards if _MXFP4_PART.sub("", name) in wanted})
+            sorted({shards[name] for name in shards if any(each in wanted for each in names_answered_by(name))})
             if shards
             else ["model.safetensors"]
         )

@@ -1,8 +1,9 @@
 """Reads safetensors files one tensor at a time."""
 
 import json
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from treadle.checkpoint.tensors import Tensor, array_tensor, check_shape, select_rows
 from treadle.errors import CheckpointError
-from treadle.values import DTYPES, Blocks
+from treadle.values import DTYPES, Blocks, Values
 from treadle.weights import GROUP_SIZE, Source, Weight
 
 
@@ -48,6 +49,21 @@ def _read_header(path: Path) -> list[_Stored]:
     ]
 
 
+def _expert_names(stack: str, expert: int) -> list[str]:
+    module, _, projections = stack.removesuffix("_proj").rpartition(".")
+    return [f"{module}.{expert}.{each}_proj.weight" for each in projections.split("_")]
+
+
+def names_answered_by(stored: str) -> set[str]:
+    """Those of the tensors that `find` may read this stored one for."""
+    stacked = re.sub(
+        r"\.\d+\.(gate|up|down)_proj\.weight$",
+        lambda found: ".down_proj" if found[1] == "down" else ".gate_up_proj",
+        stored,
+    )
+    return {stacked, re.sub(r"_(blocks|scales)$", "", stored)}
+
+
 class SafetensorsFiles:
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stored = {tensor.name: tensor for path in paths for tensor in _read_header(path)}
@@ -59,7 +75,23 @@ class SafetensorsFiles:
                 return array_tensor(weight, source, stored.dtype, stored.map)
             if weight.inputs and {f"{name}_blocks", f"{name}_scales"} <= self._stored.keys():
                 return self._mxfp4(weight, source, self._stored[f"{name}_blocks"], self._stored[f"{name}_scales"])
+            if weight.is_stacked_in(source) and _expert_names(name, 0)[0] in self._stored:
+                return self._restacked(weight, source, name)
         raise CheckpointError(f"the checkpoint has no tensor {source.name}")
+
+    def _restacked(self, weight: Weight, source: Source, name: str) -> Tensor:
+        """transformers may save a stack as a tensor for each projection of each expert."""
+        alone = replace(weight, num_experts=0)
+        parts = [
+            [self.find(alone, Source(each, source.sections[:1]), [each]) for each in _expert_names(name, expert)]
+            for expert in range(weight.num_experts)
+        ]
+
+        def read(expert: int, rows: range) -> Values:
+            section, first = divmod(rows.start, source.sections[0])
+            return parts[expert][section].read(0, range(first, first + len(rows)))
+
+        return Tensor(parts[0][0].type_name, read)
 
     def _mxfp4(self, weight: Weight, source: Source, nibbles: _Stored, scales: _Stored) -> Tensor:
         """Its groups run along the inputs, even where the unquantised tensor would be transposed."""

@@ -44,6 +44,7 @@ def array_tensor(weight: Weight, source: Source, type_name: str, whole: Callable
     """For values that lie as the source declares."""
 
     def read(expert: int, rows: range) -> Values:
-        return select_rows(weight, source, whole().swapaxes(-1, -2) if source.transposed else whole(), expert, rows)
+        stored = whole()[:, 0] if weight.role == "taps" else whole()
+        return select_rows(weight, source, stored.swapaxes(-1, -2) if source.transposed else stored, expert, rows)
 
     return Tensor(type_name, read)

@@ -32,6 +32,8 @@ class Batch:
         self._past: list[int] = []
         self._total: list[int] = []
         self._tables: list[BlockTable] = []
+        self._past_states: list[int] = []
+        self._states: list[int] = []
 
     @property
     def num_rows(self) -> int:
@@ -46,6 +48,9 @@ class Batch:
         self._past.append(past)
         self._total.append(past + len(token_ids))
         self._tables.append(table)
+        if state := table.state:
+            self._past_states.append(state.past)
+            self._states += [state.slot] * (table.num_tokens - start) + [state.after_drafts] * state.num_drafts
 
     def build(self) -> ModelInputs:
         past, total, tables = self._past, self._total, [table.blocks.tobytes() for table in self._tables]
@@ -66,6 +71,11 @@ class Batch:
         )
         if self._tables[0].window_blocks:
             inputs.window_block_tables = _padded([table.window_blocks.tobytes() for table in self._tables], width)
+        if self._states:
+            inputs.past_state_slots, inputs.state_slots = (
+                np.array(self._past_states, np.int32),
+                np.array(self._states, np.int32),
+            )
         return inputs
 
 

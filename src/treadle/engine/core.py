@@ -220,7 +220,7 @@ class Engine:
         """Forgets all that is cached. Unfinished requests keep their tokens, and compute them again."""
         with self.lock:
             is_static = self.executor.cache_config.cache_type == "static"
-            cache = make_cache(self.executor.cache_config, self.executor.sliding_window)
+            cache = make_cache(self.executor.cache_config, self.executor.sliding_window, self.model.eos_ids)
             self.scheduler = Scheduler(replace(self._config, max_num_seqs=1) if is_static else self._config, cache)
             if self.drafter:
                 self.drafter.reset()

@@ -81,8 +81,7 @@ class InferEngine:
         self._demand = _demand or Demand()
         model = build_model(model_config.hf_config, self._demand.max_model_len)
         self._whole, self._stages = Stage(model, range(len(model.layers))), split_model(model, self._dist_config)
-        # Of the layers that have one.
-        self.sliding_window = next((spec.window for spec in self._whole.attention_specs if spec.window), None)
+        self.sliding_window = self._whole.window
         self._parameters, self._formats = parameters_by_name(self._whole), Formats(model_config.weight_format)
         self._names_by_rank = [parameters_by_name(stage) for stage in self._stages]
         self._ranks: Ranks = start_ranks(self._stages, self._dist_config, device)
@@ -150,6 +149,7 @@ class InferEngine:
             f"{self._backend_name},{layout} {config.num_threads} threads,"
             f" {self._format_names} weights ({format_size(self.weight_bytes)}),"
             f" {cache.kv_format} cache for {self.num_kv_blocks * cache.block_size:,} tokens"
+            f"{f' and {cache.num_state_slots} states' if cache.num_state_slots else ''}"
             f" (up to {format_size(self._cache_bytes)})"
         )
 

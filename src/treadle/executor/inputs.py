@@ -17,6 +17,11 @@ def completed(inputs: ModelInputs, cache: CacheConfig) -> ModelInputs:
         raise ValueError("a batch needs at least one token")
     if inputs.logit_rows is None:
         inputs = replace(inputs, logit_rows=np.arange(num_rows, dtype=np.int32))
+    if cache.num_state_slots and (inputs.state_slots is None or inputs.past_state_slots is None):
+        if len(inputs.past_kv_lengths) != 1:
+            raise ValueError("state_slots and past_state_slots may be None only for one sequence")
+        past = np.minimum(inputs.past_kv_lengths, 1) - 1
+        inputs = replace(inputs, past_state_slots=past, state_slots=np.zeros(num_rows, np.int32))
     if inputs.block_tables is not None and inputs.slot_mapping is not None:
         return inputs
     if cache.cache_type != "static" or len(inputs.past_kv_lengths) != 1:
@@ -57,6 +62,9 @@ def check_bounds(inputs: ModelInputs, model: Model, cache: CacheConfig, window: 
         _check_tables("window_block_tables", inputs, inputs.block_tables if own is None else own, cache, window)
         if own is None:
             _require_indices("slot_mapping", inputs.slot_mapping, cache.blocks_for(window) * cache.block_size)
+    if cache.num_state_slots:
+        _require_indices("state_slots", inputs.state_slots, cache.num_state_slots, num_rows)
+        _require_indices("past_state_slots", inputs.past_state_slots, cache.num_state_slots, num_sequences, least=-1)
     if inputs.sampling:
         _check_sampling(inputs.sampling, np.size(np.asarray(inputs.logit_rows)), model.vocab_size)
 

@@ -18,6 +18,8 @@ _PROCESS_BYTES = 400 << 20
 _DEFAULT_RAM_SHARE, _DEFAULT_DEVICE_SHARE = 0.5, 0.9
 _LEAST_USEFUL_TOKENS = 512
 _MAX_TOKENS = 1 << 30
+# A sequence has its own, one while it moves on or drafts, and snapshots of its history and of its answer.
+_LEAST_STATES = _STATES_PER_SEAT = 4
 # Experts hold their results for each of a row's choices, in fewer buffers than a dense layer.
 _USUAL_TOP_K = 4
 
@@ -58,11 +60,17 @@ def size_cache(ranks: Sequence[Placed], formats: Formats, cache: CacheConfig, de
     if context > max_positions:
         raise ConfigError(f"max_model_len is {context}, but the model's context is {max_positions} tokens")
     if cache.eviction:
-        if any(spec.window for stage, _ in ranks for spec in stage.attention_specs):
-            raise ConfigError("cache_eviction cannot go with a model that has sliding windows")
+        if any(stage.window or stage.state_specs for stage, _ in ranks):
+            raise ConfigError("cache_eviction cannot go with a model that has sliding windows or recurrent layers")
         context = cache.resident_tokens(context)
         demand = replace(demand, max_model_len=context)
-    with_blocks = _WindowPool(ranks, replace(cache, kv_format=cache.kv_format or "f16"), demand, context).with_blocks
+    cache = replace(cache, kv_format=cache.kv_format or "f16")
+    windows, states = _WindowPool(ranks, cache, demand, context), _StatePool(ranks, cache, demand)
+
+    def with_blocks(count: int) -> CacheConfig:
+        return replace(
+            cache, num_blocks=count, num_window_blocks=windows.beside(count), num_state_slots=states.beside(count)
+        )
 
     def most_blocks(fits: Callable[[CacheConfig], bool], limit: int) -> int:
         return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(with_blocks(count)))
@@ -92,9 +100,17 @@ def size_cache(ranks: Sequence[Placed], formats: Formats, cache: CacheConfig, de
 
 def cache_bytes(ranks: Sequence[Placed], cache: CacheConfig) -> int:
     blocks = ((spec, cache.blocks_for(spec.window)) for stage, _ in ranks for spec in stage.attention_specs)
-    return cache.block_size * sum(
+    return (cache.num_state_slots or 0) * _state_bytes(ranks) + cache.block_size * sum(
         count * cache_bytes_per_token([spec], cache.kv_format or "f16") for spec, count in blocks
     )
+
+
+def _state_bytes(ranks: Sequence[Placed]) -> int:
+    return sum(4 * spec.state_floats for stage, _ in ranks for spec in stage.state_specs)
+
+
+def _promised_blocks(cache: CacheConfig, demand: Demand) -> int:
+    return 0 if cache.num_blocks else -(-(demand.max_model_len or 0) // cache.block_size)
 
 
 def _num_seats(demand: Demand) -> int:
@@ -111,7 +127,7 @@ class _WindowPool:
 
     def __init__(self, ranks: Sequence[Placed], cache: CacheConfig, demand: Demand, context: int) -> None:
         specs = [spec for stage, _ in ranks for spec in stage.attention_specs]
-        self._cache, self._window = cache, next((spec.window for spec in specs if spec.window), 0)
+        self._cache, self._window = cache, max(stage.window or 0 for stage, _ in ranks)
         # A window may straddle one more block, and a shared tail needs a copy.
         each, step = -(-self._window // cache.block_size) + 2, -(-_step_tokens(demand, context) // cache.block_size)
         self._least, self._most = each + step, each * _num_seats(demand) + step
@@ -120,17 +136,33 @@ class _WindowPool:
             cache_bytes_per_token([spec for spec in specs if bool(spec.window) == kind], "f16")
             for kind in (False, True)
         )
-        self._promised = 0 if cache.num_blocks else -(-(demand.max_model_len or 0) // cache.block_size)
+        self._promised = _promised_blocks(cache, demand)
         self._ratio = 1 if cache.num_blocks else max(full / (windowed or 1), each * cache.block_size / context)
 
-    def with_blocks(self, count: int) -> CacheConfig:
+    def beside(self, count: int) -> int | None:
         cache, least = self._cache, min(count, self._least)
         if not self._window or cache.cache_type == "static":
-            return replace(cache, num_blocks=count, num_window_blocks=count if self._window else None)
+            return count if self._window else None
         if (cache.num_window_blocks or least) < least:
             raise ConfigError(f"num_window_blocks must be at least {least}, for one window and one step")
         chosen = min(count, self._most, least + round(max(0, count - self._promised) * self._ratio))
-        return replace(cache, num_blocks=count, num_window_blocks=cache.num_window_blocks or chosen)
+        return cache.num_window_blocks or chosen
+
+
+class _StatePool:
+    """Chooses how many slots the recurrent layers get: as much memory as the blocks beyond the context asked for."""
+
+    def __init__(self, ranks: Sequence[Placed], cache: CacheConfig, demand: Demand) -> None:
+        specs = [spec for stage, _ in ranks for spec in stage.attention_specs]
+        self._slot_bytes, self._asked = _state_bytes(ranks), cache.num_state_slots
+        self._block_bytes = cache.block_size * cache_bytes_per_token(specs, cache.kv_format or "f16")
+        self._promised, self._most = _promised_blocks(cache, demand), _STATES_PER_SEAT * _num_seats(demand)
+
+    def beside(self, count: int) -> int | None:
+        if not self._slot_bytes:
+            return None
+        matching = max(0, count - self._promised) * self._block_bytes // self._slot_bytes
+        return self._asked or min(self._most, _LEAST_STATES + matching)
 
 
 def _scratch_bytes(stage: Stage, demand: Demand) -> int:

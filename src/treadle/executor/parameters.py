@@ -55,7 +55,7 @@ class Parameter:
         stack = np.stack([read(weight, expert * weight.rows + self.first_row, source.rows) for expert in self._experts])
         if source.interleaved:
             stack = np.stack(np.split(stack, 2, axis=1), axis=2).reshape(stack.shape)
-        stack = stack.swapaxes(1, 2) if source.transposed else stack
+        stack = stack.swapaxes(1, 2) if source.transposed else stack[:, :, None] if weight.role == "taps" else stack
         return stack if weight.is_stacked_in(source) else stack[0]
 
 

@@ -19,7 +19,7 @@ from treadle.executor.memory import Resources
 from treadle.executor.parameters import Parameter, match_tensors, parameters_by_name
 from treadle.models.model import Stage
 from treadle.ops import Floats, ModelInputs, SampledTokens, Tally
-from treadle.values import Blocks
+from treadle.values import Blocks, Values
 from treadle.weights import Formats
 
 if TYPE_CHECKING:
@@ -98,10 +98,15 @@ class RankWorker:
 
     def load_param(self, name: str, values: NDArray[Any]) -> None:
         parameter = self._parameters[name]
+        # A mapped table keeps what it is given.
+        values = values.copy() if parameter.weight.role == "mapped" else values
         self._write(parameter, array_tensor(parameter.weight, parameter.source, "", lambda: values))
 
     def read_param(self, name: str) -> Floats:
-        return self._parameters[name].gather(self.backend.weights.read)
+        parameter = self._parameters[name]
+        if parameter.weight.role == "mapped" and self.backend.mapped:
+            return self.backend.mapped.rows(range(parameter.weight.rows))
+        return parameter.gather(self.backend.weights.read)
 
     def weights_digest(self) -> bytes:
         return self._digest.digest()
@@ -125,10 +130,17 @@ class RankWorker:
             self.backend.close()
 
     def _write(self, parameter: Parameter, tensor: Tensor) -> None:
+        if parameter.weight.role == "mapped" and self.backend.mapped:
+            self.backend.mapped.values = tensor.read(0, range(parameter.weight.rows))
+            self._add_to_digest(self.backend.mapped.values)
+            return
         for first_row, rows in parameter.pieces(tensor):
             if self.is_abandoned:
                 raise EngineStateError("the engine is closed")
             self.backend.weights.write(parameter.weight, first_row, rows)
-            # Two rows of every piece tell checkpoints apart, and cost nothing beside the packing.
-            stored = rows.data if isinstance(rows, Blocks) else rows
-            self._digest.update(stored[:1].tobytes() + stored[-1:].tobytes())
+            self._add_to_digest(rows)
+
+    def _add_to_digest(self, rows: Values) -> None:
+        """Two rows of every piece tell checkpoints apart, and cost nothing beside the packing."""
+        stored = rows.data if isinstance(rows, Blocks) else rows
+        self._digest.update(stored[:1].tobytes() + stored[-1:].tobytes())

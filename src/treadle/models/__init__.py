@@ -5,24 +5,53 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.errors import CheckpointError
-from treadle.models import gemma3, gpt2, gpt_oss, llama, mistral, phi3, qwen2, qwen3, qwen3_moe, smollm3
+from treadle.models import (
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    lfm2,
+    llama,
+    ministral3,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+)
 from treadle.models.model import Model, Stage
 from treadle.models.rope import CONTEXT_KEY
 
 Family = Callable[[Mapping[str, Any]], Model]
 
 _FAMILIES: dict[str, Family] = {
-    "gemma3": gemma3.build_text_part,
     "gemma3_text": gemma3.build,
+    "gemma4_text": gemma4.build,
     "gpt2": gpt2.build,
     "gpt_oss": gpt_oss.build,
+    "lfm2": lfm2.build,
     "llama": llama.build,
+    "ministral3": ministral3.build,
     "mistral": mistral.build,
     "phi3": phi3.build,
     "qwen2": qwen2.build,
     "qwen3": qwen3.build,
+    "qwen3_5_moe_text": qwen3_5_moe.build,
+    "qwen3_5_text": qwen3_5.build,
     "qwen3_moe": qwen3_moe.build,
     "smollm3": smollm3.build,
+}
+# Checkpoints that can also see or hear, and the usual type of the text model inside.
+_MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "lfm2_vl": "lfm2",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 
 
@@ -41,17 +70,32 @@ def is_mxfp4(hf_config: Mapping[str, Any]) -> bool:
     return isinstance(quantization, Mapping) and quantization.get("quant_method") == "mxfp4"
 
 
+def text_config(hf_config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The configuration itself, unless it is that of a multimodal checkpoint."""
+    if (model_type := str(hf_config.get("model_type"))) not in _MULTIMODAL or model_type in _FAMILIES:
+        return hf_config
+    if not isinstance(inner := hf_config.get("text_config"), Mapping):
+        raise CheckpointError("the model's configuration has no text_config")
+    outer = {name: hf_config[name] for name in ("tie_word_embeddings", "quantization_config") if name in hf_config}
+    return {"model_type": _MULTIMODAL[model_type], **inner, **outer}
+
+
 def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None) -> Model:
+    hf_config = text_config(hf_config)
     model_type = str(hf_config.get("model_type"))
     if model_type not in _FAMILIES:
-        raise CheckpointError(f"the architecture {model_type!r} is not supported; these are: {', '.join(_FAMILIES)}")
+        known = ", ".join(sorted({*_FAMILIES, *_MULTIMODAL}))
+        raise CheckpointError(f"the architecture {model_type!r} is not supported; these are: {known}")
     if hf_config.get("quantization_config") and not is_mxfp4(hf_config):
         raise CheckpointError(
             "this checkpoint is already quantised in a way that cannot be read; these can: GGUF files, MXFP4,"
             " and bf16, f16 or f32 weights, which -q q8 or q4 quantises at load"
         )
     model = _FAMILIES[model_type]({**hf_config, CONTEXT_KEY: max_model_len})
-    specs = Stage(model, range(len(model.layers))).attention_specs
+    whole = Stage(model, range(len(model.layers)))
+    specs = whole.attention_specs
+    if whole.window and whole.state_specs:
+        raise CheckpointError("sliding windows and recurrent layers in one model are not supported")
     if len({spec.window for spec in specs} - {None}) > 1:
         raise CheckpointError("sliding windows of several sizes in one model are not supported")
     limits = [spec.rope.max_positions for spec in specs if spec.rope and spec.rope.max_positions]

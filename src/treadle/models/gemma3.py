@@ -70,12 +70,3 @@ def build(hf_config: Mapping[str, Any]) -> Model:
         )
 
     return replace(decoder_model(config, layer), embedding_scale=config.hidden_size**0.5)
-
-
-def build_text_part(hf_config: Mapping[str, Any]) -> Model:
-    """Of a checkpoint that can also see."""
-    if not isinstance(text_config := hf_config.get("text_config"), Mapping):
-        raise CheckpointError("the model's configuration has no text_config")
-    tying = {"tie_word_embeddings": hf_config["tie_word_embeddings"]} if "tie_word_embeddings" in hf_config else {}
-    prefixes = ("", "language_model."), ("model.", "model.language_model.")
-    return replace(build({**text_config, **tying}), other_prefixes=prefixes)

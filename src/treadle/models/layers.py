@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Protocol, cast
 
 from treadle.errors import CheckpointError
 from treadle.models.config import MAX_SIZE
@@ -15,7 +15,7 @@ MAX_HEAD_SIZE = 1024
 def linear(
     modules: Mapping[str, int | tuple[int, ...]],
     inputs: int,
-    split: Split,
+    split: Split | None,
     *,
     bias: bool,
     gated: bool = False,
@@ -36,19 +36,25 @@ def vocabulary(module: str, size: int, width: int) -> Weight:
 
 def router(module: str, num_experts: int, width: int, *, bias: bool) -> Linear:
     weight = Weight((Source(f"{module}.weight", (num_experts,)),), width, role="router")
-    return Linear(weight, _vector(f"{module}.bias", num_experts) if bias else None)
+    return Linear(weight, vector(f"{module}.bias", num_experts) if bias else None)
 
 
-def _vector(name: str, size: int) -> Weight:
+def vector(name: str, size: int) -> Weight:
     return Weight((Source(name, (size,)),))
 
 
 def rms_norm(module: str, size: int, epsilon: float) -> Norm:
-    return Norm(_vector(f"{module}.weight", size), epsilon)
+    return Norm(vector(f"{module}.weight", size), epsilon)
 
 
 def layer_norm(module: str, size: int, epsilon: float) -> Norm:
-    return Norm(_vector(f"{module}.weight", size), epsilon, _vector(f"{module}.bias", size), centered=True)
+    return Norm(vector(f"{module}.weight", size), epsilon, vector(f"{module}.bias", size), centered=True)
+
+
+class Block(Protocol):
+    """Attention, a feed-forward network, or what takes the place of one. It is a frozen dataclass, as a layer is."""
+
+    def __call__(self, ops: Ops[Rows], rows: Rows) -> Rows: ...
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Attention:
 
     def __post_init__(self) -> None:
         spec = self.spec
-        if spec.heads % spec.kv_heads or spec.head_size > MAX_HEAD_SIZE:
+        if spec.heads % spec.kv_heads or spec.head_size > MAX_HEAD_SIZE or (spec.gated and spec.head_size % 16):
             raise CheckpointError(f"cannot run {spec.heads} heads of size {spec.head_size} on {spec.kv_heads} KV heads")
 
     def __call__(self, ops: Ops[Rows], rows: Rows) -> Rows:
@@ -74,8 +80,12 @@ class FeedForward:
     down: Linear
 
     def __call__(self, ops: Ops[Rows], rows: Rows) -> Rows:
+        return ops.all_reduce(self.partial(ops, rows))
+
+    def partial(self, ops: Ops[Rows], rows: Rows) -> Rows:
+        """This rank's part of the sum."""
         expand = ops.gated_linear if self.up.weight.gated else ops.linear
-        return ops.all_reduce(ops.linear(expand(rows, self.up, self.activation), self.down))
+        return ops.linear(expand(rows, self.up, self.activation), self.down)
 
 
 @dataclass(frozen=True)
@@ -91,9 +101,9 @@ class DecoderLayer:
     """A pre-norm block."""
 
     attention_norm: Norm
-    attention: Attention
+    attention: Block
     feed_forward_norm: Norm
-    feed_forward: FeedForward | Mixture
+    feed_forward: Block
     # For the outputs of the two, before they join the residual.
     output_norms: tuple[Norm, Norm] | None = None
 

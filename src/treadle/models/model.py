@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar, cast
 
-from treadle.ops import AttentionSpec, Linear, Norm, Ops, Rows
+from treadle.ops import AttentionSpec, ConvolutionSpec, DeltaSpec, Linear, Norm, Ops, Rows, StateSpec
 from treadle.weights import Weight
 
 Part = TypeVar("Part")
@@ -29,6 +29,8 @@ class Model:
     other_prefixes: tuple[tuple[str, str], ...] = ()
     position_embedding: Weight | None = None
     embedding_scale: float = 1.0
+    # Logits become cap * tanh(logit / cap).
+    logit_cap: float | None = None
 
     @property
     def vocab_size(self) -> int:
@@ -59,7 +61,16 @@ class Stage:
 
     @cached_property
     def attention_specs(self) -> list[AttentionSpec]:
-        return list(dict.fromkeys(_find(AttentionSpec, self._layers)))
+        return list(dict.fromkeys(spec.lender or spec for spec in _find(AttentionSpec, self._layers)))
+
+    @cached_property
+    def state_specs(self) -> list[StateSpec]:
+        return [*_find(ConvolutionSpec, self._layers), *_find(DeltaSpec, self._layers)]
+
+    @cached_property
+    def window(self) -> int | None:
+        """Of the layers that have one."""
+        return next((spec.window for spec in self.attention_specs if spec.window), None)
 
     @property
     def _layers(self) -> tuple[Layer, ...]:
@@ -80,8 +91,9 @@ class Stage:
         return None
 
     def run_head(self, ops: Ops[Rows], rows: Rows) -> None:
-        logits = ops.gather(ops.linear(ops.take_rows(rows), Linear(self.model.head)), self.model.head)
-        if logits is not None:
+        rows, head, cap = ops.take_rows(rows), Linear(self.model.head), self.model.logit_cap
+        own = ops.scale(ops.linear(ops.scale(rows, 1 / cap), head, "tanh"), cap) if cap else ops.linear(rows, head)
+        if (logits := ops.gather(own, head.weight)) is not None:
             ops.sample(logits)
 
 

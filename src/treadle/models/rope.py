@@ -76,6 +76,12 @@ def _linear(periods: Floats, parameters: Parameters) -> Rope:
     return _rope(1 / periods / np.float32(read_config(_Linear, parameters).factor))
 
 
+def _proportional(periods: Floats, parameters: Parameters) -> Rope:
+    """The frequencies are those of a whole head, but the slowest do not turn."""
+    num_turned = int(len(periods) * read_config(_Base, parameters).partial_rotary_factor)
+    return _linear(np.where(np.arange(len(periods)) < num_turned, periods, np.inf), {"factor": 1.0, **parameters})
+
+
 def _llama3(periods: Floats, parameters: Parameters) -> Rope:
     """Slows the dimensions that turn few times in the original context, and blends those in between."""
     config, frequencies = read_config(_Llama3, parameters), 1 / periods
@@ -126,18 +132,14 @@ def _longrope(periods: Floats, parameters: Parameters) -> Rope:
 _KINDS: dict[str, Callable[[Floats, Parameters], Rope]] = {
     "default": lambda periods, _: _rope(1 / periods),
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
 }
 
 
-def read_rope(
-    hf_config: Mapping[str, Any],
-    head_size: int,
-    layer_type: str = "full_attention",
-    aliases: Mapping[str, str] | None = None,
-) -> Rope:
+def rope_parameters(hf_config: Mapping[str, Any], layer_type: str = "full_attention") -> Parameters:
     """Accepts `rope_parameters`, also by type of layer, and the older `rope_theta` with `rope_scaling`."""
     parameters = dict(hf_config)
     for nested in filter(None, map(hf_config.get, ("rope_parameters", "rope_scaling"))):
@@ -148,11 +150,21 @@ def read_rope(
     # Where a file has it at both levels, transformers goes by the outer.
     if original := hf_config.get("original_max_position_embeddings"):
         parameters["original_max_position_embeddings"] = original
+    return parameters
+
+
+def read_rope(
+    hf_config: Mapping[str, Any],
+    head_size: int,
+    layer_type: str = "full_attention",
+    aliases: Mapping[str, str] | None = None,
+) -> Rope:
+    parameters = rope_parameters(hf_config, layer_type)
     base = read_config(_Base, parameters)
     kind = (aliases or {}).get(base.rope_type, base.rope_type)
     if kind not in _KINDS:
         raise CheckpointError(f"the rope kind {kind!r} is not supported; these are: {', '.join(_KINDS)}")
-    size = int(head_size * min(1.0, base.partial_rotary_factor)) // 2 * 2
+    size = int(head_size * (1 if kind == "proportional" else min(1.0, base.partial_rotary_factor))) // 2 * 2
     if size == 0:
         raise CheckpointError(f"rope would turn none of a head's {head_size} dimensions")
     # Rounded as transformers rounds, since a long context magnifies the last bit.

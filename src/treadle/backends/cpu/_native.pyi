@@ -23,6 +23,8 @@ class Activation(enum.Enum):
     silu = 1
     gelu_tanh = 2
     clamped_swiglu = 3
+    sigmoid = 4
+    tanh = 5
 
 def supported_isas() -> list[str]: ...
 
@@ -55,6 +57,12 @@ class Cache:
     def bytes_per_slot(format: Format, heads: int, head_size: int) -> int: ...
     def copy(self, from_slot: int, to_slot: int, count: int) -> None: ...
 
+class State:
+    def __init__(self, num_slots: int, slot_floats: int) -> None: ...
+
+class Memory:
+    def __init__(self, caches: Sequence[Cache], states: Sequence[State], block_size: int) -> None: ...
+
 class Profile:
     @property
     def seconds(self) -> dict[str, float]: ...
@@ -65,14 +73,18 @@ class Projection:
     def __init__(self, matrix: Matrix, bias: Vector | None) -> None: ...
 
 class AttentionWeights:
+    def __init__(self, query_norm: Vector | None, key_norm: Vector | None, sinks: Vector | None) -> None: ...
+
+class AttentionOptions:
     def __init__(
-        self,
-        query_norm: Vector | None,
-        key_norm: Vector | None,
-        sinks: Vector | None,
-        norm_epsilon: float,
-        norm_offset: float,
+        self, norm_epsilon: float, norm_offset: float, value_norm: bool, gated: bool, growth: float, growth_period: int
     ) -> None: ...
+
+class DeltaShape:
+    def __init__(self, key_heads: int, value_heads: int, key_size: int, value_size: int, tiled: bool) -> None: ...
+
+class DeltaWeights:
+    def __init__(self, taps: Matrix, log_rates: Vector, step_bias: Vector, norm: Vector, epsilon: float) -> None: ...
 
 class Team:
     def __init__(self, size: int) -> None: ...
@@ -109,6 +121,7 @@ class Plan:
         activation: Activation,
         top_k: int,
         normalise: bool,
+        scales: Vector | None,
         output: int,
     ) -> None: ...
     def rotation(self, frequencies: Sequence[float], magnitude: float, output: int) -> None: ...
@@ -120,8 +133,18 @@ class Plan:
         heads: int,
         scale: float,
         weights: AttentionWeights,
+        options: AttentionOptions,
         output: int,
     ) -> None: ...
+    def gated_convolution(self, input: int, taps: Matrix, bias: Vector | None, state: int, output: int) -> None: ...
+    def gated_delta(
+        self, projected: int, gates: int, shape: DeltaShape, weights: DeltaWeights, state: int, output: int
+    ) -> None: ...
+    def add(self, first: int, second: int, output: int) -> None: ...
+    def multiply_rows(self, input: int, factors: int, output: int) -> None: ...
+    def scale(self, input: int, factor: float, learnt: Vector | None, output: int) -> None: ...
+    def take_columns(self, input: int, first: int, output: int) -> None: ...
+    def take_looked_up(self, output: int) -> None: ...
     def all_reduce(self, input: int, output: int) -> None: ...
     def gather(self, input: int, output: int | None) -> None: ...
     def hand_over(self, part: int, buffer: int, outwards: bool) -> None: ...
@@ -130,18 +153,18 @@ class Plan:
     def run_to_logits(
         self,
         inputs: ModelInputs,
-        caches: Sequence[Cache],
-        block_size: int,
+        memory: Memory,
         check_signals: bool,
         handover: Floats | None = None,
+        looked_up: Floats | None = None,
     ) -> Floats: ...
     def run_to_tokens(
         self,
         inputs: ModelInputs,
-        caches: Sequence[Cache],
-        block_size: int,
+        memory: Memory,
         check_signals: bool,
         handover: Floats | None = None,
+        looked_up: Floats | None = None,
     ) -> tuple[bytes, bytes, bytes]: ...
     def attention_received(self) -> Tally: ...
     def profile(self) -> Profile: ...

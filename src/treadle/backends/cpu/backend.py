@@ -10,6 +10,7 @@ import numpy as np
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.cpu.weights import PackedWeights
+from treadle.backends.mapped import mapped_table
 from treadle.config import CacheConfig, CacheFormat, WeightFormat
 from treadle.errors import ConfigError
 from treadle.ops import SCORED_TOKEN, AttentionSpec, Floats, ModelInputs, Network, SampledTokens, Tally
@@ -51,13 +52,15 @@ class CpuBackend:
         device, (team, rank) = _native.Device(self.name, num_threads), membership or (None, None)
         self.weights = PackedWeights(device, network.weights, formats)
         self._plan = _native.Plan(device, team, rank or 0)
-        recorder = Recorder(self._plan, self.weights, network.attention_specs, rank)
+        recorder = Recorder(self._plan, self.weights, network, rank)
         if (rows := network.run_body(recorder)) is not None:
             network.run_head(recorder, rows)
         recorder.finish()
         self._received_width, self._sent_width = recorder.received_width, recorder.sent_width
         self._samples, self._peers, self._specs = recorder.samples, peers, network.attention_specs
+        self._state_specs, self.mapped = network.state_specs, mapped_table(network.weights)
         self._caches: list[_native.Cache] = []
+        self._memory = _native.Memory([], [], 0)
         self._block_size = 0
 
     def allocate_cache(self, config: CacheConfig) -> None:
@@ -68,7 +71,8 @@ class CpuBackend:
             )
             for spec in self._specs
         ]
-        self._block_size = size
+        states = [_native.State(config.num_state_slots or 0, spec.state_floats) for spec in self._state_specs]
+        self._memory, self._block_size = _native.Memory(self._caches, states, size), size
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]], windowed: bool) -> None:
         size = self._block_size
@@ -91,7 +95,7 @@ class CpuBackend:
         return self._plan.attention_received()
 
     def close(self) -> None:
-        del self.weights, self._plan, self._caches
+        del self.weights, self._plan, self._caches, self._memory, self.mapped
 
     def profile(self) -> dict[str, float]:
         return self._plan.profile().seconds
@@ -99,7 +103,7 @@ class CpuBackend:
     def _run(self, inputs: ModelInputs, handover: Floats | None) -> SampledTokens | Floats | None:
         # On the main thread, Ctrl-C ends a step between two kernels.
         is_main = threading.current_thread() is threading.main_thread()
-        arguments = inputs, self._caches, self._block_size, is_main, handover
+        arguments = inputs, self._memory, is_main, handover, self.mapped.rows(inputs.input_ids) if self.mapped else None
         if inputs.sampling is None or not self._samples:
             logits = self._plan.run_to_logits(*arguments)
             return logits if self._samples else None

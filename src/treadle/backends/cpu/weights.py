@@ -41,13 +41,16 @@ def _layout(weight: Weight, part: _Part) -> tuple[_native.Format, int, int, bool
 
 
 def packed_bytes(weights: Sequence[Weight], formats: Formats) -> int:
-    matrices = (weight for weight in weights if weight.inputs)
+    matrices = (weight for weight in weights if weight.inputs and weight.role != "mapped")
     return sum(_native.Matrix.bytes_for(*_layout(each, part)) for each in matrices for part in _parts(each, formats))
 
 
 class PackedWeights:
     def __init__(self, device: _native.Device, weights: Sequence[Weight], formats: Formats) -> None:
-        self._device, self._parts = device, {weight: _parts(weight, formats) for weight in weights}
+        self._device, self._parts = (
+            device,
+            {weight: _parts(weight, formats) for weight in weights if weight.role != "mapped"},
+        )
         self.num_bytes = packed_bytes(weights, formats)
         arena = _native.Arena(self.num_bytes)
         self.matrices: dict[Weight, list[_native.Matrix]] = {}

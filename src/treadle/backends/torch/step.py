@@ -105,7 +105,7 @@ class Step:
             for size, table in tables.items()
             if len(table)
         ]
-        self.sampling, self.block_size = inputs.sampling, block_size
+        self.inputs, self.sampling, self.block_size = inputs, inputs.sampling, block_size
 
     def paging(self, spec: AttentionSpec) -> tuple[torch.Tensor, torch.Tensor]:
         """The layer's block tables, and the slots of the new rows."""

@@ -15,7 +15,7 @@ DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 class TensorWeights:
     def __init__(self, weights: Sequence[Weight], dtype: torch.dtype, device: torch.device) -> None:
         self._tensors: dict[Weight, torch.Tensor] = {}
-        for weight in weights:
+        for weight in (each for each in weights if each.role != "mapped"):
             shape = (weight.total_rows, weight.inputs) if weight.inputs else (weight.total_rows,)
             self._tensors[weight] = torch.zeros(shape, dtype=dtype, device=device)
         self.num_bytes = sum(tensor.nbytes for tensor in self._tensors.values())

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.checkpoint.gguf.families import FURTHER_CONFIG
 from treadle.checkpoint.gguf.header import StoredTensor
 from treadle.errors import CheckpointError
 from treadle.values import DTYPES
@@ -10,11 +11,16 @@ from treadle.values import DTYPES
 # Mistral's files say "llama".
 MODEL_TYPES = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
     "gpt-oss": "gpt_oss",
+    "lfm2": "lfm2",
     "llama": "llama",
+    "mistral3": "ministral3",
     "phi3": "phi3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
     "qwen3moe": "qwen3_moe",
     "smollm3": "smollm3",
 }
@@ -46,7 +52,16 @@ _SCALING_KEYS = {
 }
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 # A file has room for few end-of-text ids, so the tokens that end a turn are known by name.
-_ENDS_OF_TURNS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
+_ENDS_OF_TURNS = {
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<turn|>",
+    "<|tool_response>",
+}
 _GEMMA_27B_LAYERS = 62
 _GEMMA_LONG_CONTEXT_LAYERS = (34, 48, _GEMMA_27B_LAYERS)
 
@@ -69,7 +84,7 @@ def model_config(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor
     if "token_embd.weight" not in tensors:
         raise CheckpointError("the GGUF file has no tensor token_embd.weight")
     config = _picked(metadata, architecture, _KEYS)
-    if config.get("num_local_experts") and architecture not in ("gpt-oss", "qwen3moe"):
+    if config.get("num_local_experts") and architecture not in ("gemma4", "gpt-oss", "qwen35moe", "qwen3moe"):
         raise CheckpointError(f"the GGUF architecture {architecture!r} is not supported with experts")
     # Ollama's Gemma 3 files, which have this key, give a cap that the model was not trained with.
     if "gemma3.rope.global.freq_base" in metadata:
@@ -85,7 +100,7 @@ def model_config(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor
                 width // heads if config.get("num_hidden_layers") == _GEMMA_27B_LAYERS else head_size
             )
     config.setdefault("num_key_value_heads", heads)
-    return config | {
+    config |= {
         "model_type": MODEL_TYPES[architecture],
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
@@ -96,6 +111,10 @@ def model_config(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor
         "rope_scaling": _rope_scaling(metadata, tensors, architecture),
         "eos_token_id": _eos_ids(metadata),
     }
+    if further := FURTHER_CONFIG.get(architecture):
+        own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+        config |= further(own, config, tensors)
+    return config
 
 
 def _rope_scaling(

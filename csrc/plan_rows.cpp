@@ -1,0 +1,61 @@
+// The calls that work value by value. They are too small to need a kernel for each ISA.
+#include "plan.h"
+#include "require.h"
+
+namespace treadle {
+
+void Plan::add(int first, int second, int output) {
+  const int size = width(output);
+  require(width(first) == size && width(second) == size, "a sum's operands differ in width");
+  record({first, second, output}, [=, this](const Step&, Rows rows) {
+    for_rows(rows.count, [&](int row) {
+      std::transform(view(first)[row], view(first)[row] + size, view(second)[row], view(output)[row], std::plus());
+    });
+  });
+}
+
+void Plan::multiply_rows(int input, int factors, int output) {
+  const int size = width(output);
+  require(width(input) == size && (width(factors) == size || width(factors) == 1),
+          "a product's operands differ in width");
+  record({input, factors, output}, [=, this](const Step&, Rows rows) {
+    for_rows(rows.count, [&](int row) {
+      const float *values = view(input)[row], *factor = view(factors)[row];
+      if (width(factors) == size)
+        std::transform(values, values + size, factor, view(output)[row], std::multiplies());
+      else
+        std::transform(values, values + size, view(output)[row], [only = *factor](float each) { return each * only; });
+    });
+  });
+}
+
+void Plan::scale(int input, float factor, std::shared_ptr<Vector> learnt, int output) {
+  const int size = width(output);
+  require(width(input) == size && (!learnt || learnt->fits(1, false)), "a scale does not fit its operands");
+  record({input, output}, [=, this](const Step&, Rows rows) {
+    const float whole = learnt ? factor * *learnt->data() : factor;
+    for_rows(rows.count, [&](int row) {
+      std::transform(view(input)[row], view(input)[row] + size, view(output)[row],
+                     [whole](float each) { return each * whole; });
+    });
+  });
+}
+
+void Plan::take_columns(int input, int first, int output) {
+  const int size = width(output);
+  require(first >= 0 && first <= width(input) - size && input != output, "the columns are outside their rows");
+  record({input, output}, [=, this](const Step&, Rows rows) {
+    for_rows(rows.count, [&](int row) { std::copy_n(view(input)[row] + first, size, view(output)[row]); });
+  });
+}
+
+void Plan::take_looked_up(int output) {
+  const size_t size = width(output);
+  require(!recording_head_, "only the body looks rows up");
+  record({output}, [=, this](const Step& step, Rows rows) {
+    require(step.looked_up.size() == rows.count * size, "the rows that were looked up do not fit the batch");
+    for_rows(rows.count, [&](int row) { std::copy_n(&step.looked_up[row * size], size, view(output)[row]); });
+  });
+}
+
+}  // namespace treadle
