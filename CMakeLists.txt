@@ -8,9 +8,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 option(TREADLE_SAME_BITS "Build the check of all ISAs, which needs no Python, in place of the extension" OFF)
 option(TREADLE_SIMDE "For that check, put the AVX-512 path on SIMDe in place of the portable one" OFF)
+option(TREADLE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 # Exactness depends on the compiler neither fusing nor reordering float arithmetic.
 set(TREADLE_FLAGS -Wall -Wextra -ffp-contract=off -fno-math-errno)
+if(TREADLE_SANITIZE)
+  set(SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)
+  list(APPEND TREADLE_FLAGS ${SANITIZERS} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+  add_link_options(${SANITIZERS})
+endif()
 set(CORE csrc/batch.cpp csrc/dispatch.cpp csrc/peaks.cpp csrc/plan.cpp csrc/plan_attention.cpp
     csrc/plan_experts.cpp csrc/plan_ranks.cpp csrc/plan_recurrent.cpp csrc/plan_rows.cpp
     csrc/pool.cpp csrc/repack.cpp csrc/sampling.cpp csrc/storage.cpp csrc/team.cpp)

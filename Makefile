@@ -3,7 +3,7 @@ NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
 CXX_FILES := $(filter csrc/%,$(NATIVE)) $(wildcard tests/native/*.* tests/native/*/*.*)
 BIN := .venv/bin
 
-.PHONY: demo test lint format emulate
+.PHONY: demo test lint format emulate sanitize dist check-install
 
 demo: .venv-demo/installed
 	.venv-demo/bin/treadle generate HuggingFaceTB/SmolLM2-360M-Instruct -q q8 --chat --temperature 0 --max-tokens 200 \
@@ -37,6 +37,34 @@ emulate:
 	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build/arm/same_bits >> build/digests
 	cat build/digests
 	test "$$(cut -d' ' -f1 build/digests | sort -u | wc -l)" = 1
+
+# With GCC on Linux. Python itself is not instrumented, so the runtimes are preloaded and leaks are not looked for.
+# Its option -S keeps the editable install from taking the place of the instrumented one.
+SANITIZED := tests/backends tests/cache tests/decoding tests/engine tests/models/test_against_transformers.py
+sanitize: .venv/installed
+	mkdir -p build
+	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc tests/native/threads.cpp csrc/pool.cpp csrc/team.cpp -o build/threads
+	TSAN_OPTIONS=halt_on_error=1 setarch -R build/threads
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
+		-Cbuild-dir=build/sanitizers -Cinstall.strip=false -Ccmake.define.TREADLE_SANITIZE=ON
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo .venv/lib/python*/site-packages) \
+		$(BIN)/python -S -m pytest --capture=sys $(SANITIZED) -k "not torch and not real and not cpu"
+
+# The wheel is built from the sdist, so that checks both.
+dist: .venv-dist/installed
+	rm -rf dist build/dist
+	.venv-dist/bin/python -m build --outdir build/dist
+	PATH=.venv-dist/bin:$$PATH auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+
+check-install: dist
+	tests/install.sh
+
+.venv-dist/installed:
+	$(PYTHON) -m venv .venv-dist
+	.venv-dist/bin/pip install --quiet auditwheel build patchelf
+	touch $@
 
 .venv-demo/installed: $(NATIVE)
 	$(PYTHON) -m venv .venv-demo

@@ -7,6 +7,10 @@
 #include <memory>
 #include <new>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace treadle {
 
 // Zeroed memory that costs nothing until it is touched, on huge pages where the system has them.
@@ -15,17 +19,19 @@ class Pages {
   Pages() = default;
   explicit Pages(size_t bytes) {
     if (bytes == 0) return;
-    void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* mapped =
+        mmap(nullptr, bytes + kFenceBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapped == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
     madvise(mapped, bytes, MADV_HUGEPAGE);
 #endif
+    set_fence(mapped, bytes, true);
     memory_ = Memory(mapped, Unmap{bytes});
   }
 
   // Growing drops the contents, and the pages that were touched, so it is done in large strides.
   void reserve(size_t bytes) {
-    if (bytes > size()) *this = Pages(std::bit_ceil(bytes));
+    if (bytes > size()) *this = Pages(kFenceBytes ? bytes : std::bit_ceil(bytes));
   }
 
   size_t size() const { return memory_ ? memory_.get_deleter().bytes : 0; }
@@ -36,9 +42,24 @@ class Pages {
   }
 
  private:
+  // AddressSanitizer does not know where a mapping's use ends, unless it is told.
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr size_t kFenceBytes = 1 << 16;
+  static void set_fence(void* mapped, size_t bytes, bool closed) {
+    (closed ? __asan_poison_memory_region : __asan_unpoison_memory_region)(static_cast<char*>(mapped) + bytes,
+                                                                           kFenceBytes);
+  }
+#else
+  static constexpr size_t kFenceBytes = 0;
+  static void set_fence(void*, size_t, bool) {}
+#endif
+
   struct Unmap {
     size_t bytes;
-    void operator()(void* mapped) const { munmap(mapped, bytes); }
+    void operator()(void* mapped) const {
+      set_fence(mapped, bytes, false);
+      munmap(mapped, bytes + kFenceBytes);
+    }
   };
   using Memory = std::unique_ptr<void, Unmap>;
   Memory memory_;

@@ -70,7 +70,8 @@ template <int V>
 TREADLE_INLINE void delta_step(const DeltaArgs& args, int row, int head, int first_value, const float* from,
                                float* to) {
   const float *query = args.query(row, head), *key = args.key(row, head);
-  const auto [decay, strength, overlap] = args.factors[size_t(row) * args.shape.value_heads + head];
+  const DeltaFactors& factors = args.factors[size_t(row) * args.shape.value_heads + head];
+  const float decay = factors.decay, strength = factors.strength, overlap = factors.overlap;
   const int size = args.shape.key_size;
   // Even and odd keys have sums of their own, which keeps enough multiply-adds in flight.
   Floats recalled[2][V] = {}, answered[2][V] = {}, change[V];

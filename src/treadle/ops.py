@@ -1,14 +1,16 @@
 """The contract between models and back ends: the operations, and the arrays that go into and come out of a step."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.weights import Weight
 
+TokenIds: TypeAlias = "array[int]"
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 # The attention that each position has received, in fixed point.

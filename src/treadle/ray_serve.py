@@ -15,7 +15,6 @@ from treadle.executor.ranks import check_device_for_ray
 from treadle.server.app import create_app
 from treadle.server.service import Service
 from treadle.server.settings import ServerSettings
-from treadle.text.answers.dialects import check_parser_names
 
 __all__ = ["build"]
 
@@ -61,11 +60,8 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     num_replicas, name, api_key, chat_template, parser, ignores_tools = (
         values.pop(each, None) for each in _OWN_ARGUMENTS
     )
-    if api_key == "":
-        raise ConfigError("api_key is empty")
     args = EngineArgs(**values)
     check_device_for_ray(args.device)
-    check_parser_names(tool_call_parser=parser)
     settings = ServerSettings([name or args.model], api_key, chat_template, {}, parser, bool(ignores_tools))
     # With a Ray executor the ranks are actors that reserve their own.
     holds_gpus = args.device != "cpu" and args.distributed_executor_backend != "ray"

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.cache.table import BlockTable, TokenIds
+from treadle.cache.table import BlockTable
+from treadle.ops import TokenIds
 from treadle.outputs import FinishReason, GenerationStatus, PositionLogprobs, RequestMetrics
 from treadle.sampling_params import SamplingParams
 from treadle.text.stream import TextStream

@@ -199,6 +199,36 @@ def test_effort_and_earlier_reasoning_reach_the_template(serve):
     assert "reasoning" not in reply.json()["choices"][0]["message"]
 
 
+def test_earlier_calls_reach_a_template_that_knows_only_content(serve):
+    http = serve(chat_template="{{ tools }}<tool_call>{% for m in messages %}[{{ m.content }}]{% endfor %}").http
+    call = {"id": "a", "type": "function", "function": {"name": "stock", "arguments": '{"fabric": "wool"}'}}
+    body = {"messages": [*ASK, {"role": "assistant", "content": "Wait.", "tool_calls": [call]}], "tools": TOOLS}
+    text = http.post("/detokenize", json={"tokens": http.post("/tokenize", json=body).json()["tokens"]}).json()[
+        "prompt"
+    ]
+    assert text.endswith('[Wait.\n<tool_call>\n{"name": "stock", "arguments": {"fabric": "wool"}}\n</tool_call>]')
+
+
+def test_an_agents_notes_join_the_turn_before_them_and_it_reasons_only_if_asked(serve):
+    server = serve(chat_template=THINKS_AND_CALLS)
+    turns = [("system", "B"), ("user", "C"), ("system", "D"), ("user", "E"), ("assistant", "F"), ("user", "G")]
+    body = {"system": "A", "messages": [{"role": role, "content": text} for role, text in turns], "max_tokens": 3}
+    expected = "system:  A\n\nBuser:  C\n\nD\n\nEassistant:  Fuser:  Gnone<think></think>"
+    counted = server.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+    assert counted == len(server.engine.get_tokenizer().encode(expected, add_special_tokens=False))
+    assert [block["type"] for block in server.http.post("/v1/messages", json=body).json()["content"]] == ["text"]
+
+
+def test_an_error_names_the_field_that_the_client_sent(serve):
+    http = serve().http
+    for route, body, name in [
+        ("chat/completions", {"messages": ASK, "max_completion_tokens": 5000}, "max_completion_tokens"),
+        ("responses", {"input": "a", "max_output_tokens": 5000}, "max_output_tokens"),
+        ("messages", {"messages": ASK, "stop_sequences": [""]}, "stop_sequences"),
+    ]:
+        assert name in http.post(f"/v1/{route}", json=body).json()["error"]["message"]
+
+
 def test_tools_that_the_model_cannot_use_are_not_dropped_unless_the_server_is_told_to(serve, real):
     body = {"messages": ASK, "tools": TOOLS, "max_tokens": 300, "seed": 0}
     for settings, advice in (({}, "--chat-template"), ({"chat_template": "{{ tools }}"}, "--tool-call-parser")):
@@ -224,7 +254,7 @@ def test_mistakes_come_in_each_protocols_own_shape(thinker):
     for fields, cause in [
         ({"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         ({"tools": [{"type": "web_search"}]}, "type 'function'"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only content parts of type 'text'"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "'item_reference'"),
         ({"reasoning": {"effort": "herculean"}}, "reasoning_effort is invalid"),
     ]:

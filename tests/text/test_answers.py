@@ -20,12 +20,11 @@ PROPERTIES = {
     "code": {"type": "string"},
     "count": {"type": "integer"},
     "flags": {"type": "array"},
+    "size": {"oneOf": [{"$ref": "#/$defs/Size"}, {"type": "null"}]},
 }
+SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": {"Size": {"enum": ["8", "10"]}}}
 TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": name, "description": "", "parameters": {"type": "object", "properties": PROPERTIES}},
-    }
+    {"type": "function", "function": {"name": name, "description": "", "parameters": SCHEMA}}
     for name in ("weave", "rest")
 ]
 USE = ToolUse.from_request(TOOLS, "auto", parallel=True)
@@ -49,6 +48,7 @@ CASES = {
         ),
         ('<tool_call>{"name": "weave", "argu', [("content", '{"name": "weave", "argu')]),
         ("<tool_call>not one</tool_call>", [("content", "not one")]),
+        ('<tool_call>not one</tool_call>\n<tool_call>{"name": "rest"}</tool_call>', [("content", "not one"), REST]),
         (
             '<tool_call>{"name": "rest", "arguments": {"a": NaN}}',
             [("content", '{"name": "rest", "arguments": {"a": NaN}}')],
@@ -72,6 +72,7 @@ CASES = {
             + "[TOOL_CALLS]rest[CALL_ID]a1[ARGS]{}",
             [THOUGHT, SAID, WEAVE, REST],
         ),
+        ("[TOOL_CALLS]weave[ARGS]{[TOOL_CALLS]rest[ARGS]{}", [("content", "weave[ARGS]{"), REST]),
     ],
     ("openai", None): [
         (
@@ -90,7 +91,16 @@ CASES = {
             "<parameter=count>\n2\n</parameter>\n"
             "</function>\n</tool_call>\n<tool_call>\n<function=rest>\n</function>\n</tool_call>",
             [WEAVE, REST],
-        )
+        ),
+        (
+            "<tool_call><function=weave><parameter=size>8</parameter><parameter=code>a</parameter>b</parameter>"
+            "</function><function=weave><parameter=size>null</parameter></function></tool_call>",
+            [("call", "weave", {"size": "8", "code": "a</parameter>b"}), ("call", "weave", {"size": None})],
+        ),
+        (
+            "<tool_call><function=weave><parameter=count>2</function>",
+            [("content", "<function=weave><parameter=count>2</function>")],
+        ),
     ],
     ("lfm2", "qwen3"): [
         ("<|tool_call_start|>[weave(text='a, b: 天', count=2), rest()]<|tool_call_end|>On it <b>", [WEAVE, REST, SAID]),
@@ -139,6 +149,13 @@ def test_any_text_reads_the_same_however_it_is_cut(parsers, data):
     scraps = st.tuples(answers, st.slices(200)).map(lambda pair: pair[0][pair[1].start : pair[1].stop])
     text = "".join(data.draw(st.lists(answers | scraps | st.sampled_from([*turn.markers, "\n", " ", "{"]), max_size=8)))
     assert read(turn, text, data.draw(st.lists(st.integers(0, len(text)), max_size=40))) == read(turn, text)
+
+
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_xml", "llama3_json", "mistral", "lfm2", "gemma4"])
+def test_a_format_reads_what_it_writes(parser):
+    turn = turn_after("", "", None, parser, USE)
+    assert read(turn, turn.calls.write([("weave", ARGUMENTS), ("rest", "{}")])) == [WEAVE, REST]
+    assert turn.tools.parallel == (parser != "llama3_json")
 
 
 def template_named(name):

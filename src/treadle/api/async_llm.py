@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Self
 
 from treadle.api.constraints import warn_if_cut_off
@@ -25,9 +27,19 @@ from treadle.text.tokenizer import Tokenizer
 logger = logging.getLogger("treadle")
 
 
-def _set_all(events: list[asyncio.Event]) -> None:
-    for event in events:
-        event.set()
+@dataclass
+class _Inbox:
+    """Of one call: those of its requests that may have news. Only its loop touches it."""
+
+    loop: asyncio.AbstractEventLoop
+    handles: dict[GenerationHandle, None] = field(default_factory=dict)
+    is_filled: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+def _deliver(news: list[tuple[_Inbox, GenerationHandle]]) -> None:
+    for inbox, handle in news:
+        inbox.handles[handle] = None
+        inbox.is_filled.set()
 
 
 class _Stepper:
@@ -36,20 +48,33 @@ class _Stepper:
     def __init__(self, engine: LLMEngine) -> None:
         self.engine = engine
         self.failure: BaseException | None = None
-        self.listeners: dict[GenerationHandle, tuple[asyncio.AbstractEventLoop, asyncio.Event]] = {}
+        self.listeners: dict[GenerationHandle, _Inbox] = {}
         self.stopped: Future[None] = Future()
         self.stopped.set_running_or_notify_cancel()
         self._stopping = False
-        self._work_arrived = threading.Event()
-        engine._engine.wake = self._work_arrived.set
-        self._thread = threading.Thread(target=self._run, name="treadle-engine", daemon=True)
-        self._thread.start()
+        self._start()
+
+    def resume_after_fork(self) -> None:
+        """A child has no such thread, and none of its parent's readers."""
+        if self._process != os.getpid() and not self._stopping:
+            inherited, self.listeners = self.listeners, {}
+            self._start()
+            for handle in inherited:
+                handle.cancel()
 
     def stop(self) -> None:
         self._stopping = True
+        if self._process != os.getpid():
+            return
         self._work_arrived.set()
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _start(self) -> None:
+        self._process, self._work_arrived = os.getpid(), threading.Event()
+        self.engine._engine.wake = self._work_arrived.set
+        self._thread = threading.Thread(target=self._run, name="treadle-engine", daemon=True)
+        self._thread.start()
 
     def _run(self) -> None:
         try:
@@ -75,14 +100,15 @@ class _Stepper:
             self.stopped.set_result(None)
 
     def _signal(self, handles: Iterable[GenerationHandle]) -> None:
-        events = defaultdict(list)
+        by_loop = defaultdict(list)
         with self.engine._engine.lock:
-            for loop, event in filter(None, map(self.listeners.get, handles)):
-                events[loop].append(event)
-        for loop, waiting in events.items():
+            for handle in handles:
+                if inbox := self.listeners.get(handle):
+                    by_loop[inbox.loop].append((inbox, handle))
+        for loop, news in by_loop.items():
             # A loop may have been closed with its requests in flight.
             with contextlib.suppress(RuntimeError):
-                loop.call_soon_threadsafe(_set_all, waiting)
+                loop.call_soon_threadsafe(_deliver, news)
 
 
 class AsyncLLM:
@@ -126,22 +152,24 @@ class AsyncLLM:
 
     async def _stream(self, groups: list[SequenceGroup]) -> AsyncGenerator[RequestOutput]:
         """Runs requests that arrive together, and yields the outputs of them all as they come."""
-        news, handles = asyncio.Event(), []
+        inbox, handles = _Inbox(asyncio.get_running_loop()), []
         try:
             with self.llm_engine._engine.lock:
+                self._stepper.resume_after_fork()
                 for group in groups:
                     self._raise_if_failed()
                     handles.append(self.llm_engine._submit(group))
-                    self._stepper.listeners[handles[-1]] = asyncio.get_running_loop(), news
-            unfinished = handles.copy()
+                    self._stepper.listeners[handles[-1]] = inbox
+            unfinished = set(handles)
             while unfinished:
-                await news.wait()
-                news.clear()
+                await inbox.is_filled.wait()
+                inbox.is_filled.clear()
                 self._raise_if_failed()
-                for handle in unfinished.copy():
+                news, inbox.handles = inbox.handles, {}
+                for handle in news:
                     output = handle._next_output()
                     if handle.status is GenerationStatus.CANCEL or (output and output.finished):
-                        unfinished.remove(handle)
+                        unfinished.discard(handle)
                     if output:
                         yield output
         finally:

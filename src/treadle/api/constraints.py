@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 
 
+def _check_size(source: str) -> None:
+    if len(source) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"its grammar has more than {MAX_GRAMMAR_CHARACTERS} characters")
+
+
 class Constraints:
     def __init__(self, model: ModelTraits, vocabulary: Vocabulary) -> None:
         self._model, self._vocabulary, self._lock = model, vocabulary, threading.Lock()
@@ -38,11 +43,12 @@ class Constraints:
             return None
         name = "structured_outputs" if wanted else "tools"
         try:
+            # The user's text is measured before it is parsed, and the whole grammar before it is compiled.
+            _check_size(getattr(wanted, "grammar", None) or "")
             maker = self._guide_maker()
             grammar = Grammar(maker.spell)
             source = grammar.finish(turn.grammar(grammar, grammar.structured(wanted) if wanted else None))
-            if len(source) > MAX_GRAMMAR_CHARACTERS:
-                raise ValueError(f"its grammar has more than {MAX_GRAMMAR_CHARACTERS} characters")
+            _check_size(source)
             return maker.make(source)
         except (ValueError, TypeError, RecursionError) as error:
             raise InvalidRequestError(

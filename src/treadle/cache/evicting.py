@@ -4,8 +4,9 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from treadle.cache.paged import PagedCache
 from treadle.cache.scores import Scores
-from treadle.cache.table import BlockCopy, BlockTable, TokenIds
+from treadle.cache.table import BlockCopy, BlockTable
 from treadle.config import CacheEvictionConfig
+from treadle.ops import TokenIds
 
 # The scope of a request that can outgrow the cap. It needs the scores of every token, so it takes none from the prefix
 # cache, and it leaves none there, since they depend on what was evicted.

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 from treadle.cache.pool import BlockPool
-from treadle.cache.table import BlockCopy, BlockTable, Cache, TokenIds
+from treadle.cache.table import BlockCopy, BlockTable, Cache
+from treadle.ops import TokenIds
 
 BlockIds: TypeAlias = "array[int]"
 
@@ -102,7 +103,10 @@ class PagedCache(Cache):
 
     def _writes_own_tail(self, table: BlockTable) -> bool:
         """Whether the next token goes into a block that is partly filled, and would change it."""
-        return table.num_tokens % self.block_size != 0 and table.num_tokens > table.num_found * self.block_size
+        return self._ends_in_own_block(table, table.num_tokens)
+
+    def _ends_in_own_block(self, table: BlockTable, position: int) -> bool:
+        return position % self.block_size != 0 and position > table.num_found * self.block_size
 
     def _room(self, pool: BlockPool, blocks: BlockIds, num_tokens: int, writes_tail: bool) -> int:
         reach = len(blocks) + pool.num_free - (writes_tail and pool.is_shared(blocks[-1]))

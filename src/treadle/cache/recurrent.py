@@ -10,7 +10,8 @@ from collections.abc import Hashable, Iterable, Sequence, Set
 
 from treadle.cache.paged import PagedCache
 from treadle.cache.pool import BlockPool
-from treadle.cache.table import NO_SLOT, BlockCopy, BlockTable, StateHold, TokenIds
+from treadle.cache.table import NO_SLOT, BlockCopy, BlockTable, StateHold
+from treadle.ops import TokenIds
 
 # The end of a history is looked for among this many of a prompt's last tokens.
 _LONGEST_GENERATION_PROMPT = 64
@@ -131,9 +132,6 @@ class RecurrentCache(PagedCache):
 
     def _key_at(self, table: BlockTable, token_ids: TokenIds, position: int, scope: Hashable) -> Hashable:
         return self._key(table, token_ids, (position - 1) // self.block_size, scope, position)
-
-    def _ends_in_own_block(self, table: BlockTable, position: int) -> bool:
-        return position % self.block_size != 0 and position > table.num_found * self.block_size
 
     def _register(self, table: BlockTable, state: StateHold) -> None:
         self._slots.register(state.slot, state.key)

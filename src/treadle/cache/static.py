@@ -8,7 +8,8 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from treadle.cache.table import BlockCopy, BlockTable, Cache, TokenIds
+from treadle.cache.table import BlockCopy, BlockTable, Cache
+from treadle.ops import TokenIds
 
 
 class StaticCache(Cache):

@@ -3,11 +3,11 @@
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from treadle.cache.scores import Scores
+from treadle.ops import TokenIds
 
-TokenIds: TypeAlias = "array[int]"
 # (source, target): a block to copy before the step runs.
 BlockCopy = tuple[int, int]
 

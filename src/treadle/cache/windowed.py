@@ -9,7 +9,8 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from treadle.cache.paged import PagedCache
 from treadle.cache.pool import BlockPool
-from treadle.cache.table import BlockCopy, BlockTable, TokenIds
+from treadle.cache.table import BlockCopy, BlockTable
+from treadle.ops import TokenIds
 
 _GONE = -1
 

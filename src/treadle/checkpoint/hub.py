@@ -1,7 +1,6 @@
 """Finds a model's files in a folder or on the Hugging Face Hub, and downloads only those that are needed."""
 
 import contextlib
-import json
 import re
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint.files import read_json
 from treadle.checkpoint.safetensors import SafetensorsFiles, names_answered_by
 from treadle.checkpoint.tensors import TensorFinder
 from treadle.errors import CheckpointError
@@ -39,27 +39,6 @@ def _gguf_parts(files: list[str], label: str) -> list[str]:
         key=lambda parts: len(parts[0]),
         default=[],
     )
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """An absent file reads as empty."""
-    if not path.exists():
-        return {}
-    text = read_text(path)
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object")
-    return content
 
 
 @dataclass(frozen=True)

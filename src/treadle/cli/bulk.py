@@ -29,6 +29,8 @@ _SETTINGS = (
     "max_model_len",
     "seed",
 )
+# These count only where they are not the default.
+_RARE_SETTINGS = ("backend", "device", "reasoning_parser", "tensor_parallel_size")
 _CHAT_FIELDS = ("tools", "add_generation_prompt", "continue_final_message")
 # The window of input that is read ahead, as a multiple of max_num_seqs.
 _WINDOW = 2
@@ -52,8 +54,9 @@ def run_bulk(args: EngineArgs, defaults: dict[str, Any], input_path: Path, outpu
     if not output_path.parent.is_dir():
         raise ConfigError(f"the folder of --output {output_path} does not exist")
     settings = {name: getattr(args, name) for name in _SETTINGS} | {"defaults": defaults}
-    if args.reasoning_parser:
-        settings["reasoning_parser"] = args.reasoning_parser
+    settings |= {
+        name: getattr(args, name) for name in _RARE_SETTINGS if getattr(args, name) != getattr(EngineArgs, name)
+    }
     if eviction := args.cache_config().eviction:
         settings |= {"cache_eviction": asdict(eviction), "block_size": args.block_size}
     results = ResultsFile(output_path, settings)

@@ -7,12 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from treadle.api.async_llm import AsyncLLM
-from treadle.checkpoint.hub import read_text
+from treadle.checkpoint.files import read_text
 from treadle.cli.options import json_object
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError, EngineStateError
 from treadle.server.settings import ServerSettings
-from treadle.text.answers.dialects import check_parser_names
 
 
 def serve(
@@ -50,9 +49,6 @@ def serve(
     from treadle.server.process import Server, bind
     from treadle.server.service import Service
 
-    if api_key == "":
-        raise ConfigError("--api-key is empty")
-    check_parser_names(tool_call_parser=tool_call_parser)
     settings = ServerSettings(
         served_model_name or [args.model],
         api_key,

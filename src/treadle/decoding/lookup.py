@@ -1,6 +1,6 @@
 """Prompt lookup: guesses that a sequence will go on as it did after an earlier occurrence of its last tokens."""
 
-from treadle.cache.table import TokenIds
+from treadle.ops import TokenIds
 
 # A match that is this long says all that a longer one would.
 LONG_MATCH = 32

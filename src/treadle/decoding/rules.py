@@ -4,12 +4,13 @@ import hashlib
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.cache.table import TokenIds
 from treadle.errors import InvalidRequestError
+from treadle.ops import TokenIds
 from treadle.sampling_params import SamplingParams
 from treadle.sequence import Sequence, SequenceGroup, TokenRules, token_array
 from treadle.text.thinking import ThinkingBudget
@@ -56,7 +57,7 @@ def resolve_rules(
             **dict.fromkeys(() if params.ignore_eos else model.eos_ids),
         },
         premature_ids=[*model.eos_ids, *stop_token_ids],
-        bad_words=[ids for word in params.bad_words or () for ids in _spellings(word, model)],
+        bad_words=_spell_all(tuple(params.bad_words), model) if params.bad_words else [],
         allowed_mask=_bitmask(params.allowed_token_ids, model.vocab_size) if params.allowed_token_ids else None,
         thinking=thinking,
         num_logprobs=_logprob_count("logprobs", params.logprobs, model),
@@ -81,6 +82,12 @@ def _logprob_count(name: str, requested: int | None, model: ModelTraits) -> int 
             f"{name}={requested} is more than the engine's max_logprobs={model.max_logprobs}", name
         )
     return count
+
+
+@lru_cache(maxsize=1)
+def _spell_all(words: tuple[str, ...], model: ModelTraits) -> list[TokenIds]:
+    """The prompts of one call usually share their words."""
+    return [ids for word in words for ids in _spellings(word, model)]
 
 
 def _spellings(word: str, model: ModelTraits) -> list[TokenIds]:

@@ -22,6 +22,7 @@ from treadle.engine.speculation.drafter import Drafter, Drafts, draft_candidates
 from treadle.engine.speculation.economy import StepCost, Wager
 from treadle.errors import EngineStateError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine
+from treadle.forks import hold_across_forks
 from treadle.ops import SampledTokens, SamplingInputs, Tally
 from treadle.outputs import FinishReason, GenerationStatus
 from treadle.sequence import Sequence, SequenceGroup
@@ -69,6 +70,7 @@ class Engine:
         self.requests: dict[str, SequenceGroup] = {}
         self._config = config
         self._stepping = threading.RLock()
+        hold_across_forks(self, self._stepping, self.lock)
         self._pacer, self._cost = Pacer(), StepCost()
         self._news: dict[SequenceGroup, None] = {}
         self._start_afresh()

@@ -2,7 +2,8 @@
 
 There is no prefill phase and no decode phase. A sequence has tokens that are known and tokens that are
 computed, and a step spends one budget on closing those gaps. Requests are served in order of rank, and take
-blocks only from those ranked after them, so the first always makes progress and every request finishes.
+blocks only from those that are paused or ranked after them, so the first always makes progress and every request
+finishes.
 """
 
 from bisect import bisect_left, insort

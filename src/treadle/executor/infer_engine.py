@@ -246,7 +246,7 @@ class InferEngine:
         # What cannot fit is known before the download, from the least that the files could hold.
         if isinstance(source.checkpoint, Repository):
             self._choose_formats(least_types(weights, is_mxfp4(self.model_config.hf_config)), source.asked_format)
-        types = dict(ChainMap(*self._ranks.call(RankWorker.open_checkpoint, source.checkpoint)))
+        types = dict(ChainMap(*self._ranks.download(RankWorker.open_checkpoint, source.checkpoint)))
         self._choose_formats(types, source.asked_format)
         report_conversions(weights, types, self._formats)
 

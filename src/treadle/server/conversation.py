@@ -1,13 +1,16 @@
 """The one path from messages and tools to a prompt, and to the shape of its answer."""
 
+import json
 from typing import Any
 
 from treadle.errors import InvalidRequestError
 from treadle.server.protocol import ChatOptions, Json, Message
 from treadle.server.service import Service
+from treadle.text.answers.calls import HERMES, CallFormat
 from treadle.text.answers.dialects import turn_after
 from treadle.text.answers.tools import ToolUse
 from treadle.text.answers.turn import Turn
+from treadle.text.chat_template import text_of
 
 
 def render_chat(service: Service, messages: list[Message], options: ChatOptions) -> tuple[str, Turn]:
@@ -29,8 +32,12 @@ def render_chat(service: Service, messages: list[Message], options: ChatOptions)
             continue_final_message=is_continued,
         )
 
-    text, template = render(tools), engine.get_tokenizer().get_chat_template(settings.chat_template, tools)
+    template = engine.get_tokenizer().get_chat_template(settings.chat_template, tools)
     parsers = engine.args.reasoning_parser, settings.tool_call_parser
+    if "tool_calls" not in template:
+        written = turn_after("", template, *parsers, use).calls or HERMES
+        conversation = [_with_calls_as_content(message, written) for message in conversation]
+    text = render(tools)
     turn = turn_after(text, template, *parsers, use)
     if use.choice == "auto" and ((is_ignored := text == (without := render(None))) or not turn.calls):
         if not settings.ignore_unsupported_tools:
@@ -50,6 +57,20 @@ def _with_defaults(tool: Json) -> Json:
     function.setdefault("description", "")
     function.setdefault("parameters", {"type": "object", "properties": {}})
     return {"type": "function", "function": function}
+
+
+def _with_calls_as_content(message: Json, written: CallFormat) -> Json:
+    """A template such as SmolLM3's offers tools, but expects an earlier call in the text of its turn."""
+    if not isinstance(given := message.get("tool_calls"), list) or not given:
+        return message
+    calls = []
+    for call in given:
+        match call:
+            case {"function": {"name": str(name), "arguments": arguments}}:
+                calls.append((name, arguments or "{}" if isinstance(arguments, str) else json.dumps(arguments)))
+            case _:
+                raise InvalidRequestError("a tool call in messages needs a function's name and arguments", "messages")
+    return message | {"content": "\n".join(filter(None, [text_of(message.get("content")), written.write(calls)]))}
 
 
 def _effort_variables(options: ChatOptions) -> Json:

@@ -1,7 +1,8 @@
 """Every failure leaves the server in the shape of its route's protocol."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -35,6 +36,17 @@ class ApiError(Exception):
     def response(self, scope: Scope) -> JSONResponse:
         is_anthropic = scope["path"].startswith("/v1/messages")
         return JSONResponse(self.anthropic_body() if is_anthropic else self.body(), self.status, self.headers)
+
+
+@contextmanager
+def under_names(own_names: Mapping[str, str]) -> Iterator[None]:
+    """An error about a sampling parameter names the field that the client sent for it."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if (name := error.parameter) is None or name not in own_names:
+            raise
+        raise InvalidRequestError(str(error).replace(name, own_names[name], 1), own_names[name]) from None
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 import pydantic_core
+from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -64,7 +65,8 @@ class Exchange(Response):
 
     async def _answer(self, scope: Scope, receive: Receive) -> None:
         reply = self._reply
-        groups = await asyncio.to_thread(reply.prepare)
+        # This pool has many more threads than asyncio's, so a few slow grammars do not hold up other requests.
+        groups = await run_in_threadpool(reply.prepare)
         async with contextlib.aclosing(self._service.llm._stream(groups)) as outputs:
             if not reply.is_streamed:
                 body = pydantic_core.to_json(reply.whole([output async for output in outputs]))

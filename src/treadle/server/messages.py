@@ -1,15 +1,17 @@
 """/v1/messages, which is Anthropic's."""
 
 import json
-from typing import Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from treadle.errors import InvalidRequestError
 from treadle.server.errors import ApiError
-from treadle.server.protocol import Body, ChatRequest, Json, Objects, Strings
+from treadle.server.protocol import Body, ChatRequest, Json, Objects, Strings, only
 from treadle.server.service import Service
-from treadle.server.translation import Item, TranslatedRequest, Translation, chat_call, chat_tool, text_of
+from treadle.server.settings import MAX_MESSAGES
+from treadle.server.translation import Item, TranslatedRequest, Translation, chat_call, chat_tool
+from treadle.text.chat_template import text_of
 
 # For each kind of item: the type of its deltas, and their field.
 _DELTAS = {
@@ -17,6 +19,7 @@ _DELTAS = {
     "content": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_KEEP_ALL_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 
 
 class Turn(Body):
@@ -43,9 +46,9 @@ class OutputConfig(Body):
 
 
 class MessagesRequest(TranslatedRequest):
-    ignored = frozenset({"cache_control", "inference_geo", "metadata", "service_tier"})
+    ignored = TranslatedRequest.ignored | {"diagnostics", "inference_geo"}
 
-    messages: list[Turn] = Field(fail_fast=True)
+    messages: list[Turn] = Field(fail_fast=True, max_length=MAX_MESSAGES)
     system: str | Objects | None = None
     max_tokens: int | None = Field(default=None, description="An answer also ends when the context is full.")
     stop_sequences: Strings | None = None
@@ -53,13 +56,15 @@ class MessagesRequest(TranslatedRequest):
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
+    context_management: Annotated[Any, only({}, {"edits": []}, _KEEP_ALL_THINKING)] = None
 
     def translate(self) -> ChatRequest:
         messages = [{"role": "system", "content": text_of(self.system, "system")}] if self.system else []
         messages += [message for turn in self.messages for message in _chat_messages(turn)]
         choice, thinking, wanted = self.tool_choice, self.thinking, self.output_config.format
         choices = {"any": "required", "tool": {"type": "function", "function": {"name": choice.name}}}
-        effort = self.output_config.effort or ("medium" if thinking else None)
+        # In this protocol a model reasons only if it is asked to.
+        effort = self.output_config.effort or ("medium" if thinking else "none")
         return self.as_chat(
             messages,
             max_tokens=self.max_tokens,
@@ -103,6 +108,12 @@ def _chat_messages(turn: Turn) -> list[Json]:
 
 
 class MessagesReply(Translation):
+    own_names: ClassVar = {
+        "stop": "stop_sequences",
+        "thinking_token_budget": "thinking.budget_tokens",
+        "response_format": "output_config.format",
+    }
+
     def __init__(self, service: Service, request: MessagesRequest) -> None:
         # The protocol requires max_tokens, so its clients send a large one whatever the model.
         super().__init__(service, request.translate(), may_be_cut=True)

@@ -33,7 +33,7 @@ class _Totals:
 
 
 class Metrics:
-    """The engine's observer. It is called on the engine's thread."""
+    """The engine's observer."""
 
     def __init__(self, engine: Engine, model_name: str) -> None:
         self.registry = registry = CollectorRegistry()

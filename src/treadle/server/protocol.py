@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, mo
 
 from treadle.errors import InvalidRequestError
 from treadle.sampling_params import SamplingParams
-from treadle.server.settings import MAX_TOKENIZE_CHARACTERS
+from treadle.server.settings import MAX_MESSAGES, MAX_TOKENIZE_CHARACTERS
 
 Json = dict[str, Any]
 # Stops at the first wrong entry, so that refusing a long list is quick.
@@ -121,6 +121,15 @@ class GenerationRequest(Body):
             given["structured_outputs"] = wanted
         return given
 
+    def own_names(self) -> dict[str, str]:
+        """Of the sampling parameters that this request gives under another name."""
+        others = {
+            "max_tokens": "max_completion_tokens",
+            "structured_outputs": "response_format",
+            "logprobs": "top_logprobs",
+        }
+        return {name: own for name, own in others.items() if getattr(self, own, None) not in (None, {"type": "text"})}
+
     def _format_as_structured_outputs(self) -> Json | None:
         match self.response_format:
             case None | {"type": "text"}:
@@ -153,7 +162,7 @@ class Message(BaseModel):
     content: str | Objects | None = None
 
 
-Messages = Annotated[list[Message], Field(fail_fast=True)]
+Messages = Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGES)]
 
 
 class ChatOptions(Body):

@@ -10,7 +10,7 @@ from typing import ClassVar, Generic, TypeVar
 from treadle.decoding.tokens import NO_TOKEN_ALLOWED
 from treadle.outputs import CompletionOutput, Logprob, RequestOutput
 from treadle.sequence import SequenceGroup
-from treadle.server.errors import ApiError
+from treadle.server.errors import ApiError, under_names
 from treadle.server.protocol import GenerationRequest, Json, StreamOptions
 from treadle.server.service import Service
 
@@ -55,6 +55,8 @@ class Reply(ABC, Generic[Request]):
         self._options = request.stream_options or StreamOptions()
         self._groups: list[SequenceGroup] = []
         self._tokens_sent: Counter[int] = Counter()
+        self._cached_by_prompt: dict[str, int] = {}
+        self._prompt_tokens = self._generated_tokens = self._cached_tokens = 0
 
     @property
     @abstractmethod
@@ -73,7 +75,9 @@ class Reply(ABC, Generic[Request]):
 
     def prepare(self) -> list[SequenceGroup]:
         """Renders and tokenises, so it runs off the event loop."""
-        self._groups = self.make_groups()
+        with under_names(self.request.own_names()):
+            self._groups = self.make_groups()
+        self._prompt_tokens = sum(len(group.prompt_token_ids) for group in self._groups)
         return self._groups
 
     def whole(self, outputs: list[RequestOutput]) -> Json:
@@ -117,17 +121,20 @@ class Reply(ABC, Generic[Request]):
                     }
                     for position in output.prompt_logprobs
                 ]
-            self._tokens_sent[index] += len(completion.token_ids)
+            self._count(index, output, len(completion.token_ids))
             yield choice
 
+    def _count(self, index: int, output: RequestOutput, num_tokens: int) -> None:
+        self._tokens_sent[index] += num_tokens
+        echoed = len(output.prompt_token_ids) if self.request.echo else 0
+        self._generated_tokens += max(0, min(num_tokens, self._tokens_sent[index] - echoed))
+        self._cached_tokens += output.num_cached_tokens - self._cached_by_prompt.get(output.request_id, 0)
+        self._cached_by_prompt[output.request_id] = output.num_cached_tokens
+
     def _usage(self) -> Json:
-        lengths, params = [len(group.prompt_token_ids) for group in self._groups], self._groups[0].params
-        generated = sum(
-            max(0, sent - params.echo * lengths[index // params.n]) for index, sent in self._tokens_sent.items()
-        )
         return {
-            "prompt_tokens": sum(lengths),
-            "completion_tokens": generated,
-            "total_tokens": sum(lengths) + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(group.num_cached_tokens for group in self._groups)},
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._generated_tokens,
+            "total_tokens": self._prompt_tokens + self._generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -10,7 +10,9 @@ from treadle.errors import InvalidRequestError
 from treadle.server.errors import ApiError
 from treadle.server.protocol import Body, ChatRequest, Json, Objects, only
 from treadle.server.service import Service
-from treadle.server.translation import Item, TranslatedRequest, Translation, chat_call, chat_tool, text_of
+from treadle.server.settings import MAX_MESSAGES
+from treadle.server.translation import Item, TranslatedRequest, Translation, chat_call, chat_tool
+from treadle.text.chat_template import text_of
 
 _STATELESS = "Not supported: the server keeps no responses, so send the whole conversation as input."
 # For each kind of item: the type of its part, and what the events about its text are called.
@@ -29,21 +31,9 @@ class Text(Body):
 
 
 class ResponsesRequest(TranslatedRequest):
-    ignored = frozenset(
-        {
-            "client_metadata",
-            "max_tool_calls",
-            "prompt_cache_key",
-            "prompt_cache_retention",
-            "safety_identifier",
-            "service_tier",
-            "store",
-            "stream_options",
-            "user",
-        }
-    )
+    ignored = TranslatedRequest.ignored - {"metadata"} | {"client_metadata", "max_tool_calls", "stream_options"}
 
-    input: str | Objects
+    input: str | Annotated[Objects, Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: Objects | None = Field(default=None, description="Only functions are supported.")
@@ -86,12 +76,12 @@ def _add_item(messages: list[Json], item: Json) -> None:
     def assistant() -> Json:
         """Its reasoning, text and calls are separate items here, and one message to a template."""
         if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
+            messages.append({"role": "assistant", "content": []})
         return messages[-1]
 
     match {"type": item.get("type") or "message"} | {name: value for name, value in item.items() if value is not None}:
         case {"type": "message", "role": "assistant", "content": content}:
-            assistant()["content"] += text_of(content, "input")
+            assistant()["content"].append({"type": "text", "text": text_of(content, "input")})
         case {"type": "message", "role": str(role), "content": content}:
             messages.append({"role": role, "content": text_of(content, "input")})
         case {"type": "reasoning"}:
@@ -108,6 +98,8 @@ def _add_item(messages: list[Json], item: Json) -> None:
 
 
 class ResponsesReply(Translation):
+    own_names: ClassVar = {"max_tokens": "max_output_tokens", "messages": "input", "response_format": "text.format"}
+
     def __init__(self, service: Service, request: ResponsesRequest) -> None:
         super().__init__(service, request.translate())
         self._request, self._created, self._numbers = request, int(time.time()), itertools.count()

@@ -60,14 +60,7 @@ class Service:
         groups = []
         for index, prompt in enumerate(prompts):
             salted: Any = {**prompt, "cache_salt": request.cache_salt}
-            try:
-                group = self.engine._requests.make(f"{reply_id}-{index}", salted, params, request.priority or 0)
-            except InvalidRequestError as error:
-                if error.parameter == "structured_outputs" and request.structured_outputs is None:
-                    raise InvalidRequestError(
-                        str(error).replace(error.parameter, "response_format", 1), "response_format"
-                    ) from None
-                raise
+            group = self.engine._requests.make(f"{reply_id}-{index}", salted, params, request.priority or 0)
             # The Python API stops at the end of the context, but a client has asked for a length that it cannot get.
             if (asked := request.sampling_fields().get("max_tokens", 0)) > group.rules.max_tokens and not may_be_cut:
                 raise InvalidRequestError(

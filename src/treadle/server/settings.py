@@ -3,10 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from treadle.errors import ConfigError
+from treadle.text.answers.dialects import check_parser_names
+
 MAX_BODY_BYTES = 16 << 20
 # Prompts times n (or beams), in one request.
 MAX_SEQUENCES = 4096
 MAX_TOKENIZE_CHARACTERS = 2 << 20
+# Some templates take time in the square of this.
+MAX_MESSAGES = 4096
 
 
 @dataclass(frozen=True)
@@ -23,3 +28,8 @@ class ServerSettings:
     max_pending_requests: int = 1024
     shutdown_timeout: float = 20.0
     keep_alive_seconds: float = 5.0
+
+    def __post_init__(self) -> None:
+        if self.api_key == "":
+            raise ConfigError("the API key is empty")
+        check_parser_names(tool_call_parser=self.tool_call_parser)

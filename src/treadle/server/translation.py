@@ -2,22 +2,24 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
-from treadle.errors import InvalidRequestError
 from treadle.outputs import CompletionOutput, RequestOutput
 from treadle.sequence import SequenceGroup
 from treadle.server.chat import ChatReply, new_call_id
-from treadle.server.errors import ApiError
-from treadle.server.protocol import Body, ChatRequest, Json
+from treadle.server.errors import ApiError, under_names
+from treadle.server.protocol import Body, ChatRequest, GenerationRequest, Json
 from treadle.server.reply import raise_if_aborted
 from treadle.server.service import Service
+from treadle.text.chat_template import text_of
 
 
 class TranslatedRequest(Body):
     """The fields that mean the same as in a chat request."""
+
+    ignored = GenerationRequest.ignored
 
     model: str | None = None
     stream: bool | None = None
@@ -32,25 +34,23 @@ class TranslatedRequest(Body):
 
     def as_chat(self, messages: list[Json], **fields: Any) -> ChatRequest:
         shared = self.model_dump(include=set(TranslatedRequest.model_fields))
-        # Most templates take one system message only.
-        count = next(
-            (index for index, each in enumerate(messages) if each["role"] not in ("system", "developer")), len(messages)
-        )
-        system = (
-            [{"role": "system", "content": "\n\n".join(each["content"] for each in messages[:count])}] if count else []
-        )
         given = {name: value for name, value in fields.items() if value is not None}
-        return ChatRequest.model_validate({**shared, **given, "messages": system + messages[count:]})
+        return ChatRequest.model_validate({**shared, **given, "messages": _alternating(messages)})
 
 
-def text_of(content: Any, parameter: str) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "\n".join(part["text"] for part in content)
-    raise InvalidRequestError(f"{parameter} may hold only text, tool calls and their results", parameter)
+def _alternating(messages: list[Json]) -> list[Json]:
+    """Agents send notes of the system and the user at any point. Many templates refuse or drop those, so each joins
+    the system's message, the user's turn or the tool's result before it."""
+    joined: list[tuple[Json, list[str]]] = []
+    for message in messages:
+        role, last = message["role"], joined[-1][0]["role"] if joined else None
+        if role in ("system", "developer"):
+            role = "system" if last in (None, "system") else "user"
+        if (last, role) in (("system", "system"), ("user", "user"), ("tool", "user")):
+            joined[-1][1].append(message["content"])
+        else:
+            joined.append((message | {"role": role}, [text_of(message["content"])]))
+    return [message | {"content": "\n\n".join(texts)} for message, texts in joined]
 
 
 def chat_tool(name: Any, description: Any, schema: Any, strict: Any) -> Json:
@@ -79,6 +79,8 @@ class Translation(ABC):
     """It answers to `Exchange` as a `Reply` does."""
 
     num_prompts, farewell = 1, b""
+    # The protocol's names for fields of a chat request.
+    own_names: ClassVar[dict[str, str]]
 
     def __init__(self, service: Service, request: ChatRequest, may_be_cut: bool = False) -> None:
         self.service, self._chat = service, ChatReply(service, request, may_be_cut)
@@ -112,7 +114,8 @@ class Translation(ABC):
     def failure_chunk(self, error: ApiError) -> Json: ...
 
     def prepare(self) -> list[SequenceGroup]:
-        (self.group,) = self._chat.prepare()
+        with under_names(self.own_names):
+            (self.group,) = self._chat.prepare()
         return [self.group]
 
     def whole(self, outputs: list[RequestOutput]) -> Json:

@@ -50,14 +50,19 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _text_of(content: Any) -> str:
+def text_of(content: Any, parameter: str = "messages") -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
-        raise InvalidRequestError("a message's content must be a string or a list of text parts", "messages")
+        raise InvalidRequestError(f"content in {parameter} must be a string or a list of text parts", parameter)
     for part in content:
-        if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise InvalidRequestError("only content parts of type 'text' are supported", "messages")
+        # The other protocols have types such as input_text.
+        if (
+            not isinstance(part, Mapping)
+            or not str(part.get("type")).endswith("text")
+            or not isinstance(part.get("text"), str)
+        ):
+            raise InvalidRequestError(f"{parameter} may have only content parts of type 'text'", parameter)
     return "\n".join(part["text"] for part in content)
 
 
@@ -77,7 +82,7 @@ def _normalise(message: Any) -> dict[str, Any]:
         raise InvalidRequestError("each message must be an object with a role", "messages")
     if "content" not in message and message["role"] != "assistant":
         raise InvalidRequestError(f"a message of the role {message['role'][:40]!r} has no content", "messages")
-    normal = {**message, "content": _text_of(message.get("content"))}
+    normal = {**message, "content": text_of(message.get("content"))}
     if isinstance(calls := normal.pop("tool_calls", None), list) and calls:
         normal["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
     return normal

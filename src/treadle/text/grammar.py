@@ -1,6 +1,7 @@
 """Writes a grammar for llguidance: a few Lark rules around schemas and the user's own grammars."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,19 @@ from treadle.sampling_params import StructuredOutputsParams
 ANY_TEXT = "/(?s:.*)/"
 # Enough to indent with, and too little for a model to get lost in.
 _WHITE_SPACE = r" |\n[ \t]{0,32}"
+
+
+def _as_lark(source: str) -> str:
+    """llguidance has a guess of its own, which takes time in the square of the number of blank lines."""
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    if not re.search(r"(?m)^[ \t]*root[ \t]*::=", source):
+        return source
+    try:
+        return gbnf_to_lark(source)
+    # It raises no narrower kind.
+    except Exception as error:
+        raise ValueError(f"it is not valid GBNF: {error}") from None
 
 
 class Grammar:
@@ -52,7 +66,7 @@ class Grammar:
         if wanted.choice is not None:
             return self._part({"lark_grammar": grammar_from("choice", json.dumps(wanted.choice))})
         if wanted.grammar is not None:
-            return self._part({"lark_grammar": grammar_from("grammar", wanted.grammar)})
+            return self._part({"lark_grammar": _as_lark(wanted.grammar)})
         if wanted.regex is not None:
             return self._part(json.loads(grammar_from("regex", wanted.regex))["grammars"][0])
         white_space = None if wanted.disable_any_whitespace else wanted.whitespace_pattern or _WHITE_SPACE

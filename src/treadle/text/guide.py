@@ -6,15 +6,14 @@ from array import array
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import groupby
-from typing import Self, TypeAlias
+from typing import Self
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.ops import TokenIds
 from treadle.text.tokenizer import Tokenizer
-
-TokenIds: TypeAlias = "array[int]"
 
 _NUM_KEPT_GRAMMARS = 64
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import tokenizers
 
-from treadle.checkpoint.hub import read_json, read_text
+from treadle.checkpoint.files import read_json, read_text
 from treadle.errors import CheckpointError, InvalidRequestError
 
 TensorType = Literal["np", "pt"] | None

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from treadle.errors import EngineStateError
+from treadle.forks import hold_across_forks
 
 Result = TypeVar("Result")
 # A function of a RankWorker and further arguments.
@@ -24,6 +25,7 @@ class Ranks(ABC):
         self._closed_because: str | None = None
         # Calls from two threads must reach every rank in the same order.
         self._lock = threading.RLock()
+        hold_across_forks(self, self._lock)
 
     def call(self, method: Method[Result], *arguments: Any, only: Sequence[int] | None = None) -> list[Result]:
         """Starts the method on every rank, or on those given, and waits for all."""
@@ -31,6 +33,10 @@ class Ranks(ABC):
             if self._closed_because:
                 raise EngineStateError(self._closed_because)
             return self._call(method, arguments, range(self.count) if only is None else only)
+
+    def download(self, method: Method[Result], *arguments: Any) -> list[Result]:
+        """A call that may wait long for the network."""
+        return self.call(method, *arguments)
 
     def close(self, because: str = "the engine is closed") -> None:
         with self._lock:

@@ -64,7 +64,6 @@ def _device_of(device: str, index: int) -> str:
 class ProcessRanks(RemoteRanks):
     def __init__(self, stages: Sequence[Stage], config: DistConfig, device: str) -> None:
         super().__init__(len(stages))
-        self._owner = os.getpid()
         self._children: list[_Child] = []
         try:
             for index, stage in enumerate(stages):
@@ -76,9 +75,8 @@ class ProcessRanks(RemoteRanks):
     def _submit(self, index: int, method: Method[Any], arguments: tuple[Any, ...]) -> Future[Any]:
         return self._children[index].submit(method, arguments)
 
-    def _close(self) -> None:
-        # A forked copy of the engine must not end the workers of the original.
-        for child in self._children if os.getpid() == self._owner else ():
+    def _end_workers(self) -> None:
+        for child in self._children:
             child.close()
 
 

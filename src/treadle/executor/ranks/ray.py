@@ -52,7 +52,7 @@ class RayRanks(RemoteRanks):
         future: Future[Any] = self._actors[index].attempt.remote(method, arguments).future()
         return future
 
-    def _close(self) -> None:
+    def _end_workers(self) -> None:
         # That ends its actors too. Without a connection, Ray has ended them already.
         if ray.is_initialized():
             ray.util.remove_placement_group(self._group)

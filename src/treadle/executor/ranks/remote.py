@@ -1,5 +1,6 @@
 """Ranks in other processes, here or on other hosts. Their tensors go through torch.distributed."""
 
+import os
 import traceback
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -47,12 +48,23 @@ class RemoteRanks(Ranks):
     def __init__(self, count: int) -> None:
         super().__init__(count)
         self._unfinished: dict[Future[Any], int] = {}
+        self._owner = os.getpid()
 
     @abstractmethod
     def _submit(self, index: int, method: Method[Any], arguments: tuple[Any, ...]) -> Future[Any]:
         """The future gives what `RemoteWorker.attempt` returned, or raises if the worker is gone."""
 
+    @abstractmethod
+    def _end_workers(self) -> None: ...
+
+    def _close(self) -> None:
+        # A forked copy of the engine must not end the workers of the original.
+        if os.getpid() == self._owner:
+            self._end_workers()
+
     def _call(self, method: Method[Result], arguments: tuple[Any, ...], indices: Sequence[int]) -> list[Result]:
+        if os.getpid() != self._owner:
+            raise EngineStateError("this engine's workers belong to the process that this one was forked from")
         # Ctrl-C may have left a call running, and that may have failed.
         self._finish_call()
         try:

@@ -45,10 +45,11 @@ class ThreadRanks(Ranks):
         self._lanes = [Lane(f"treadle-rank-{index}", cpus) for index, cpus in enumerate(cpus_by_rank(len(stages)))]
         self._is_unsettled = False
 
+    def download(self, method: Method[Result], *arguments: Any) -> list[Result]:
+        """On the caller's thread, where Ctrl-C can end it."""
+        return [method(worker, *arguments) for worker in self._workers]
+
     def _call(self, method: Method[Result], arguments: tuple[Any, ...], indices: Sequence[int]) -> list[Result]:
-        # A download stays on the caller's thread, where Ctrl-C can end it.
-        if method is RankWorker.open_checkpoint:
-            return [method(self._workers[index], *arguments) for index in indices]
         if self._is_unsettled:
             wait([lane.submit(lambda: None) for lane in self._lanes])
             self._team.reset()

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,18 +41,43 @@ def _mistral_calls(body: str, schemas: Schemas) -> Calls:
 
 
 def _xml_calls(body: str, schemas: Schemas) -> Calls:
-    if not (found := re.fullmatch(r"\s*<function=([^>]+)>(.*)</function>\s*", body, re.S)):
-        return _json_calls(body, schemas)
-    properties = schemas.get(found[1], {}).get("properties", {})
-    parameters = re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", found[2], re.S)
-    return iter([(found[1], {key: _typed(text, properties.get(key)) for key, text in parameters})])
+    if not body.lstrip().startswith("<function="):
+        yield from _json_calls(body, schemas)
+        return
+    for name, inner in _elements("function", body):
+        schema = schemas.get(name, {})
+        properties = schema.get("properties", {})
+        yield (
+            name,
+            {key: _typed(text, _types_of(properties.get(key), schema)) for key, text in _elements("parameter", inner)},
+        )
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _elements(tag: str, text: str) -> Iterator[tuple[str, str]]:
+    """Nothing is escaped, so a closing tag counts only before the next element or the end."""
+    for element in re.split(rf"(?<=</{tag}>)\s*(?=<{tag}=)", text.strip()) if text.strip() else ():
+        if not (found := re.fullmatch(rf"<{tag}=([^>]+)>\n?(.*?)\n?</{tag}>", element, re.S)):
+            raise ValueError(element)
+        yield found[1], found[2]
+
+
+def _types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
+    """Enough of a schema to tell whether it allows a string, and null."""
+    if not isinstance(schema, dict):
+        return set()
+    named = schema.get("type", [])
+    types = {named} if isinstance(named, str) else set(named)
+    values = [schema["const"]] if "const" in schema else schema.get("enum", ())
+    types |= {"null" if value is None else "string" for value in values if isinstance(value, str | None)}
+    options = [option for key in ("anyOf", "oneOf", "allOf") for option in schema.get(key, ())]
+    if found := re.fullmatch(r"#/([^/]+)/([^/]+)", schema.get("$ref", "")):
+        options.append(root.get(found[1], {}).get(found[2]))
+    return types.union(*(_types_of(option, root) for option in options))
+
+
+def _typed(text: str, types: set[str]) -> Any:
     """Strings come without quotes, so only the schema tells "1" from 1."""
-    options = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
-    kinds = str([option.get("type") for option in options if isinstance(option, dict)])
-    if "string" not in kinds or ("null" in kinds and text in ("null", "None")):
+    if "string" not in types or ("null" in types and text in ("null", "None")):
         for read in (_JSON.decode, ast.literal_eval):
             with contextlib.suppress(*_UNREADABLE):
                 return read(text.strip())
@@ -101,6 +126,8 @@ class CallFormat:
     # An answer that starts with a brace may be a call without the opening.
     opening_is_optional: bool = False
     inner_markers: tuple[str, ...] = ()
+    # Its templates refuse a turn with several calls, so a client could not send one back.
+    is_single: bool = False
 
     def read(self, body: str, schemas: Schemas) -> list[Piece]:
         """Returns nothing unless the whole body is calls."""
@@ -109,6 +136,12 @@ class CallFormat:
             if all(isinstance(name, str) and name.encode() and isinstance(values, dict) for name, values in calls):
                 return [Piece("call", _as_json(values), name) for name, values in calls]
         return []
+
+    def write(self, calls: Iterable[tuple[str, str]]) -> str:
+        """From each call's name and its arguments as JSON."""
+        before, after = self.call.split("ARGUMENTS")
+        joined = self.separator.join(before.replace("NAME", name) + arguments + after for name, arguments in calls)
+        return self.opening + self.head + joined + self.tail + (self.closing or "")
 
 
 def _as_json(arguments: dict[str, Any]) -> str:
@@ -127,6 +160,7 @@ LLAMA3 = CallFormat(
     call='{"name": "NAME", "parameters": ARGUMENTS}',
     separator="; ",
     opening_is_optional=True,
+    is_single=True,
 )
 MISTRAL = CallFormat("[TOOL_CALLS]", None, _mistral_calls, "[", tail="]", inner_markers=("[ARGS]", "[CALL_ID]"))
 MISTRAL_ARGS = replace(MISTRAL, head="", call="NAME[ARGS]ARGUMENTS", separator="[TOOL_CALLS]", tail="")

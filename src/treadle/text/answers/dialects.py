@@ -1,5 +1,7 @@
 """Chooses how an answer is read: by the markers in the model's chat template, or by vLLM's names for its parsers."""
 
+from dataclasses import replace
+
 from treadle.errors import ConfigError
 from treadle.text.answers import calls
 from treadle.text.answers.harmony import HarmonyTurn
@@ -59,6 +61,8 @@ def turn_after(
     call_format = _CALLS[name] if name else calls.HERMES if tools.choice == "required" else None
     if call_format is calls.MISTRAL and "[ARGS]" in template:
         call_format = calls.MISTRAL_ARGS
+    if call_format and call_format.is_single:
+        tools = replace(tools, parallel=False)
     written = (tags for tags in _REASONING.values() if tags and (tags.opening in template or tags.closing in template))
     tags = _REASONING[reasoning_parser] if reasoning_parser else next(written, None)
     # A template turns reasoning off by closing it in the prompt.

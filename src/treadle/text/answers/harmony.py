@@ -2,7 +2,7 @@
 
 import re
 
-from treadle.text.answers.calls import HERMES
+from treadle.text.answers.calls import MISTRAL
 from treadle.text.answers.scanner import Piece, Reading, Scanner
 from treadle.text.answers.turn import Turn
 from treadle.text.grammar import ANY_TEXT, Grammar
@@ -36,7 +36,8 @@ class HarmonyTurn(Turn):
                 return
             if recipient := re.search(r"to=(?:functions\.)?([\w.:/-]+)", header):
                 body, _ = yield from scanner.collect_until(*_ENDS)
-                calls = HERMES.read(f'{{"name": "{recipient[1]}", "arguments": {body.strip() or "{}"}}}', {})
+                # That format is a name and its arguments, too.
+                calls = MISTRAL.read(f"{recipient[1]}[ARGS]{body.strip() or '{}'}", {})
                 scanner.give(calls[0] if calls and self.tools.choice != "none" else Piece("content", body))
             else:
                 yield from scanner.give_until("reasoning" if "<|channel|>analysis" in header else "content", *_ENDS)

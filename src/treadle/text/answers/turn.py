@@ -83,10 +83,17 @@ class Turn:
     def _read_calls(self, scanner: Scanner, calls: CallFormat) -> Reading[str | None]:
         """What cannot be read as calls is content. Returns the marker that ended it."""
         body, marker = yield from scanner.collect_until(calls.closing or calls.opening)
-        # The marker may have stood within an argument.
         while not (pieces := calls.read(body, self.tools.schemas)) and marker:
             more, next_marker = yield from scanner.collect_until(marker)
-            body, marker = body + marker + more if more or next_marker else body, next_marker
+            between, opening, last = more.rpartition(calls.opening)
+            if (opening or not calls.closing) and calls.read(last, self.tools.schemas):
+                # A broken call does not take the next one with it.
+                scanner.give(Piece("content", body + between.rstrip("\n")))
+                body = last
+            elif more or next_marker:
+                # The marker may have stood within an argument.
+                body += marker + more
+            marker = next_marker
         for piece in pieces or [Piece("content", body)]:
             scanner.give(piece)
         return marker

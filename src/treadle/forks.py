@@ -1,0 +1,31 @@
+"""Makes a fork wait for the step in progress. A lock that another thread held would stay locked in the child."""
+
+import os
+import threading
+import weakref
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+_locks: weakref.WeakKeyDictionary[object, tuple[AbstractContextManager[Any], ...]] = weakref.WeakKeyDictionary()
+_registry_lock, _held = threading.RLock(), ExitStack()
+
+
+def hold_across_forks(owner: object, *locks: AbstractContextManager[Any]) -> None:
+    """Later owners' locks are taken first, as an engine takes its own before those of the ranks that it was made on."""
+    with _registry_lock:
+        _locks[owner] = locks
+
+
+def _take_all() -> None:
+    _registry_lock.acquire()
+    for locks in reversed(list(_locks.values())):
+        for lock in locks:
+            _held.enter_context(lock)
+
+
+def _release_all() -> None:
+    _held.close()
+    _registry_lock.release()
+
+
+os.register_at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)
