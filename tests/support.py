@@ -209,6 +209,15 @@ TINY_CONFIGS = {
         "hidden_size_per_layer_input": 32,
         "final_logit_softcapping": 5.0,
     },
+    "gemma4_unified_text": _DECODER
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "sliding_window": 20,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
     "ministral3": _DECODER
     | {"head_dim": 24, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}},
 }

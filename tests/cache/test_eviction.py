@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support import assert_no_block_is_held, generate_one, greedy, ids_prompt, random_ids, save_tiny_model
-from treadle import LLM, CacheEvictionConfig, ConfigError, SamplingParams
+from treadle import LLM, CacheEvictionConfig, ConfigError, InvalidRequestError, SamplingParams
 from treadle.backends.cpu.backend import cache_bytes_per_token
 from treadle.ops import AttentionSpec
 
@@ -60,12 +60,20 @@ def test_only_a_request_that_can_pass_the_cap_leaves_the_prefix_cache(native):
     assert hits == [0, 0, 32, 0]
 
 
+def test_samples_that_could_not_each_hold_the_cap_are_refused(native):
+    llm, params = native(cache_eviction=SMALL, num_kv_blocks=17), SamplingParams(max_tokens=100, ignore_eos=True)
+    assert [len(each.token_ids) for each in generate_one(llm, "a", params.replace(n=2)).outputs] == [100, 100]
+    with pytest.raises(InvalidRequestError, match="n may be at most 2"):
+        generate_one(llm, "a", params.replace(n=3))
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"cache_type": "static"}, "cache_eviction needs the paged cache"),
         ({"block_size": 32}, "start_size must be a multiple of block_size=32"),
         ({"num_kv_blocks": 5}, "plus a block is 96, but the cache holds 80"),
+        ({"num_kv_blocks": 2, "max_model_len": 48}, "max_model_len is 48, but"),
         ({"backend": "torch"}, "cache_eviction needs the native back end"),
         ({"hf_overrides": {"model_type": "mistral", "sliding_window": 30}}, "sliding windows"),
         ({"cache_eviction": {"max_cache_size": 64}}, "exceed max_cache_size=64"),

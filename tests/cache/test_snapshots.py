@@ -89,3 +89,10 @@ def test_the_slots_count_towards_the_caches_memory(folder):
     assert 1.8 * 2**20 < engine._cache_bytes <= 2 * 2**20
     with pytest.raises(ConfigError, match="recurrent layers"):
         LLM(folder, cache_eviction={})
+    with pytest.raises(ConfigError, match="kv_cache_memory_bytes must be at least"):
+        LLM(folder, kv_cache_memory_bytes="10K")
+
+
+def test_a_short_context_leaves_every_seat_its_slots(folder):
+    engine = LLM(folder, max_model_len=32, max_num_seqs=20).llm_engine.infer_engine
+    assert engine.cache_config.num_state_slots == 80

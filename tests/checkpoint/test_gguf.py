@@ -20,6 +20,7 @@ from tests.support import (
     SMOL,
     TINY_CONFIGS,
     all_logits,
+    edit_json,
     generate_one,
     greedy,
     random_ids,
@@ -265,6 +266,9 @@ def test_llama_cpps_converter_gives_the_same_model(tmp_path, model_type):
         model = save_tiny_model(tmp_path, "gemma4_text", vocab_size=49152, **GEMMA4_EXPERTS)
     else:
         model = save_tiny_model(tmp_path, model_type, vocab_size=49152, **UNWRITTEN.get(model_type, {}))
+    if model_type == "gemma4_unified_text":
+        # The converter knows it only by the name of the whole model.
+        edit_json(tmp_path / "config.json", architectures=["Gemma4UnifiedForConditionalGeneration"])
     path, token_ids = convert(tmp_path, "--outtype", "f32", *["--no-mtp"] * ("qwen3_5" in model_type)), random_ids(300)
     logits = all_logits(InferEngine.from_pretrained(path, dtype="float32", max_model_len=300), token_ids)
     np.testing.assert_allclose(logits, reference_logits(model, token_ids), atol=2e-4, rtol=0)

@@ -1,7 +1,15 @@
 import pytest
 
-from tests.support import assert_no_block_is_held, generate_one, greedy, ids_prompt, random_ids, run_to_end
-from treadle import GenerationStatus, InvalidRequestError, SamplingParams
+from tests.support import (
+    assert_no_block_is_held,
+    generate_one,
+    greedy,
+    ids_prompt,
+    random_ids,
+    run_to_end,
+    save_tiny_model,
+)
+from treadle import LLM, GenerationStatus, InvalidRequestError, SamplingParams
 from treadle.engine.batch import build_model_inputs
 from treadle.engine.pacer import Pacer
 
@@ -137,3 +145,14 @@ def test_the_pacer_sizes_steps_from_those_with_prompt_tokens():
     pacer.observe(num_tokens=64, num_sequences=1, seconds=2.0)
     pacer.observe(num_tokens=3, num_sequences=3, seconds=2.0)
     assert (pacer.target_tokens(anyone_decoding=True), pacer.target_tokens(anyone_decoding=False)) == (16, 32)
+
+
+@pytest.mark.backend("native")
+@pytest.mark.parametrize(("model_type", "options"), [("llama", {}), ("llama", {"cache_eviction": {}}), ("lfm2", {})])
+def test_a_preempted_request_waits_for_room_before_it_recomputes(tmp_path, model_type, options, backend):
+    save_tiny_model(tmp_path, model_type)
+    engine = LLM(tmp_path, num_kv_blocks=62, **options).llm_engine
+    handles = [add(engine, name, 400, max_tokens=500) for name in "ab"]
+    run_to_end(engine)
+    assert [num_tokens(handle) for handle in handles] == [500, 500]
+    assert 2 * 899 < engine.stats.num_computed_tokens < 3 * 899

@@ -7,6 +7,7 @@ from tests.support import GPT2, generate_one, greedy, ids_prompt, random_ids
 from treadle import LLM, ConfigError, EngineArgs, SamplingParams
 from treadle.decoding.lookup import Lookup
 from treadle.engine.speculation.economy import StepCost, Wager
+from treadle.executor.machine import usable_memory
 from treadle.sequence import token_array
 
 
@@ -89,3 +90,12 @@ def test_a_bad_configuration_is_refused_by_name(config, cause):
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_folder):
     with pytest.raises(ConfigError, match="another vocabulary"):
         LLM(tiny_folder, speculative_config={"model": GPT2})
+
+
+@pytest.mark.parametrize("options", [{"gpu_memory_utilization": 0.25}, {"num_kv_blocks": 9}])
+def test_a_draft_model_shares_the_memory_and_needs_no_larger_cache_than_its_target(tiny_folder, options):
+    longer = {"max_position_embeddings": 1 << 22}
+    engine = LLM(tiny_folder, hf_overrides=longer, speculative_config={"model": str(tiny_folder)}, **options).llm_engine
+    target, drafter = engine.infer_engine, engine._engine.drafter.executor
+    assert 9 <= drafter.num_kv_blocks <= target.num_kv_blocks
+    assert sum(each.weight_bytes + each._cache_bytes for each in (target, drafter)) < 0.25 * usable_memory()

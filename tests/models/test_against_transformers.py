@@ -150,6 +150,7 @@ _QWEN_SIGHT = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads"
     ("model_type", "text_type", "vision"),
     [
         ("gemma4", "gemma4_text", _SIGHT | {"num_key_value_heads": 1, "head_dim": 8}),
+        ("gemma4_unified", "gemma4_unified_text", {"mm_embed_dim": 8, "output_proj_dims": 8, "patch_size": 2}),
         ("lfm2_vl", "lfm2", _SIGHT),
         ("mistral3", "ministral3", _SIGHT | {"head_dim": 8}),
         ("qwen3_5", "qwen3_5_text", _QWEN_SIGHT),
@@ -170,6 +171,13 @@ def test_the_text_part_of_a_multimodal_checkpoint(tmp_path, model_type, text_typ
     whole.lm_head.load_state_dict(text.lm_head.state_dict())
     whole.save_pretrained(tmp_path, max_shard_size="200KB", save_original_format=original_names)
     assert_matches(tmp_path, whole)
+    for overrides in ({"max_position_embeddings": 96}, {"text_config": {"max_position_embeddings": 96}}):
+        assert InferEngine.from_pretrained(tmp_path, hf_overrides=overrides).max_model_len == 96
+    if model_type == "mistral3":
+        # As transformers leaves it when it saves a published checkpoint again.
+        assert not text.config.tie_word_embeddings
+        edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+        assert_matches(tmp_path, whole)
 
 
 def test_gemma4_leaves_its_layers_embeddings_in_their_file_and_reads_older_configurations(tmp_path):

@@ -39,6 +39,7 @@ def test_null_empty_and_harmless_fields_count_as_absent(serve, route, model):
 MISTAKES = [
     (CHAT, {"tools": [{"type": "function"}]}, "have a name"),
     (CHAT, {"tools": [{"type": "function", "function": {"name": "a b"}}]}, "a tool's name is"),
+    (CHAT, {"tools": [{"type": "function", "function": {"name": "a" * 129}}]}, "up to 128"),
     (CHAT, {"tools": [{"type": "function", "function": {"name": "a"}}] * 2}, "the same name"),
     (CHAT, {"tools": [{}] * 1025}, "at most 1024"),
     (CHAT, {"tool_choice": "required"}, "name one of the tools"),
@@ -48,6 +49,7 @@ MISTAKES = [
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set chat_template"),
     (CHAT, {"messages": []}, "at least one message"),
+    (CHAT, {"messages": [{"role": "user", "content": "a"}] * 4097}, "at most 4096"),
     (CHAT, {"messages": [{"content": "hi"}]}, "messages.0.role"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "type 'text'"),
     (CHAT, {"top_logprobs": 2}, "needs logprobs"),
@@ -91,6 +93,7 @@ def test_bodies_and_routes_that_cannot_be_served(serve):
     )
     for content in (b" " * (16 << 20) + b"1", iter([b" " * (1 << 20)] * 17)):
         assert http.post(COMPLETE, content=content, headers=JSON).json()["error"]["code"] == 413
+    assert "2097152" in http.post("/tokenize", json={"prompt": "a" * ((2 << 20) + 1)}).json()["error"]["message"]
     assert [http.get(route).json()["error"]["code"] for route in ("/nothing", COMPLETE)] == [404, 405]
 
 

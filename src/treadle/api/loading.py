@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.checkpoint import open_checkpoint
 from treadle.config import EngineArgs
@@ -11,11 +11,25 @@ from treadle.engine.speculation.drafter import Drafter
 from treadle.engine.speculation.ngram import NgramDrafter
 from treadle.errors import CheckpointError, ConfigError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine, repository_of
+from treadle.executor.memory import Demand, drafter_bytes
+from treadle.executor.ranks import settle_backend
 from treadle.models import build_model
 from treadle.sampling_params import SamplingParams
 from treadle.text.tokenizer import Tokenizer
+from treadle.weights import Formats
 
 DRAW_DEFAULTS = ("temperature", "top_p", "top_k", "min_p")
+_SHARED_WITH_DRAFTER = (
+    "backend",
+    "device",
+    "download_dir",
+    "enable_prefix_caching",
+    "gpu_memory_utilization",
+    "hf_token",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "num_threads",
+)
 
 
 def load_tokenizer(args: EngineArgs) -> Tokenizer:
@@ -46,35 +60,36 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def plan_drafter(args: EngineArgs, tokenizer: Tokenizer, vocab_size: int) -> Callable[[InferEngine], Drafter | None]:
-    """Checks a draft model at once. The result loads it, in the memory that the target leaves."""
+class DrafterPlan(NamedTuple):
+    # The memory that the target has to leave, and what makes the drafter once the target is loaded.
+    num_bytes: int
+    load: Callable[[InferEngine], Drafter | None]
+
+
+def plan_drafter(args: EngineArgs, tokenizer: Tokenizer, vocab_size: int) -> DrafterPlan:
+    """Checks a draft model before any weights are read."""
     config = args.speculation()
     if config is None or not config.model:
-        return lambda _: NgramDrafter(config) if config else None
-    shared = (
-        "download_dir",
-        "hf_token",
-        "device",
-        "num_threads",
-        "max_num_seqs",
-        "max_num_batched_tokens",
-        "enable_prefix_caching",
-    )
-    own = EngineArgs(config.model, revision=config.revision, **{name: getattr(args, name) for name in shared})
+        return DrafterPlan(0, lambda _: NgramDrafter(config) if config else None)
+    dist_config, device = settle_backend(args.dist_config(), args.device)
+    # Its format cannot change an answer, so it is quantised where that is possible.
+    quantization = config.quantization or ("q8" if dist_config.backend == "native" else None)
+    shared = {name: getattr(args, name) for name in _SHARED_WITH_DRAFTER}
+    own = EngineArgs(config.model, revision=config.revision, quantization=quantization, **shared)
     checkpoint = open_checkpoint(repository_of(own))
-    if build_model(checkpoint.config).vocab_size < vocab_size or not _same_vocabulary(tokenizer, load_tokenizer(own)):
+    model = build_model(checkpoint.config)
+    if model.vocab_size < vocab_size or not _same_vocabulary(tokenizer, load_tokenizer(own)):
         raise ConfigError(f"the draft model {config.model} has another vocabulary than {args.model}")
 
     def load(target: InferEngine) -> Drafter:
-        # Its format cannot change an answer, so it is quantised where that is possible.
-        backend = target.get_dist_config().backend
-        settled = own.replace(
-            backend=backend, quantization=config.quantization or ("q8" if backend == "native" else None)
-        )
-        executor = InferEngine._from_checkpoint(checkpoint, settled, beside=target)
+        # On a GPU, only the memory that is free counts anyway.
+        taken = target.weight_bytes + target._cache_bytes if device == "cpu" else 0
+        most_tokens = target.num_kv_blocks * target.cache_config.block_size
+        executor = InferEngine._from_checkpoint(checkpoint, own, taken, most_tokens)
         return ModelDrafter(executor, vocab_size, config.num_speculative_tokens, args.max_num_batched_tokens)
 
-    return load
+    demand = Demand(args.scheduler_config(), args.context_limit)
+    return DrafterPlan(drafter_bytes(model, Formats(quantization or "bf16"), demand), load)
 
 
 def _same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:

@@ -117,7 +117,7 @@ class RequestMaker:
             rules,
             RequestMetrics(time.time()),
             rank=(priority, arrival),
-            cache_scope=self._cache_scope(len(token_ids) + rules.max_tokens, salt, arrival),
+            cache_scope=self._cache_scope(len(token_ids) + rules.max_tokens, params, salt, arrival),
             live=[first],
             results=[] if params.num_beams > 1 else [first],
             prompt_logprobs=None if rules.num_prompt_logprobs is None else [None],
@@ -132,9 +132,16 @@ class RequestMaker:
         turn = turn_after(ending, template, self._args.reasoning_parser, None, ToolUse())
         return turn if turn.is_open or has_budget else Turn()
 
-    def _cache_scope(self, longest: int, salt: str | None, arrival: int) -> Hashable:
+    def _cache_scope(self, longest: int, params: SamplingParams, salt: str | None, arrival: int) -> Hashable:
         cache = self._engine.executor.cache_config
-        if cache.resident_tokens(longest) < longest:
+        if (resident := cache.resident_tokens(longest)) < longest:
+            # Its sequences evict different blocks, and replay apart after a preemption, so they may share none.
+            most = cache.blocks_for(None) * cache.block_size // resident
+            for name in ("n", "num_beams"):
+                if getattr(params, name) > most:
+                    raise InvalidRequestError(
+                        f"{name} may be at most {most}, the evicting sequences that fit the cache", name
+                    )
             return EVICTING
         # Without prefix caching, a request's own sequences still find each other's blocks.
         return salt if cache.enable_prefix_caching else arrival

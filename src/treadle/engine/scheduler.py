@@ -127,11 +127,14 @@ class Scheduler:
             promised += [each for other in ahead for each in _expected_lengths(other)]
             if must_fit:
                 self._reuse_prefix(group, group.live[0])
-                takeable = (sequence.table for victim in self._victims(group) for sequence in victim.live)
-                if not self.cache.can_hold(promised + _expected_lengths(group), takeable):
+                if not self._fits_beside(promised, group):
                     self.cache.truncate(group.live[0].table, 0)
                     return
             self.running.insert(place, self.waiting.pop(0))
+
+    def _fits_beside(self, promised: list[tuple[BlockTable, int]], group: SequenceGroup) -> bool:
+        takeable = (sequence.table for victim in self._victims(group) for sequence in victim.live)
+        return self.cache.can_hold(promised + _expected_lengths(group), takeable)
 
     def _reserve(self, active: list[SequenceGroup], target_tokens: int | None) -> tuple[int, list[int]]:
         """Returns the budget, and what each request is sure of whatever those before it want.
@@ -153,6 +156,11 @@ class Scheduler:
 
     def _schedule_group(self, group: SequenceGroup, allowance: int, output: SchedulerOutput) -> bool:
         """Returns False if the request ran out of blocks."""
+        # What it recomputed would only be taken again, and some caches then lose all of it.
+        if group.metrics.num_preemptions and output.groups and _gap(group) > len(group.live):
+            ahead = [each for other, _, _ in output.groups for each in _expected_lengths(other)]
+            if not self._fits_beside(ahead, group):
+                return False
         # Beams are ranked against each other, so they take their last token all together or not at all.
         withheld = 0
         if group.params.num_beams > 1 and len(group.live) > 1:

@@ -22,7 +22,7 @@ from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks import introduce, settle_backend, start_ranks
 from treadle.executor.ranks.base import Ranks
 from treadle.executor.sharding import split_model
-from treadle.models import build_model, is_mxfp4
+from treadle.models import build_model, is_mxfp4, with_overrides
 from treadle.models.model import Stage
 from treadle.ops import SCORED_TOKEN, Floats, ModelInputs, SampledTokens, Tally
 from treadle.version import __version__
@@ -99,11 +99,12 @@ class InferEngine:
         return cls._from_checkpoint(open_checkpoint(repository_of(args)), args)
 
     @classmethod
-    def _from_checkpoint(cls, checkpoint: Checkpoint, args: EngineArgs, beside: "InferEngine | None" = None) -> Self:
+    def _from_checkpoint(
+        cls, checkpoint: Checkpoint, args: EngineArgs, taken_bytes: int = 0, most_tokens: int | None = None
+    ) -> Self:
+        """The last two are for a model that shares its engine with another: see `Demand`."""
         dist_config, device = settle_backend(args.dist_config(), args.device)
-        # On a GPU, only the memory that is free counts anyway.
-        taken = beside.weight_bytes + beside._cache_bytes if beside and device == "cpu" else 0
-        hf_config = {**checkpoint.config, **(args.hf_overrides or {})}
+        hf_config = with_overrides(checkpoint.config, args.hf_overrides)
         chosen_format: WeightFormat | None = "f32" if args.dtype == "float32" else args.quantization
         if dist_config.backend == "torch":
             # GGUF's F16 is only a way to store weights. Many models' activations need bf16's range.
@@ -114,7 +115,7 @@ class InferEngine:
             dist_config,
             device,
             args.cache_config(),
-            _demand=Demand(args.scheduler_config(), args.context_limit, taken),
+            _demand=Demand(args.scheduler_config(), args.context_limit, taken_bytes, most_tokens),
             _source=_Source(checkpoint, chosen_format),
         )
 

@@ -9,7 +9,7 @@ from treadle.backends.cpu.backend import cache_bytes_per_token
 from treadle.backends.cpu.weights import packed_bytes
 from treadle.config import CacheConfig, SchedulerConfig
 from treadle.errors import ConfigError
-from treadle.models.model import Stage
+from treadle.models.model import Model, Stage
 from treadle.weights import FOUR_BIT_FORMATS, Formats
 
 # The interpreter, the tokenizer, requests, and a slice of a tensor on its way in.
@@ -18,6 +18,8 @@ _PROCESS_BYTES = 400 << 20
 _DEFAULT_RAM_SHARE, _DEFAULT_DEVICE_SHARE = 0.5, 0.9
 _LEAST_USEFUL_TOKENS = 512
 _MAX_TOKENS = 1 << 30
+# A draft model is sure of a cache for this many.
+_DRAFTED_TOKENS = 8192
 # A sequence has its own, one while it moves on or drafts, and snapshots of its history and of its answer.
 _LEAST_STATES = _STATES_PER_SEAT = 4
 # Experts hold their results for each of a row's choices, in fewer buffers than a dense layer.
@@ -46,8 +48,10 @@ class Demand:
 
     scheduler: SchedulerConfig = SchedulerConfig()
     max_model_len: int | None = None
-    # What another model of the same engine takes, such as the one that this drafts for.
+    # What another model of the same engine takes: the one that drafts for this, or that this drafts for.
     taken_bytes: int = 0
+    # A cache for more would never be used.
+    most_tokens: int | None = None
 
 
 Placed = tuple[Stage, Resources]
@@ -65,7 +69,7 @@ def size_cache(ranks: Sequence[Placed], formats: Formats, cache: CacheConfig, de
         context = cache.resident_tokens(context)
         demand = replace(demand, max_model_len=context)
     cache = replace(cache, kv_format=cache.kv_format or "f16")
-    windows, states = _WindowPool(ranks, cache, demand, context), _StatePool(ranks, cache, demand)
+    windows, states = _WindowPool(ranks, cache, demand, context), _StatePool(ranks, cache, demand, context)
 
     def with_blocks(count: int) -> CacheConfig:
         return replace(
@@ -75,16 +79,17 @@ def size_cache(ranks: Sequence[Placed], formats: Formats, cache: CacheConfig, de
     def most_blocks(fits: Callable[[CacheConfig], bool], limit: int) -> int:
         return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(with_blocks(count)))
 
-    most, budget = _MAX_TOKENS // cache.block_size, cache.memory_bytes
+    most, budget = (demand.most_tokens or _MAX_TOKENS) // cache.block_size, cache.memory_bytes
     sequences = 1 if cache.cache_type == "static" else _num_seats(demand)
     useful_blocks = min(most, sequences * -(-context // cache.block_size))
-    fixed_blocks = cache.num_blocks or (
-        budget and max(1, most_blocks(lambda each: cache_bytes(ranks, each) <= budget, most))
-    )
+    fixed_blocks = cache.num_blocks or (budget and most_blocks(lambda each: cache_bytes(ranks, each) <= budget, most))
+    if fixed_blocks == 0:
+        raise ConfigError(f"kv_cache_memory_bytes must be at least {cache_bytes(ranks, with_blocks(1))} for this model")
     least_tokens = demand.max_model_len or min(context, _LEAST_USEFUL_TOKENS)
     least = with_blocks(fixed_blocks or -(-least_tokens // cache.block_size))
     if (capacity := least.blocks_for(None) * cache.block_size) < (demand.max_model_len or 0):
-        asked = "cache_eviction's max_cache_size plus a block" if cache.eviction else "max_model_len"
+        is_capped = cache.eviction and context > cache.eviction.max_cache_size
+        asked = "cache_eviction's max_cache_size plus a block" if is_capped else "max_model_len"
         raise ConfigError(f"{asked} is {context}, but the cache holds {capacity} tokens")
 
     by_memory = defaultdict(list)
@@ -150,19 +155,31 @@ class _WindowPool:
 
 
 class _StatePool:
-    """Chooses how many slots the recurrent layers get: as much memory as the blocks beyond the context asked for."""
+    """Chooses how many slots the recurrent layers get, beside the blocks."""
 
-    def __init__(self, ranks: Sequence[Placed], cache: CacheConfig, demand: Demand) -> None:
+    def __init__(self, ranks: Sequence[Placed], cache: CacheConfig, demand: Demand, context: int) -> None:
         specs = [spec for stage, _ in ranks for spec in stage.attention_specs]
         self._slot_bytes, self._asked = _state_bytes(ranks), cache.num_state_slots
-        self._block_bytes = cache.block_size * cache_bytes_per_token(specs, cache.kv_format or "f16")
         self._promised, self._most = _promised_blocks(cache, demand), _STATES_PER_SEAT * _num_seats(demand)
+        # Half of the memory beyond a context that was asked for, or more if even the longest sequences need it.
+        token_bytes = cache_bytes_per_token(specs, cache.kv_format or "f16")
+        self._ratio = cache.block_size * max(token_bytes / (self._slot_bytes or 1), _STATES_PER_SEAT / context)
 
     def beside(self, count: int) -> int | None:
         if not self._slot_bytes:
             return None
-        matching = max(0, count - self._promised) * self._block_bytes // self._slot_bytes
-        return self._asked or min(self._most, _LEAST_STATES + matching)
+        return self._asked or min(self._most, _LEAST_STATES + int(max(0, count - self._promised) * self._ratio))
+
+
+def drafter_bytes(model: Model, formats: Formats, demand: Demand) -> int:
+    """What the target of a draft model leaves free for it."""
+    stage, tokens = (
+        Stage(model, range(len(model.layers))),
+        min(demand.max_model_len or model.max_positions, _DRAFTED_TOKENS),
+    )
+    cache = tokens * cache_bytes_per_token(stage.attention_specs, "f16")
+    states = _LEAST_STATES * sum(4 * spec.state_floats for spec in stage.state_specs)
+    return packed_bytes(stage.weights, formats) + _scratch_bytes(stage, demand) + cache + states
 
 
 def _scratch_bytes(stage: Stage, demand: Demand) -> int:

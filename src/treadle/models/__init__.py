@@ -30,6 +30,7 @@ Family = Callable[[Mapping[str, Any]], Model]
 _FAMILIES: dict[str, Family] = {
     "gemma3_text": gemma3.build,
     "gemma4_text": gemma4.build,
+    "gemma4_unified_text": gemma4.build_unified,
     "gpt2": gpt2.build,
     "gpt_oss": gpt_oss.build,
     "lfm2": lfm2.build,
@@ -48,6 +49,7 @@ _FAMILIES: dict[str, Family] = {
 _MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "lfm2_vl": "lfm2",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
@@ -77,7 +79,20 @@ def text_config(hf_config: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(inner := hf_config.get("text_config"), Mapping):
         raise CheckpointError("the model's configuration has no text_config")
     outer = {name: hf_config[name] for name in ("tie_word_embeddings", "quantization_config") if name in hf_config}
+    # transformers writes true around any such model that it saves again, and then uses its head all the same.
+    if model_type == "mistral3" and inner.get("tie_word_embeddings") is False:
+        outer["tie_word_embeddings"] = False
     return {"model_type": _MULTIMODAL[model_type], **inner, **outer}
+
+
+def with_overrides(hf_config: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """They reach the text model of a multimodal checkpoint, whether or not they stand under text_config."""
+    overrides = overrides or {}
+    inner, nested = hf_config.get("text_config"), overrides.get("text_config", {})
+    if not (isinstance(inner, Mapping) and isinstance(nested, Mapping)):
+        return {**hf_config, **overrides}
+    flat = {name: value for name, value in overrides.items() if name not in ("model_type", "text_config")}
+    return {**hf_config, **overrides, "text_config": {**inner, **flat, **nested}}
 
 
 def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None) -> Model:

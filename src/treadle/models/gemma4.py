@@ -222,3 +222,10 @@ def build(hf_config: Mapping[str, Any]) -> Model:
     return replace(
         decoder_model(config, layer, embedding), embedding_scale=width**0.5, logit_cap=config.final_logit_softcapping
     )
+
+
+def build_unified(hf_config: Mapping[str, Any]) -> Model:
+    """Its text model differs only in its defaults."""
+    return build(
+        {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262144, **hf_config}
+    )
