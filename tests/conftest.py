@@ -1,4 +1,5 @@
 import functools
+import signal
 from dataclasses import fields
 
 import pytest
@@ -9,6 +10,11 @@ from treadle.engine.speculation.economy import Wager
 
 # The engine's behaviour is tested on both back ends, and all else on the native one.
 ON_BOTH_BACKENDS = {"api", "cache", "decoding", "engine", "models"}
+
+
+def pytest_configure():
+    # A runner in the background inherits an ignored SIGINT, and would pass that on to its children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_generate_tests(metafunc):

@@ -14,24 +14,22 @@ BackendName = Literal["auto", "native", "torch"]
 # vLLM's "mp" and "uni" mean what None does: every rank is on this host.
 ExecutorName = Literal["ray", "mp", "uni", None]
 
-# vLLM's keywords that cannot change a result here.
-_IGNORED_VLLM_ARGS = frozenset(
-    {
-        "compilation_config",
-        "disable_custom_all_reduce",
-        "disable_log_requests",
-        "disable_log_stats",
-        "enable_log_requests",
-        "enforce_eager",
-        "max_seq_len_to_capture",
-        "swap_space",
-        "trust_remote_code",
-        "use_tqdm_on_load",
-    }
-)
+# vLLM's keywords that cannot change a result here, with the types of their flags.
+_IGNORED_VLLM_ARGS = {
+    "compilation_config": str,
+    "disable_custom_all_reduce": bool,
+    "disable_log_requests": bool,
+    "disable_log_stats": bool,
+    "enable_log_requests": bool,
+    "enforce_eager": bool,
+    "max_seq_len_to_capture": int,
+    "swap_space": float,
+    "trust_remote_code": bool,
+    "use_tqdm_on_load": bool,
+}
 # And its keywords that could, at the values that ask for nothing.
-_NEUTRAL_VLLM_ARGS = {
-    "cpu_offload_gb": (0,),
+_NEUTRAL_VLLM_ARGS: dict[str, tuple[object, ...]] = {
+    "cpu_offload_gb": (0.0,),
     "enable_lora": (False,),
     "generation_config": ("auto",),
     "load_format": ("auto", "safetensors"),
@@ -40,6 +38,7 @@ _NEUTRAL_VLLM_ARGS = {
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto",),
 }
+VLLM_ARGS = _IGNORED_VLLM_ARGS | {name: type(values[0]) for name, values in _NEUTRAL_VLLM_ARGS.items()}
 _KV_FORMATS: dict[str, CacheFormat] = {"float32": "f32", "int8": "q8"}
 _MAX_THREADS = 1024
 _MAX_RANKS = 256
@@ -267,11 +266,7 @@ class EngineArgs:
         known = {declared.name for declared in fields(self)}
         for name, value in options.items():
             # None asks for the default, whatever the option.
-            if (
-                value is None
-                or name in _IGNORED_VLLM_ARGS
-                or (name in _NEUTRAL_VLLM_ARGS and value in _NEUTRAL_VLLM_ARGS[name])
-            ):
+            if value is None or name in _IGNORED_VLLM_ARGS or (name in VLLM_ARGS and value in _NEUTRAL_VLLM_ARGS[name]):
                 continue
             if name not in known:
                 raise ConfigError(f"the engine argument {name!r} is not supported")

@@ -14,6 +14,22 @@ def test_text_goes_to_standard_output_and_the_rest_to_standard_error(smol):
     assert re.search(r"\w+, \d+ threads, f32 weights .* cache for", result.stderr)
 
 
+def test_vllms_harmless_flags_change_nothing(tiny_folder):
+    command = "generate", tiny_folder, "hi", "--temperature", 0, "--max-tokens", 8
+    flags = (
+        "--trust-remote-code",
+        "--no-enforce-eager",
+        "--swap-space",
+        4,
+        "--load-format",
+        "auto",
+        "--cpu-offload-gb",
+        0,
+    )
+    result = run_cli(*command, *flags)
+    assert (result.returncode, result.stdout) == (0, run_cli(*command).stdout)
+
+
 def assert_one_line(result, message):
     *notices, last = result.stderr.splitlines()
     assert (result.returncode, result.stdout) == (1, "")
@@ -34,6 +50,7 @@ def assert_one_line(result, message):
         (["hi", "--max-tokens", "many"], "--max-tokens"),
         (["hi", "-q", "q3"], "quantization='q3'"),
         (["hi", "--colour"], "--colour"),
+        (["hi", "--enable-lora"], "'enable_lora' is not supported"),
         ([], "give either a PROMPT"),
     ],
 )
@@ -53,10 +70,7 @@ def test_a_model_that_cannot_be_used_gives_one_line(tiny_folder, tmp_path):
 
 def start(*arguments):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    # A test runner in the background ignores SIGINT, and its children would inherit that.
-    return subprocess.Popen(
-        [TREADLE, *arguments], text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **pipes
-    )
+    return subprocess.Popen([TREADLE, *arguments], text=True, **pipes)
 
 
 def test_ctrl_c_ends_a_step_that_would_take_minutes(smol, monkeypatch):
@@ -96,7 +110,8 @@ def test_bench_accounts_for_all_the_time_and_measures_the_peaks(tiny_folder):
     figures = json.loads(
         run_cli("bench", tiny_folder, "--only", "prefill", "--repeat", 1, "--profile", "--json").stdout
     )
-    assert figures["profile"].keys() == {"matmul", "attention", "small ops", "barriers", "sampling", "python"}
+    kinds = {"matmul", "attention", "recurrence", "small ops", "barriers", "sampling", "python"}
+    assert figures["profile"].keys() == kinds
     assert min(figures["profile"].values()) >= 0
     assert all(0 < peak < 1e6 for _, peak in figures["reached_and_peak"].values())
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from treadle.config import EngineArgs
+from treadle.config import VLLM_ARGS, EngineArgs
 from treadle.sampling_params import SamplingParams
 
 Command = Callable[..., None]
@@ -28,37 +28,38 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _flag(field: Field[Any], panel: str) -> inspect.Parameter:
+def _flag(name: str, kind: Any, **options: Any) -> inspect.Parameter:
     """Every flag defaults to None, which leaves the default to the dataclass or to the model."""
+    dashed = name.replace("_", "-")
+    spelling = f"--{dashed}/--no-{dashed}" if kind is bool else f"--{dashed}"
+    annotation = Annotated[kind | None, typer.Option(spelling, *_SHORT_FLAGS.get(name, []), **options)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _flag_for(field: Field[Any], panel: str) -> inspect.Parameter:
     kinds = [kind for kind in get_args(field.type) if kind is not type(None)]
-    flag = "--" + field.name.replace("_", "-")
     kind: Any = kinds[-1] if kinds else field.type
     extras: dict[str, Any] = {}
     if get_origin(field.type) is Literal:
         kind, extras = str, {"metavar": "|".join(filter(None, kinds))}
     elif get_origin(kind) is dict:
         kind, extras = dict, {"parser": json_object, "metavar": "JSON"}
-    elif kind is bool:
-        flag += "/--no-" + flag[2:]
     default = str(field.default) if panel == "Engine" and field.default is not None else False
-    help = field.metadata.get("help")
-    option = typer.Option(
-        flag, *_SHORT_FLAGS.get(field.name, []), help=help, rich_help_panel=panel, show_default=default, **extras
-    )
-    return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+    return _flag(
+        field.name, kind, help=field.metadata.get("help"), rich_help_panel=panel, show_default=default, **extras
     )
 
 
 def with_flags(command: Command) -> Command:
     """Fills the command's `args` with EngineArgs and its `sampling`, if it has one, with the sampling flags given."""
     own = inspect.signature(command).parameters
-    engine = [_flag(field, "Engine") for field in fields(EngineArgs) if field.name not in _NOT_FLAGS]
+    engine = [_flag_for(field, "Engine") for field in fields(EngineArgs) if field.name not in _NOT_FLAGS]
+    engine += [_flag(name, kind, hidden=True) for name, kind in VLLM_ARGS.items()]
     # --seed belongs to the engine.
     sampled = [
         field for field in fields(SamplingParams) if field.name not in {*_NOT_FLAGS, "seed"} and "sampling" in own
     ]
-    sampling = [_flag(field, "Sampling") for field in sampled]
+    sampling = [_flag_for(field, "Sampling") for field in sampled]
 
     @functools.wraps(command)
     def run(model: str, **values: Any) -> None:
