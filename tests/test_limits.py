@@ -29,6 +29,13 @@ def test_a_request_runs_at_its_edge_and_is_refused_past_it(tiny_folder, fields_f
         generate_one(llm, "a", SamplingParams(max_tokens=2, **fields_for(edge + 1)))
 
 
+def test_beams_have_to_fit_in_one_step(tiny_folder):
+    llm = LLM(tiny_folder, max_num_batched_tokens=16)
+    assert generate_one(llm, "a", SamplingParams(max_tokens=2, num_beams=16)).finished
+    with pytest.raises(InvalidRequestError, match="max_num_batched_tokens=16"):
+        generate_one(llm, "a", SamplingParams(max_tokens=2, num_beams=17))
+
+
 def test_the_context_and_the_size_of_a_grammar(tiny_folder):
     llm = LLM(tiny_folder)
     assert generate_one(llm, ids_prompt([5] * 1023), greedy()).finished

@@ -65,7 +65,9 @@ class PackedWeights:
         """The rows lie within one source and one expert."""
         index, first_row = self._locate(weight, first_row)
         if weight in self.vectors:
-            return self.vectors[weight][index].write(first_row, np.ascontiguousarray(to_floats(values)))
+            # A file may hold floats at any offset, as GPT-2's does.
+            floats = np.require(to_floats(values), requirements=["C_CONTIGUOUS", "ALIGNED"])
+            return self.vectors[weight][index].write(first_row, floats)
         matrix, matrix_format = self.matrices[weight][index], self._parts[weight][index].format
         if isinstance(values, Blocks):
             is_aligned = not any(count % GROUP_SIZE for count in weight.skipped_inputs)
