@@ -41,15 +41,19 @@ emulate:
 # With GCC on Linux. Python itself is not instrumented, so the runtimes are preloaded and leaks are not looked for.
 # Its option -S keeps the editable install from taking the place of the instrumented one.
 SANITIZED := tests/backends tests/cache tests/decoding tests/engine tests/models/test_against_transformers.py
-sanitize: .venv/installed
-	mkdir -p build
+sanitize: build/sanitized/installed
 	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc tests/native/threads.cpp csrc/pool.cpp csrc/team.cpp -o build/threads
 	TSAN_OPTIONS=halt_on_error=1 setarch -R build/threads
-	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
-		-Cbuild-dir=build/sanitizers -Cinstall.strip=false -Ccmake.define.TREADLE_SANITIZE=ON
+	cp -r src/treadle build/sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo .venv/lib/python*/site-packages) \
 		$(BIN)/python -S -m pytest --capture=sys $(SANITIZED) -k "not torch and not real and not cpu"
+
+# This takes twenty minutes of a core, so a change to Python alone does not repeat it.
+build/sanitized/installed: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
+		-Cbuild-dir=build/sanitizers -Cinstall.strip=false -Ccmake.define.TREADLE_SANITIZE=ON
+	touch $@
 
 # The wheel is built from the sdist, so that checks both.
 dist: .venv-dist/installed
