@@ -40,6 +40,7 @@ emulate:
 
 # With GCC on Linux. Python itself is not instrumented, so the runtimes are preloaded and leaks are not looked for.
 # Its option -S keeps the editable install from taking the place of the instrumented one.
+# The long tests of real models are left out.
 SANITIZED := tests/backends tests/cache tests/decoding tests/engine tests/models/test_against_transformers.py
 sanitize: build/sanitized/installed
 	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc tests/native/threads.cpp csrc/pool.cpp csrc/team.cpp -o build/threads

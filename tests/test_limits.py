@@ -70,10 +70,10 @@ def test_engine_arguments(options_for, edge, step):
     ("overrides", "cause"),
     [
         ({"num_hidden_layers": 1025}, "at most 1024"),
-        ({"head_dim": 1025}, "heads of size 1025"),
+        ({"head_dim": 1025}, "heads of size 1025; the limit is 1024"),
         ({"vocab_size": (1 << 24) + 1}, "unusable vocab_size"),
         ({"intermediate_size": (1 << 23) + 1}, "more than 16777216 rows"),
-        ({"model_type": "qwen3_moe", "num_experts": (1 << 15) + 1}, "32769 experts in 2 layers"),
+        ({"model_type": "qwen3_moe", "num_experts": (1 << 15) + 1}, "65538 experts in all layers; the limit is 65536"),
         ({"model_type": "lfm2", "full_attn_idxs": [], "hidden_size": 96, "conv_L_cache": 9}, "2 to 8 taps"),
     ],
 )
@@ -95,10 +95,10 @@ def test_a_cache_larger_than_the_memory(tiny_folder):
 @pytest.mark.parametrize(
     ("counts", "rest", "cause"),
     [
-        ((65537, 0), b"", "65537 tensors"),
+        ((65537, 0), b"", "65537 tensors, where at most 65536"),
         ((0, 65537), b"", "65537 keys"),
         ((0, 1), struct.pack("<QIIQ", 0, 9, 0, (4 << 20) + 1), "4194305 values"),
-        ((0, 1), struct.pack("<Q", 128 << 20), "runs past the header"),
+        ((0, 1), struct.pack("<Q", 128 << 20), "runs past the 128 MiB"),
     ],
 )
 def test_a_gguf_header(tmp_path, counts, rest, cause):

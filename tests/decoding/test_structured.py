@@ -63,7 +63,7 @@ def test_beams_keep_to_a_grammar(tiny):
 
 
 @pytest.mark.backend("native")
-def test_generated_schemas_end_and_validate(smol):
+def test_a_real_models_answers_to_generated_schemas_end_and_validate(smol):
     assert count_stopped(smol, 12) >= 9
 
 

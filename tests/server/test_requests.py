@@ -54,6 +54,8 @@ MISTAKES = [
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "type 'text'"),
     (CHAT, {"top_logprobs": 2}, "needs logprobs"),
     (COMPLETE, {"temperature": "hot"}, "temperature is invalid"),
+    (COMPLETE, {"stop": ["a", 1]}, "stop.1 is invalid"),
+    (COMPLETE, {"prompt": ["a", "b", 5]}, "prompt.2 is invalid: Input should be a valid string"),
     (COMPLETE, {"n": 1025}, "n must be"),
     (COMPLETE, {"n": 1000, "prompt": ["a"] * 5}, "at most 4096"),
     (COMPLETE, {"num_beams": 257}, "num_beams must be"),
@@ -94,6 +96,7 @@ def test_bodies_and_routes_that_cannot_be_served(serve):
     for content in (b" " * (16 << 20) + b"1", iter([b" " * (1 << 20)] * 17)):
         assert http.post(COMPLETE, content=content, headers=JSON).json()["error"]["code"] == 413
     assert "2097152" in http.post("/tokenize", json={"prompt": "a" * ((2 << 20) + 1)}).json()["error"]["message"]
+    assert "at most 4096" in http.post("/v1/responses", json={"input": [{}] * 4097}).json()["error"]["message"]
     assert [http.get(route).json()["error"]["code"] for route in ("/nothing", COMPLETE)] == [404, 405]
 
 

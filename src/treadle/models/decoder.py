@@ -47,7 +47,7 @@ class DecoderConfig:
     def head_size(self) -> int:
         size = self.head_dim or self.hidden_size // self.num_attention_heads
         if not 0 < size <= MAX_HEAD_SIZE:
-            raise CheckpointError(f"cannot run attention heads of size {size}")
+            raise CheckpointError(f"cannot run attention heads of size {size}; the limit is {MAX_HEAD_SIZE}")
         return size
 
     def norm(self, module: str, size: int | None = None) -> Norm:
@@ -68,8 +68,10 @@ def layer_window(window: int | None, layer_types: list[str] | None, index: int, 
 
 
 def check_num_experts(config: DecoderConfig, num_experts: int, top_k: int) -> None:
-    if not 0 < top_k <= num_experts or num_experts * config.num_hidden_layers > _MAX_EXPERTS:
-        raise CheckpointError(f"cannot choose {top_k} of {num_experts} experts in {config.num_hidden_layers} layers")
+    if not 0 < top_k <= num_experts:
+        raise CheckpointError(f"cannot choose {top_k} of {num_experts} experts")
+    if (total := num_experts * config.num_hidden_layers) > _MAX_EXPERTS:
+        raise CheckpointError(f"the model has {total} experts in all layers; the limit is {_MAX_EXPERTS}")
 
 
 def self_attention(

@@ -1,7 +1,7 @@
 """Every failure leaves the server in the shape of its route's protocol."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -56,9 +56,9 @@ def as_api_error(error: Exception) -> ApiError:
         case InvalidRequestError():
             return ApiError(400, str(error), error.parameter)
         case RequestValidationError():
-            return _describe_validation(error.errors()[0], error.errors()[0]["loc"][1:])
+            return _describe_validation([{**each, "loc": each["loc"][1:]} for each in error.errors()])
         case ValidationError():
-            return _describe_validation(error.errors()[0], error.errors()[0]["loc"])
+            return _describe_validation(error.errors())
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case EngineStateError():
@@ -67,11 +67,21 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "the server failed on this request; its log has the cause")
 
 
-def _describe_validation(problem: Mapping[str, Any], location: Iterable[object]) -> ApiError:
-    path = list(map(str, location))
-    if not path:
+def _describe_validation(problems: Sequence[Mapping[str, Any]]) -> ApiError:
+    if not (first := problems[0]["loc"][:1]):
         return ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json")
-    # Pydantic adds the name of the branch that it tried for a union.
-    field = ".".join(part for part in path if part not in ("str", "int") and "[" not in part) or path[0]
+    # Each branch of a union has its complaint. The one that got furthest into the value is the one that was meant.
+    problem = max((each for each in problems if each["loc"][:1] == first), key=_progress)
     cause = "is not supported" if problem["type"] == "extra_forbidden" else f"is invalid: {problem['msg']}"
-    return ApiError(400, f"{field} {cause}".replace("is invalid: Value error, ", ""), path[0])
+    message = f"{'.'.join(_path_of(problem))} {cause}".replace("is invalid: Value error, ", "")
+    return ApiError(400, message, str(first[0]))
+
+
+def _progress(problem: Mapping[str, Any]) -> tuple[list[int], bool]:
+    return [part for part in problem["loc"] if isinstance(part, int)], not problem["type"].endswith("_type")
+
+
+def _path_of(problem: Mapping[str, Any]) -> list[str]:
+    """Pydantic adds the name of the branch that it tried for a union."""
+    first, *rest = map(str, problem["loc"])
+    return [first, *(part for part in rest if part not in ("str", "int") and "[" not in part)]

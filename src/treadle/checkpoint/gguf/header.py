@@ -57,7 +57,7 @@ class _Reader:
     def count(self, code: str, limit: int, what: str) -> int:
         (count,) = self.scalars(code)
         if count > limit:
-            raise ValueError(f"it claims {count} {what}")
+            raise ValueError(f"it claims {count} {what}, where at most {limit} can be read")
         return int(count)
 
     def strings(self, count: int) -> list[str]:
@@ -66,7 +66,7 @@ class _Reader:
             start = position + 8
             position = start + unpack(data, position)[0]
             if position > _MAX_HEADER_BYTES:
-                raise ValueError("a string runs past the header")
+                raise ValueError(f"a string runs past the {_MAX_HEADER_BYTES >> 20} MiB that a header may have")
             strings.append(data[start:position].decode(errors="replace"))
         self.position = position
         return strings
