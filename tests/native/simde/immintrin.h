@@ -7,6 +7,8 @@
 
 // Debian's SIMDe lacks the conversions below, and does not fuse. The kernels use them with every lane set.
 typedef _Float16 SimdeHalves __attribute__((vector_size(32)));
+typedef int8_t SimdeBytes __attribute__((vector_size(16)));
+typedef int32_t SimdeInts __attribute__((vector_size(64)));
 #undef _mm512_fmadd_ps
 
 inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
@@ -18,4 +20,5 @@ inline __m512 _mm512_maskz_cvtph_ps(int, __m256i halves) {
   return __builtin_convertvector(SimdeHalves(halves), __m512);
 }
 
+#define _mm512_maskz_cvtepi8_epi32(mask, bytes) __builtin_convertvector(SimdeBytes(bytes), SimdeInts)
 #define _mm512_maskz_cvtps_ph(mask, floats, rounding) __builtin_convertvector(floats, SimdeHalves)
