@@ -28,12 +28,10 @@ void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads,
           "attention's heads do not fit its operands");
   require(options.growth_period > 0 && (!options.gated || output_width / heads % kTileSize == 0),
           "attention's options do not fit its heads");
-  const auto data_of = [](const std::shared_ptr<Vector>& vector, int size) {
-    require(!vector || vector->fits(size, false), "a norm or the sinks do not fit attention's heads");
-    return vector ? vector->data() : nullptr;
-  };
-  const float *query_norm = data_of(weights.query_norm, output_width / heads),
-              *key_norm = data_of(weights.key_norm, output_width / heads), *sinks = data_of(weights.sinks, heads);
+  const auto fits = [](const auto& vector, int size) { return !vector || vector->fits(size, false); };
+  require(fits(weights.query_norm, output_width / heads) && fits(weights.key_norm, output_width / heads) &&
+              fits(weights.sinks, heads),
+          "a norm or the sinks do not fit attention's heads");
   record({qkv, rotation.value_or(qkv), output}, [=, this](const Step& step, Rows rows) {
     const Kernels& kernels = device_->kernels;
     require(cache >= 0 && cache < int(step.caches.size()) && step.caches[cache], "a layer has no cache");
@@ -45,12 +43,13 @@ void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads,
             "a cache does not fit its layer");
     require(paging.slots_needed <= step.caches[cache]->num_slots(), "a block or a slot is outside the cache");
 
+    const auto data_of = [](const auto& vector) { return vector ? vector->data() : nullptr; };
     AttentionArgs args{kv,
                        heads,
                        scale,
-                       query_norm,
-                       key_norm,
-                       sinks,
+                       data_of(weights.query_norm),
+                       data_of(weights.key_norm),
+                       data_of(weights.sinks),
                        options,
                        view(qkv),
                        rotation ? view(*rotation) : RowsView{},

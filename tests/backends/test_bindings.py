@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import sys
 import time
 from dataclasses import fields, replace
 
@@ -172,3 +173,15 @@ def test_a_forked_child_gets_threads_of_its_own(engine):
         engine.close()
         os._exit(0 if same else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_plan_keeps_attentions_weights_alive(place):
+    plan = _native.Plan(_native.Device(ISAS[0], 1), None)
+    qkv, output = plan.add_buffer(48), plan.add_buffer(16)
+    vectors = [_native.Vector(size, False) for size in (16, 16, 1)]
+    before = sys.getrefcount(vectors[place])
+    options = _native.AttentionOptions(0, 0, False, False, 0, 1)
+    plan.attention(qkv, None, 0, 1, 1.0, _native.AttentionWeights(*vectors), options, output)
+    after = sys.getrefcount(vectors[place])
+    assert after > before

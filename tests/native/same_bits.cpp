@@ -1,11 +1,13 @@
 // Runs a small random network on every ISA that this CPU (or emulator) has, and prints a digest of the
 // logits and the sampled tokens for each. All must agree, on any architecture. It needs no Python.
 #include <array>
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <numeric>
 
 #include "plan.h"
+#include "require.h"
 
 using namespace treadle;
 
@@ -74,16 +76,20 @@ void record(Plan& plan, Device& device, Format format) {
     ups.push_back({matrix(256, kWidth, true), nullptr});
     downs.push_back({repacked(kWidth, 256), vector(kWidth)});
   }
-  plan.experts(normed, linear(normed, kWidth, 3), ups, downs, Activation::clamped_swiglu, 2, false, vector(3), sum);
+  // No call has two arguments that draw numbers: their order differs between architectures.
+  const int routed = linear(normed, kWidth, 3);
+  plan.experts(normed, routed, ups, downs, Activation::clamped_swiglu, 2, false, vector(3), sum);
   const auto taps = [&](int channels) {
     auto made = std::make_shared<Matrix>(arena, Format::f32, channels, 3, false);
     made->pack(device, 0, numbers.take(3 * channels, 1).data(), Format::f32, channels, 3, 3, 1);
     return made;
   };
   const int convolved = plan.add_buffer(32), recalled = plan.add_buffer(64);
-  plan.gated_convolution(linear(normed, kWidth, 96, Activation::tanh), taps(32), vector(32), 0, convolved);
+  const int tripled = linear(normed, kWidth, 96, Activation::tanh), gates = linear(normed, kWidth, 4);
+  const auto short_taps = taps(32);
+  plan.gated_convolution(tripled, short_taps, vector(32), 0, convolved);
   const DeltaWeights delta{taps(128), vector(2), vector(2), vector(32), 1e-6f};
-  plan.gated_delta(linear(convolved, 32, 192), linear(normed, kWidth, 4), {1, 2, 32, 32, false}, delta, 1, recalled);
+  plan.gated_delta(linear(convolved, 32, 192), gates, {1, 2, 32, 32, false}, delta, 1, recalled);
   plan.add(sum, linear(recalled, 64, kWidth), sum);
   plan.take_rows(linear(linear(sum, kWidth, kInner, Activation::silu), kInner, kWidth, Activation::gelu_tanh), kept);
   plan.sample(linear(kept, kWidth, kVocabulary));
@@ -137,6 +143,7 @@ uint64_t digest_of(const std::string& isa) {
       Sampling sampling(draws(count), count, kVocabulary);
       plan.run({batch, {cache}, nullptr, &logits, states});
       plan.run({batch, {cache}, &sampling, nullptr, states});
+      for (float logit : logits) require(std::isfinite(logit), "a logit is not finite, which would hide differences");
       add(logits);
       add(sampling.chosen);
       add(plan.attention_received());
