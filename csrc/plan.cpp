@@ -70,11 +70,13 @@ void Plan::add_norm(int input, std::optional<int> residual, std::shared_ptr<Vect
                     int sum) {
   const int size = width(input);
   require(width(residual.value_or(input)) == size && width(output) == size && width(sum) == size &&
-              weight->fits(size, false) && (!bias || bias->fits(size, false)),
+              weight->fits(size, false) && absent_or_fits(bias, size),
           "a norm's operands differ in width");
   record({input, residual.value_or(input), output, sum}, [=, this](const Step&, Rows rows) {
-    const NormArgs args{view(input),    residual ? view(*residual) : RowsView{}, view(output), view(sum),
-                        weight->data(), bias ? bias->data() : nullptr,           epsilon,      weight_offset,
+    const NormArgs args{view(input),    residual ? view(*residual) : RowsView{},
+                        view(output),   view(sum),
+                        weight->data(), data_or_null(bias),
+                        epsilon,        weight_offset,
                         centered};
     for_rows(rows.count, [&](int row) { device_->kernels.add_norm(args, row); });
   });

@@ -28,9 +28,8 @@ void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads,
           "attention's heads do not fit its operands");
   require(options.growth_period > 0 && (!options.gated || output_width / heads % kTileSize == 0),
           "attention's options do not fit its heads");
-  const auto fits = [](const auto& vector, int size) { return !vector || vector->fits(size, false); };
-  require(fits(weights.query_norm, output_width / heads) && fits(weights.key_norm, output_width / heads) &&
-              fits(weights.sinks, heads),
+  require(absent_or_fits(weights.query_norm, output_width / heads) &&
+              absent_or_fits(weights.key_norm, output_width / heads) && absent_or_fits(weights.sinks, heads),
           "a norm or the sinks do not fit attention's heads");
   record({qkv, rotation.value_or(qkv), output}, [=, this](const Step& step, Rows rows) {
     const Kernels& kernels = device_->kernels;
@@ -43,13 +42,12 @@ void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads,
             "a cache does not fit its layer");
     require(paging.slots_needed <= step.caches[cache]->num_slots(), "a block or a slot is outside the cache");
 
-    const auto data_of = [](const auto& vector) { return vector ? vector->data() : nullptr; };
     AttentionArgs args{kv,
                        heads,
                        scale,
-                       data_of(weights.query_norm),
-                       data_of(weights.key_norm),
-                       data_of(weights.sinks),
+                       data_or_null(weights.query_norm),
+                       data_or_null(weights.key_norm),
+                       data_or_null(weights.sinks),
                        options,
                        view(qkv),
                        rotation ? view(*rotation) : RowsView{},

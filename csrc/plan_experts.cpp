@@ -37,7 +37,7 @@ namespace {
 bool all_fit(const std::vector<Projection>& projections, int outputs, int inputs, bool gated) {
   return std::ranges::all_of(projections, [&](const Projection& each) {
     return each.matrix && each.matrix->view().outputs == outputs && each.matrix->view().inputs == inputs &&
-           each.matrix->view().gated == gated && (!each.bias || each.bias->fits(outputs, gated));
+           each.matrix->view().gated == gated && absent_or_fits(each.bias, outputs, gated);
   });
 }
 
@@ -53,7 +53,7 @@ void Plan::multiply_routed(const Routing& routing, const std::vector<Projection>
   for (const auto& [expert, first, count] : routing.blocks) {
     const auto& [matrix, bias] = projections[expert];
     blocks.push_back({matrix->view(),
-                      bias ? bias->data() : nullptr,
+                      data_or_null(bias),
                       activation,
                       input_rows ? input : RowsView{input[first], input.width},
                       {output[first], output.width},
@@ -75,7 +75,7 @@ void Plan::experts(int input, int logits, std::vector<Projection> ups, std::vect
                    Activation activation, int top_k, bool normalise, std::shared_ptr<Vector> scales, int output) {
   const int num_experts = width(logits);
   require(ups.size() == size_t(num_experts) && downs.size() == ups.size() && ups[0].matrix && top_k > 0 &&
-              top_k <= num_experts && (!scales || scales->fits(num_experts, false)),
+              top_k <= num_experts && absent_or_fits(scales, num_experts),
           "the experts do not fit their router");
   const int inner = ups[0].matrix->view().outputs;
   require(all_fit(ups, inner, width(input), true) && all_fit(downs, width(output), inner, false),

@@ -8,7 +8,7 @@ namespace {
 void require_taps(const Matrix& taps, const std::shared_ptr<Vector>& bias) {
   const MatrixView& view = taps.view();
   require(view.format == Format::f32 && !view.gated && view.inputs <= kMaxTaps && view.outputs % kPanelRows == 0 &&
-              (!bias || bias->fits(view.outputs, false)),
+              absent_or_fits(bias, view.outputs),
           "a convolution has up to 8 float32 taps for whole panels of channels");
 }
 
@@ -37,8 +37,8 @@ void Plan::gated_convolution(int input, std::shared_ptr<Matrix> taps, std::share
   require(!recording_head_ && width(output) == taps->view().outputs && width(input) == 3 * width(output),
           "a convolution does not fit its operands");
   record({input, output}, [=, this](const Step& step, Rows) {
-    convolve({step.batch.runs(), state_of(step, state, window_floats(*taps)), taps->view(),
-              bias ? bias->data() : nullptr, true, view(input), view(output)},
+    convolve({step.batch.runs(), state_of(step, state, window_floats(*taps)), taps->view(), data_or_null(bias), true,
+              view(input), view(output)},
              step.batch.past_lengths.size());
   });
 }

@@ -31,7 +31,7 @@ void Plan::multiply_rows(int input, int factors, int output) {
 
 void Plan::scale(int input, float factor, std::shared_ptr<Vector> learnt, int output) {
   const int size = width(output);
-  require(width(input) == size && (!learnt || learnt->fits(1, false)), "a scale does not fit its operands");
+  require(width(input) == size && absent_or_fits(learnt, 1), "a scale does not fit its operands");
   record({input, output}, [=, this](const Step&, Rows rows) {
     const float whole = learnt ? factor * *learnt->data() : factor;
     for_rows(rows.count, [&](int row) {

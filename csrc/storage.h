@@ -67,6 +67,12 @@ class Vector {
   std::vector<float> values_;
 };
 
+// For a vector that a layer may lack.
+inline bool absent_or_fits(const std::shared_ptr<Vector>& vector, int outputs, bool gated = false) {
+  return !vector || vector->fits(outputs, gated);
+}
+inline const float* data_or_null(const std::shared_ptr<Vector>& vector) { return vector ? vector->data() : nullptr; }
+
 // One layer's keys and values.
 class Cache {
  public:
