@@ -10,6 +10,7 @@
 #include "peaks.h"
 #include "plan.h"
 #include "require.h"
+#include "trace.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -153,6 +154,15 @@ void repack(Matrix& matrix, Device& device, int first_row,
   matrix.repack(device, first_row, source.data(), source.shape(0), source.shape(1), source.stride(0), paired_nibbles);
 }
 
+// Calls `run`, and returns the fields of its Trace.
+nb::tuple trace_jobs(nb::callable run) {
+  Trace trace;
+  run();
+  trace.add_serial_time();
+  const auto as_array = [](const auto& values) { return to_numpy(values, {values.size()}); };
+  return nb::make_tuple(as_array(trace.num_items), as_array(trace.item_seconds), as_array(trace.serial_seconds));
+}
+
 void bind_formats(nb::module_& module) {
   nb::enum_<Format> formats(module, "Format");
   for (const FormatTraits& row : kFormats) formats.value(row.name, row.format);
@@ -171,6 +181,7 @@ void bind_storage(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>(), "isa"_a, "num_threads"_a)
       .def("bytes_read_per_second", &bytes_read_per_second)
+      .def("seconds_per_barrier", &seconds_per_barrier)
       .def("multiply_adds_per_second", &multiply_adds_per_second, "format"_a);
   nb::class_<Arena>(module, "Arena").def(nb::init<size_t>(), "num_bytes"_a);
   nb::class_<Matrix>(module, "Matrix")
@@ -277,6 +288,8 @@ NB_MODULE(_native, module) {
       .value("sigmoid", Activation::sigmoid)
       .value("tanh", Activation::tanh);
   module.def("supported_isas", &supported_isas);
+  module.def("trace_jobs", &trace_jobs, "run"_a);
+  module.attr("GROUP_THREADS") = Pool::kGroupThreads;
   bind_storage(module);
   bind_plan(module);
 }

@@ -1,5 +1,6 @@
 // Works the thread pool and a team of ranks hard, for ThreadSanitizer. The shared data is plain memory on purpose, so
 // that any ordering that the pool or the team fails to give shows as a race.
+#include <algorithm>
 #include <cstdio>
 #include <stdexcept>
 #include <thread>
@@ -14,14 +15,17 @@ using namespace treadle;
 namespace {
 
 // Each job reads what other threads wrote in the one before.
-void run_jobs(int num_threads) {
-  Pool pool(num_threads);
+void run_jobs(int num_threads, int num_jobs, uint32_t last_job_number) {
+  Pool pool(num_threads, last_job_number);
   std::vector<int> before(67), after(67), done_by(num_threads);
   int expected = 0;
-  for (int job = 1; job <= 3000; ++job, std::swap(before, after)) {
-    const int size = before.size(), extra = job % 9;
+  for (int job = 1; job <= num_jobs; ++job, std::swap(before, after)) {
+    const int size = before.size(), extra = job % (num_threads + 4);
     pool.run(size, [&](int item, int) { after[item] = before[(item * 7 + job) % size] + 1; });
-    pool.run(extra, [&](int, int thread) { ++done_by[thread]; });
+    pool.run(extra, [&](int, int thread) {
+      require(thread < extra, "a job involved more threads than it has items");
+      ++done_by[thread];
+    });
     expected += extra;
     require(after[job % size] == job, "an item saw a stale value");
     // Long enough for the threads to fall asleep.
@@ -29,6 +33,42 @@ void run_jobs(int num_threads) {
   }
   for (int count : done_by) expected -= count;
   require(expected == 0, "an item was lost or done twice");
+}
+
+// Every thread but one stalls in its first item until all other items are done, so the one has to find them all.
+void run_with_stalled_threads(int num_threads, int free_thread) {
+  Pool pool(num_threads);
+  const int num_items = 5 * num_threads + 3;
+  std::vector<int> times_done(num_items);
+  std::atomic<int> num_started{0};
+  pool.run(num_items, [&](int item, int thread) {
+    ++times_done[item];
+    ++num_started;
+    while (thread != free_thread && num_started < num_items)
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+  });
+  require(std::ranges::count(times_done, 1) == num_items, "an item was lost or done twice");
+}
+
+// No item ends before every thread holds one, so nothing can be stolen until then.
+void check_first_items(int num_threads) {
+  Pool pool(num_threads);
+  std::vector<int> first_item(num_threads, -1);
+  std::atomic<int> num_arrived{0};
+  pool.run(3 * num_threads, [&](int item, int thread) {
+    if (first_item[thread] >= 0) return;
+    first_item[thread] = item;
+    for (++num_arrived; num_arrived < num_threads;) std::this_thread::yield();
+  });
+  for (int thread = 0; thread < num_threads; ++thread)
+    require(first_item[thread] == 3 * thread, "a thread did not start on its own neighbouring items");
+}
+
+void run_more_items_than_a_job_holds() {
+  Pool pool(3);
+  std::vector<int> times_done(2 * UINT16_MAX + 1);
+  pool.run(times_done.size(), [&](int item, int) { ++times_done[item]; });
+  require(std::ranges::count(times_done, 1) == std::ssize(times_done), "an item was lost or done twice");
 }
 
 // The last rank gives up halfway, and the others have to notice.
@@ -52,8 +92,15 @@ void run_team(Team& team, int rank) {
 
 int main() {
   std::vector<std::thread> threads;
-  for (int size : {1, 2, 5}) threads.emplace_back(run_jobs, size);
+  for (int size : {1, 2, 5}) threads.emplace_back(run_jobs, size, 3000, UINT32_MAX);
+  for (int size : {9, 20, 64}) threads.emplace_back(run_jobs, size, 400, UINT32_MAX);
+  threads.emplace_back(run_jobs, 3, 400, 7);
   for (std::thread& thread : threads) thread.join();
+  for (int size : {2, 8, 19}) {
+    for (int free_thread : {0, size / 2, size - 1}) run_with_stalled_threads(size, free_thread);
+    check_first_items(size);
+  }
+  run_more_items_than_a_job_holds();
   Team team(3);
   for (int attempt = 0; attempt < 3; ++attempt, team.reset()) {
     threads.clear();

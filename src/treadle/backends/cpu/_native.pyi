@@ -1,7 +1,7 @@
 """The types of csrc/bindings.cpp. The headers in csrc describe each class."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from treadle.ops import AttentionScores, Floats, ModelInputs
 
 GROUP_SIZE: int
+GROUP_THREADS: int
 PANEL_ROWS: int
 
 class Format(enum.Enum):
@@ -46,10 +47,12 @@ class Activation(enum.Enum):
     tanh = 5
 
 def supported_isas() -> list[str]: ...
+def trace_jobs(run: Callable[[], object]) -> tuple[NDArray[Any], Floats, Floats]: ...
 
 class Device:
     def __init__(self, isa: str, num_threads: int) -> None: ...
     def bytes_read_per_second(self) -> float: ...
+    def seconds_per_barrier(self) -> float | None: ...
     def multiply_adds_per_second(self, format: Format) -> float: ...
 
 class Arena:
