@@ -14,13 +14,11 @@ namespace {
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
 // The head runs on this many logit rows at a time, which bounds the buffer of logits. Each run reads its weights again.
 constexpr int kHeadRows = kMaxBandRows;
-// With fewer work items, threads are often left waiting for the last one.
-constexpr int kEnoughItemsPerThread = 4;
 
 }  // namespace
 
 Plan::Plan(std::shared_ptr<Device> device, std::shared_ptr<Team> team, int rank)
-    : device_(std::move(device)), team_(std::move(team)), rank_(rank) {
+    : device_(std::move(device)), team_(std::move(team)), rank_(rank), rooms_(device_->pool.size()) {
   require(rank >= 0 && rank < (team_ ? team_->size() : 1), "the team has no such rank");
 }
 
@@ -48,6 +46,7 @@ void Plan::record(std::initializer_list<int> buffers, Call call) {
   for (int buffer : buffers)
     if (std::ranges::find(used, buffer) == used.end()) used.push_back(buffer);
   (recording_head_ ? head_ : body_).push_back(std::move(call));
+  latest_norm_.reset();
 }
 
 void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, int num_ids, float scale, int output) {
@@ -65,68 +64,6 @@ void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, 
         for (float& value : std::span(view(output)[row], width(output))) value *= scale;
     });
   });
-}
-
-void Plan::add_norm(int input, std::optional<int> residual, std::shared_ptr<Vector> weight,
-                    std::shared_ptr<Vector> bias, float epsilon, float weight_offset, bool centered, int output,
-                    int sum) {
-  const int size = width(input);
-  require(width(residual.value_or(input)) == size && width(output) == size && width(sum) == size &&
-              weight->fits(size, false) && absent_or_fits(bias, size),
-          "a norm's operands differ in width");
-  record({input, residual.value_or(input), output, sum}, [=, this](const Step&, Rows rows) {
-    const NormArgs args{
-        .input = view(input),
-        .residual = residual ? view(*residual) : RowsView{},
-        .output = view(output),
-        .sum = view(sum),
-        .weight = weight->data(),
-        .bias = data_or_null(bias),
-        .epsilon = epsilon,
-        .weight_offset = weight_offset,
-        .centered = centered,
-    };
-    for_rows(rows.count, [&](int row) { device_->kernels.add_norm(args, row); });
-  });
-}
-
-void Plan::linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std::shared_ptr<Vector> bias,
-                  Activation activation, int output) {
-  int64_t outputs = 0;
-  for (const auto& matrix : matrices) {
-    require(matrix && matrix->view().inputs == width(input) && outputs % kPanelRows == 0 &&
-                (matrices.size() == 1 || !matrix->view().gated),
-            "a matrix does not fit its operands");
-    outputs += matrix->view().outputs;
-  }
-  require(outputs == width(output) && (!bias || bias->fits(outputs, matrices[0]->view().gated)),
-          "a matrix does not fit its operands");
-  record({input, output}, [=, this](const Step&, Rows rows) {
-    for (int first = 0; const auto& matrix : matrices) {
-      const RowsView columns{view(output).data + first, width(output)};
-      multiply(matrix->view(), bias ? bias->data() + first : nullptr, activation, view(input), columns, rows.count);
-      first += matrix->view().outputs;
-    }
-  });
-}
-
-void Plan::multiply(const MatrixView& weights, const float* bias, Activation activation, RowsView input,
-                    RowsView output, int num_rows) {
-  const Kernels& kernels = device_->kernels;
-  // As few bands as possible, of about equal size.
-  const int fewest_bands = ceil_div(num_rows, kMaxBandRows);
-  const int band_rows = num_rows <= kMaxBandRows ? num_rows : round_up(ceil_div(num_rows, fewest_bands), kItemRows);
-  const int bands = ceil_div(num_rows, band_rows);
-  staged_.reserve(size_t(bands) * band_rows * input.stride() * kStagedBytesPerInput);
-  const MatmulArgs args{weights, bias, activation, input, output, num_rows, band_rows, staged_.data()};
-  for_rows(num_rows, [&](int row) { kernels.stage(args, row); });
-
-  // Whole panels are faster, unless they are too few to share out evenly.
-  const bool halve = !weights.gated && bands * weights.panels() < kEnoughItemsPerThread * device_->pool.size();
-  const int places = halve ? kHalfPanel : kPanelRows;
-  const int items_per_band = weights.panels() * kPanelRows / places;
-  parallel(kMatmul, bands * items_per_band,
-           [&](int item, int) { kernels.matmul(args, item / items_per_band, item % items_per_band * places, places); });
 }
 
 void Plan::take_rows(int input, int output) {
@@ -168,7 +105,7 @@ void Plan::run(const Step& step) {
     buffers_[buffer].pages.reserve(view(buffer).bytes(std::min(num_logit_rows, kHeadRows)));
   if (!step.sampling) step.logits->resize(size_t(num_logit_rows) * logit_width_);
   std::ranges::fill(fewest_items_, INT_MAX);
-  eviction_scores_.assign(step.batch.num_eviction_scores * device_->pool.size(), 0);
+  clear_eviction_scores(step.batch.num_eviction_scores);
 
   struct CacheWrite {
     Cache* cache;

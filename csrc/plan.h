@@ -12,6 +12,7 @@
 #include "sampling.h"
 #include "storage.h"
 #include "team.h"
+#include "thread_rooms.h"
 
 namespace treadle {
 
@@ -96,7 +97,7 @@ class Plan {
 
  private:
   using Clock = std::chrono::steady_clock;
-  // Rows in a work item of a small op: handing fewer to another core costs more than doing them.
+  // The most rows in a work item of a small op. A step with no more than this keeps such ops on one thread.
   static constexpr int kItemRows = 4;
 
   enum Kind { kMatmul, kAttention, kRecurrence, kSmallOps, kSampling, kNumKinds };
@@ -109,22 +110,28 @@ class Plan {
   struct Rows {
     int first, count;
   };
+  struct Norm;
   using Call = std::function<void(const Step&, Rows)>;
 
   int width(int buffer) const;
   RowsView view(int buffer) const { return {buffers_[buffer].pages.data<float>(), buffers_[buffer].width}; }
   void record(std::initializer_list<int> buffers, Call call);
-  void multiply(const MatrixView& weights, const float* bias, Activation activation, RowsView input, RowsView output,
-                int num_rows);
+  NormArgs args_of(const Norm& norm) const;
+  // Both choose `args.staged`. If there is a norm, it makes the input.
+  void multiply_few_rows(const MatmulArgs& args, const NormArgs* norm);
+  void multiply_many_rows(MatmulArgs args, const NormArgs* norm);
   struct Routing;
   void multiply_routed(const Routing& routing, const std::vector<Projection>& projections, Activation activation,
                        RowsView input, const int* input_rows, RowsView output);
   void convolve(const ConvolutionArgs& args, int num_sequences);
+  void clear_eviction_scores(size_t count);
   float* thread_scratch(size_t floats_each);
   template <class Work>
   void parallel(Kind kind, int num_items, const Work& work);
   template <class Work>
   void for_rows(int count, const Work& work);
+  template <class Work>
+  void for_rows(int count, int item_rows, const Work& work);
   template <class Read>
   void read_from_team(RowsView own, int count, const Read& read);
 
@@ -135,11 +142,14 @@ class Plan {
   std::vector<Call> body_, head_;
   std::vector<int> body_buffers_, head_buffers_;
   bool recording_head_ = false;
+  std::shared_ptr<Norm> latest_norm_;  // if it is the latest call recorded
   int logit_width_ = 0;
   Pages staged_, queries_, partials_, normalisers_, scratch_;
   // For values that live within one call. Experts and the delta rule both use them.
   Pages first_temporary_, second_temporary_;
-  std::vector<int64_t> eviction_scores_;  // [thread][position]
+  ThreadRooms rooms_;
+  Pages eviction_scores_;  // [thread][position]
+  size_t num_eviction_scores_ = 0;
   double seconds_[kNumKinds] = {};
   double seconds_waiting_ = 0;
   int fewest_items_[kNumKinds] = {};
@@ -160,8 +170,13 @@ void Plan::parallel(Kind kind, int num_items, const Work& work) {
 
 template <class Work>
 void Plan::for_rows(int count, const Work& work) {
-  parallel(kSmallOps, ceil_div(count, kItemRows), [&](int item, int) {
-    for (int row = item * kItemRows; row < std::min(count, (item + 1) * kItemRows); ++row) work(row);
+  for_rows(count, count <= kItemRows ? count : std::min(kItemRows, ceil_div(count, device_->pool.size())), work);
+}
+
+template <class Work>
+void Plan::for_rows(int count, int item_rows, const Work& work) {
+  parallel(kSmallOps, ceil_div(count, item_rows), [&](int item, int) {
+    for (int row = item * item_rows; row < std::min(count, (item + 1) * item_rows); ++row) work(row);
   });
 }
 

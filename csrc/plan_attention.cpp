@@ -86,16 +86,32 @@ void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads,
     if (!step.batch.wants_eviction_scores) return;
     parallel(kAttention, kv.heads * num_tasks, [&](int item, int thread) {
       kernels.add_eviction_scores(args, paging.tasks[item % num_tasks], item / num_tasks,
-                                  &eviction_scores_[thread * step.batch.num_eviction_scores]);
+                                  eviction_scores_.data<int64_t>() + thread * num_eviction_scores_);
     });
   });
 }
 
+void Plan::clear_eviction_scores(size_t count) {
+  const int num_threads = device_->pool.size();
+  eviction_scores_.reserve(count * num_threads * sizeof(int64_t));
+  num_eviction_scores_ = count;
+  if (count == 0) return;
+  parallel(kSmallOps, num_threads,
+           [&](int thread, int) { std::fill_n(eviction_scores_.data<int64_t>() + thread * count, count, 0); });
+}
+
 std::vector<int64_t> Plan::attention_received() {
   const ExclusiveUse guard(in_use_);
-  std::vector<int64_t> totals(eviction_scores_.size() / device_->pool.size());
-  for (size_t first = 0; first < eviction_scores_.size(); first += totals.size())
-    std::transform(totals.begin(), totals.end(), eviction_scores_.begin() + first, totals.begin(), std::plus());
+  const size_t count = num_eviction_scores_;
+  const int num_threads = device_->pool.size();
+  std::vector<int64_t> totals(count);
+  device_->pool.run(count > 0 ? num_threads : 0, [&](int part, int) {
+    const size_t first = count * part / num_threads, end = count * (part + 1) / num_threads;
+    for (int thread = 0; thread < num_threads; ++thread) {
+      const int64_t* scores = eviction_scores_.data<int64_t>() + thread * count;
+      for (size_t position = first; position < end; ++position) totals[position] += scores[position];
+    }
+  });
   return totals;
 }
 

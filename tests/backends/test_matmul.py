@@ -110,6 +110,28 @@ def test_quantising_beats_plain_rounding(isa, weight_format, levels):
     assert np.square((weights - matrix) * matrix).sum() < np.square((plain - groups) * groups).sum()
 
 
+@pytest.mark.parametrize("num_threads", [1, 2, 11])
+@pytest.mark.parametrize("outputs", [100, 700])
+def test_a_norm_has_the_same_bits_if_the_next_product_makes_it(num_threads, outputs):
+    """A product of the norm's own width is given the buffer of the norm's input, and so cannot make it."""
+    x, matrix, weight = normal(70, 100), normal(outputs, 100), normal(100)
+    norm, linear = Norm(declare(weight), 1e-5), Linear(declare(matrix))
+
+    def run(between):
+        def body(ops, rows):
+            normed, total = ops.add_norm(ops.scale(rows, 3.0), rows, norm)
+            projected = ops.linear(between(ops, normed), linear)
+            return ops.add(ops.take_columns(projected, range(outputs - 100, outputs)), ops.multiply(normed, total))
+
+        weights = {norm.weight: weight, linear.weight: matrix}
+        return Harness(ISAS[-1], x, body, weights, "q8", num_threads=num_threads).run
+
+    expected = run(lambda ops, normed: ops.scale(normed, 1.0))()
+    fused = run(lambda ops, normed: normed)
+    for picks in [*([row] for row in range(70)), range(4), range(9, 14), range(70)]:
+        np.testing.assert_array_equal(fused(picks), expected[picks])
+
+
 @every_isa
 @pytest.mark.parametrize("centered", [False, True])
 @pytest.mark.parametrize("width", [1, 31, 100])

@@ -43,7 +43,7 @@ class _Call(NamedTuple):
 
 
 class Recorder:
-    """Implements `Ops` by listing calls. `finish` writes them to the plan as they are, fusing and reordering none."""
+    """Implements `Ops` by listing calls. `finish` writes them to the plan as they are, and in their order."""
 
     def __init__(self, plan: _native.Plan, weights: PackedWeights, network: Network, rank: int | None) -> None:
         """`rank` is None if the model is not split among tensor-parallel ranks."""

@@ -1,0 +1,161 @@
+// The calls of matrix products, and of the norms that mostly come just before them.
+#include "plan.h"
+#include "require.h"
+
+namespace treadle {
+namespace {
+
+// With fewer work items, threads are often left waiting for the last one.
+constexpr int kEnoughItemsPerThread = 4;
+
+// How a product is cut into work items.
+struct ProductItems {
+  int num_places, per_band, count;
+
+  ProductItems(const MatrixView& weights, int bands, int num_threads) {
+    // Whole panels are faster, unless they are too few to share out evenly.
+    const bool halve = !weights.gated && bands * weights.panels() < kEnoughItemsPerThread * num_threads;
+    num_places = halve ? kHalfPanel : kPanelRows;
+    per_band = weights.panels() * kPanelRows / num_places;
+    count = bands * per_band;
+  }
+
+  void compute(const Kernels& kernels, const MatmulArgs& args, int item) const {
+    kernels.matmul(args, item / per_band, item % per_band * num_places, num_places);
+  }
+};
+
+}  // namespace
+
+// The arguments of add_norm.
+struct Plan::Norm {
+  int input;
+  std::optional<int> residual;
+  std::shared_ptr<Vector> weight, bias;
+  float epsilon, weight_offset;
+  bool centered;
+  int output, sum;
+  bool is_left_to_product = false;
+
+  // A product can norm its own input, unless one thread might overwrite what another has still to read.
+  bool can_be_left_to(int product_input, int product_output) const {
+    const auto reads = [&](int buffer) { return buffer == input || buffer == residual; };
+    return product_input == output && product_output != sum && !reads(output) && !reads(sum) && !reads(product_output);
+  }
+};
+
+NormArgs Plan::args_of(const Norm& norm) const {
+  return {
+      .input = view(norm.input),
+      .residual = norm.residual ? view(*norm.residual) : RowsView{},
+      .output = view(norm.output),
+      .sum = view(norm.sum),
+      .weight = norm.weight->data(),
+      .bias = data_or_null(norm.bias),
+      .epsilon = norm.epsilon,
+      .weight_offset = norm.weight_offset,
+      .centered = norm.centered,
+  };
+}
+
+void Plan::add_norm(int input, std::optional<int> residual, std::shared_ptr<Vector> weight,
+                    std::shared_ptr<Vector> bias, float epsilon, float weight_offset, bool centered, int output,
+                    int sum) {
+  const int size = width(input);
+  require(width(residual.value_or(input)) == size && width(output) == size && width(sum) == size &&
+              weight->fits(size, false) && absent_or_fits(bias, size),
+          "a norm's operands differ in width");
+  const auto norm =
+      std::make_shared<Norm>(Norm{input, residual, weight, bias, epsilon, weight_offset, centered, output, sum});
+  record({input, residual.value_or(input), output, sum}, [=, this](const Step&, Rows rows) {
+    if (norm->is_left_to_product) return;
+    const NormArgs args = args_of(*norm);
+    for_rows(rows.count, [&](int row) { device_->kernels.add_norm(args, row); });
+  });
+  latest_norm_ = norm;
+}
+
+void Plan::linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std::shared_ptr<Vector> bias,
+                  Activation activation, int output) {
+  int64_t outputs = 0;
+  for (const auto& matrix : matrices) {
+    require(matrix && matrix->view().inputs == width(input) && outputs % kPanelRows == 0 &&
+                (matrices.size() == 1 || !matrix->view().gated),
+            "a matrix does not fit its operands");
+    outputs += matrix->view().outputs;
+  }
+  require(input != output && outputs == width(output) && (!bias || bias->fits(outputs, matrices[0]->view().gated)),
+          "a matrix does not fit its operands");
+
+  const auto norm = latest_norm_ && latest_norm_->can_be_left_to(input, output) ? latest_norm_ : nullptr;
+  record({input, output}, [=, this](const Step&, Rows rows) {
+    const NormArgs norm_args = norm ? args_of(*norm) : NormArgs{};
+    for (int first = 0; const auto& matrix : matrices) {
+      const MatmulArgs args{
+          .matrix = matrix->view(),
+          .bias = bias ? bias->data() + first : nullptr,
+          .activation = activation,
+          .input = view(input),
+          .output = {view(output).data + first, width(output)},
+          .num_rows = rows.count,
+          .band_rows = rows.count,
+          .staged = nullptr,
+      };
+      const NormArgs* norm_first = norm && first == 0 ? &norm_args : nullptr;
+      if (rows.count <= kItemRows)
+        multiply_few_rows(args, norm_first);
+      else
+        multiply_many_rows(args, norm_first);
+      first += matrix->view().outputs;
+    }
+  });
+  if (norm) norm->is_left_to_product = true;
+}
+
+// Each thread norms and stages the rows for itself. Only the caller's norm goes to the plan's buffers.
+void Plan::multiply_few_rows(const MatmulArgs& args, const NormArgs* norm) {
+  const Kernels& kernels = device_->kernels;
+  const size_t input_bytes = args.input.bytes(args.num_rows);
+  const size_t staged_bytes = input_bytes / sizeof(float) * kStagedBytesPerInput;
+  // A room has the staged rows, the normed ones and the sums.
+  rooms_.start_job(staged_bytes + 2 * input_bytes);
+  const auto staged_for = [&](int thread) {
+    MatmulArgs own = args;
+    own.staged = rooms_.holding(0, thread, [&](std::byte* room) {
+      own.staged = room;
+      if (norm) {
+        NormArgs own_norm = *norm;
+        if (thread > 0) {
+          own_norm.output.data = own.input.data = reinterpret_cast<float*>(room + staged_bytes);
+          own_norm.sum.data = own.input[args.num_rows];
+        }
+        for (int row = 0; row < args.num_rows; ++row) kernels.add_norm(own_norm, row);
+      }
+      for (int row = 0; row < args.num_rows; ++row) kernels.stage(own, row);
+    });
+    return own;
+  };
+  const ProductItems items(args.matrix, 1, device_->pool.size());
+  parallel(kMatmul, items.count, [&](int item, int thread) { items.compute(kernels, staged_for(thread), item); });
+  // The others may have taken all of the caller's items.
+  if (norm) staged_for(0);
+}
+
+void Plan::multiply_many_rows(MatmulArgs args, const NormArgs* norm) {
+  const Kernels& kernels = device_->kernels;
+  // As few bands as possible, of about equal size.
+  const int fewest_bands = ceil_div(args.num_rows, kMaxBandRows);
+  if (fewest_bands > 1) args.band_rows = round_up(ceil_div(args.num_rows, fewest_bands), kItemRows);
+  const int bands = ceil_div(args.num_rows, args.band_rows);
+  staged_.reserve(size_t(bands) * args.band_rows * args.input.stride() * kStagedBytesPerInput);
+  args.staged = staged_.data();
+  // Neighbouring rows share cache lines once they are staged, so an item always has several.
+  for_rows(args.num_rows, kItemRows, [&](int row) {
+    if (norm) kernels.add_norm(*norm, row);
+    kernels.stage(args, row);
+  });
+  const ProductItems items(args.matrix, bands, device_->pool.size());
+  parallel(kMatmul, items.count, [&](int item, int) { items.compute(kernels, args, item); });
+}
+
+}  // namespace treadle
