@@ -16,11 +16,13 @@ _TIMEOUT_SECONDS = 900
 _MAX_QUOTED_BYTES = 300
 
 
-class _Latency(NamedTuple):
-    """One request's seconds to its first token, and the mean seconds between its later ones, if it has any."""
+class _Reply(NamedTuple):
+    """What one request showed."""
 
+    # The seconds to its first token, and the mean seconds between its later ones, if it has any.
     first_token: float
     between_tokens: float | None
+    num_cached_tokens: int
 
 
 class RemoteServer:
@@ -46,18 +48,24 @@ class RemoteServer:
     def run(self, workload: Workload) -> Measurement:
         with ThreadPoolExecutor(workload.concurrency) as clients:
             start = time.perf_counter()
-            latencies = list(clients.map(self._complete, workload.requests))
+            replies = list(clients.map(lambda each: self._complete(*each, workload.temperature), workload.requests))
             seconds = time.perf_counter() - start
         return Measurement(
             seconds=seconds,
             tokens_per_second=workload.num_rated_tokens / seconds,
-            first_token_seconds=[each.first_token for each in latencies],
-            between_token_seconds=[each.between_tokens for each in latencies if each.between_tokens is not None],
+            first_token_seconds=[each.first_token for each in replies],
+            between_token_seconds=[each.between_tokens for each in replies if each.between_tokens is not None],
+            num_cached_tokens=sum(each.num_cached_tokens for each in replies),
         )
 
-    def _complete(self, request: tuple[list[int], int]) -> _Latency:
-        prompt, count = request
-        body = {"model": self._model, "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+    def _complete(self, prompt: list[int], count: int, temperature: float) -> _Reply:
+        body = {
+            "model": self._model,
+            "prompt": prompt,
+            "max_tokens": count,
+            "temperature": temperature,
+            "ignore_eos": True,
+        }
         if self._stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         usage: dict[str, Any] = {}
@@ -73,7 +81,8 @@ class RemoteServer:
         if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), count) or not arrivals:
             raise TreadleError(f"asked for {len(prompt)} + {count} tokens, but the server reports {usage}")
         between_tokens = (arrivals[-1] - arrivals[0]) / (count - 1) if count > 1 else None
-        return _Latency(first_token=arrivals[0] - start, between_tokens=between_tokens)
+        num_cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        return _Reply(first_token=arrivals[0] - start, between_tokens=between_tokens, num_cached_tokens=num_cached)
 
     def _open(self, path: str, body: dict[str, Any] | None = None) -> HTTPResponse:
         data = json.dumps(body).encode() if body else None

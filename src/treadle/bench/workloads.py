@@ -18,6 +18,7 @@ class Workload:
     concurrency: int = 1
     # Whether the rate counts the prompts' tokens, and not the generated ones.
     rates_prompt: bool = False
+    temperature: float = 0
 
     @property
     def num_rated_tokens(self) -> int:
@@ -43,6 +44,8 @@ class Measurement:
     # For each request, the seconds to its first token, and the mean seconds between its later ones.
     first_token_seconds: list[float] = field(default_factory=list)
     between_token_seconds: list[float] = field(default_factory=list)
+    # Of the prompts' tokens, those that a server says it found in its cache.
+    num_cached_tokens: int = 0
 
 
 def batch(take: Take, concurrency: int = 16) -> Workload:
