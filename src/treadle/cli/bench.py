@@ -10,14 +10,14 @@ import numpy as np
 import typer
 
 from treadle.api.loading import load_tokenizer
-from treadle.bench.divergence import kl_divergence, perplexity
+from treadle.bench.divergence import MAX_WINDOWS, WINDOW, cut_windows, kl_divergence, perplexity
 from treadle.bench.local import LocalEngine
 from treadle.bench.remote import RemoteServer
 from treadle.bench.workloads import WORKLOADS, Measurement, Take, token_source, warm_up
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError
 
-_ACCURACIES = {"kl": ("KL divergence from float32", kl_divergence), "perplexity": ("Perplexity", perplexity)}
+_ACCURACIES = {"kl": "KL divergence from float32", "perplexity": "Perplexity"}
 
 
 def bench(
@@ -33,6 +33,11 @@ def bench(
         str | None, typer.Option(help="Measure this server; MODEL then gives only the tokenizer.")
     ] = None,
     api_key: Annotated[str | None, typer.Option(envvar="TREADLE_API_KEY", help="That server's key.")] = None,
+    window: Annotated[int, typer.Option(min=4, help="Tokens in a window of kl and perplexity.")] = WINDOW,
+    max_windows: Annotated[int, typer.Option(min=1, help="The most windows to take from the text.")] = MAX_WINDOWS,
+    reference_dir: Annotated[
+        Path | None, typer.Option(help="Keep the float32 logits of kl in this folder, and reuse those that it has.")
+    ] = None,
 ) -> None:
     """Measure speed, and the accuracy of a weight format."""
     names = only.split(",")
@@ -50,9 +55,11 @@ def bench(
             figures = _figures(runs, profile)
             print(json.dumps({"workload": name, **figures}) if as_json else _format(name, figures), flush=True)
         del target
-    for name, (label, measure) in _ACCURACIES.items():
+    for name, label in _ACCURACIES.items():
         if name in names and can_measure_accuracy:
-            figure = measure(args, text_ids)
+            windows = cut_windows(text_ids, window, max_windows)
+            figure = kl_divergence(args, windows, reference_dir) if name == "kl" else perplexity(args, windows)
+            print(f"{name}: over the second half of {len(windows)} x {window} tokens", file=sys.stderr)
             print(json.dumps({name: figure}) if as_json else f"{label}: {figure:.5f}")
 
 
