@@ -218,6 +218,7 @@ void bind_storage(nb::module_& module) {
 void bind_plan(nb::module_& module) {
   nb::class_<Profile>(module, "Profile")
       .def_ro("seconds", &Profile::seconds)
+      .def_ro("multiply_adds", &Profile::multiply_adds)
       .def_ro("fewest_items", &Profile::fewest_items);
   using MaybeVector = std::shared_ptr<Vector>;
   nb::class_<Projection>(module, "Projection")

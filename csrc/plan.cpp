@@ -138,12 +138,13 @@ void Plan::run(const Step& step) {
 
 Profile Plan::profile() {
   const ExclusiveUse guard(in_use_);
-  Profile profile{{{"barriers", seconds_waiting_}}, {}};
+  Profile profile{{{"barriers", seconds_waiting_}}, {}, {}};
   const char* names[kNumKinds] = {"matmul", "attention", "recurrence", "small ops", "sampling"};
   for (int kind = 0; kind < kNumKinds; ++kind) {
     profile.seconds[names[kind]] = seconds_[kind];
     profile.fewest_items[names[kind]] = fewest_items_[kind];
   }
+  for (const auto& [format, count] : multiply_adds_) profile.multiply_adds[traits(format).name] = count;
   return profile;
 }
 

@@ -32,6 +32,8 @@ struct Step {
 struct Profile {
   std::map<std::string, double> seconds;    // since the plan was made
   std::map<std::string, int> fewest_items;  // the fewest work items that any call had in the last step
+  // Since the plan was made, by the name of the weights' format. Padding does not count.
+  std::map<std::string, int64_t> multiply_adds;
 };
 
 // A matrix and its bias.
@@ -120,6 +122,9 @@ class Plan {
   // Both choose `args.staged`. If there is a norm, it makes the input.
   void multiply_few_rows(const MatmulArgs& args, const NormArgs* norm);
   void multiply_many_rows(MatmulArgs args, const NormArgs* norm);
+  void count_product(const MatrixView& weights, int num_rows) {
+    multiply_adds_[weights.format] += int64_t(num_rows) * weights.rows() * weights.inputs;
+  }
   struct Routing;
   void multiply_routed(const Routing& routing, const std::vector<Projection>& projections, Activation activation,
                        RowsView input, const int* input_rows, RowsView output);
@@ -153,6 +158,7 @@ class Plan {
   double seconds_[kNumKinds] = {};
   double seconds_waiting_ = 0;
   int fewest_items_[kNumKinds] = {};
+  std::map<Format, int64_t> multiply_adds_;
   std::atomic<bool> in_use_{false};
 };
 

@@ -54,6 +54,7 @@ void Plan::multiply_routed(const Routing& routing, const std::vector<Projection>
   std::vector<MatmulArgs> bands;
   for (const auto& [expert, first, count] : routing.bands) {
     const auto& [matrix, bias] = projections[expert];
+    count_product(matrix->view(), count);
     bands.push_back({
         .matrix = matrix->view(),
         .bias = data_or_null(bias),

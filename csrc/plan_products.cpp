@@ -106,6 +106,7 @@ void Plan::linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std:
         multiply_few_rows(args, norm_first);
       else
         multiply_many_rows(args, norm_first);
+      count_product(matrix->view(), rows.count);
       first += matrix->view().outputs;
     }
   });

@@ -38,9 +38,9 @@ int64_t repeat_steps(int rounds, int products_per_lane, Step step) {
 // Returns how many multiply-adds it did, with the instruction that the format's products use.
 inline int64_t multiply_at_peak(Format format, int rounds) {
   const Ints weights = lane_indices();
-  if (format == Format::q8)
+  if (traits(format).bits == 8)
     return repeat_steps<Ints>(rounds, 4, [=](Ints sum) { return CodeDot<8>::step(sum, weights, sum); });
-  if (format == Format::q4)
+  if (traits(format).is_quantised())
     return repeat_steps<Ints>(rounds, 4, [=](Ints sum) { return CodeDot<4>::step(sum, weights, sum); });
 #ifdef TREADLE_HAS_BF16_DOT
   if (format == Format::bf16)

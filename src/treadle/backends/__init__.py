@@ -42,3 +42,6 @@ class Backend(Protocol):
 
     def profile(self) -> dict[str, float]:
         """The seconds spent so far on each kind of work."""
+
+    def multiply_adds(self) -> dict[str, int]:
+        """Those of the products so far, by the format of their weights. Empty if there is no profile."""

@@ -29,7 +29,7 @@ class LocalEngine:
     def run(self, workload: Workload) -> Measurement:
         executor = self._executor
         before = self.engine.stats
-        profile_before = executor.profile()
+        profile_before, products_before = executor.profile(), executor.multiply_adds()
         start = time.perf_counter()
         requests = self._answer(workload)
         seconds = time.perf_counter() - start
@@ -47,31 +47,27 @@ class LocalEngine:
             if times.num_generation_tokens > 1:
                 result.between_token_seconds.append((last - first) / (times.num_generation_tokens - 1))
         # Measured anew beside each run, since a shared machine's limits drift.
-        if self._with_peaks and result.weight_bytes_per_second:
-            tokens = after.num_computed_tokens - before.num_computed_tokens
-            products = self._multiply_adds(tokens, after.num_generated_tokens - before.num_generated_tokens)
-            bandwidth, arithmetic = measure_peaks(
-                executor.model_config.weight_format, executor.get_dist_config().num_threads or 1
-            )
-            result.peaks = {
-                "GB/s": (result.weight_bytes_per_second / 1e9, bandwidth / 1e9),
-                "G multiply-adds/s in matmul": (products / result.profile["matmul"] / 1e9, arithmetic / 1e9),
-            }
+        if self._with_peaks:
+            products = executor.multiply_adds() - products_before
+            # A GGUF file mixes formats.
+            ((commonest, _),) = products.most_common(1)
+            bandwidth, arithmetic = measure_peaks(commonest, executor.get_dist_config().num_threads or 1)
+            if result.weight_bytes_per_second:
+                result.peaks["GB/s"] = result.weight_bytes_per_second / 1e9, bandwidth / 1e9
+            reached = products.total() / result.profile["matmul"]
+            result.peaks["G multiply-adds/s in matmul"] = reached / 1e9, arithmetic / 1e9
         return result
 
     def _answer(self, workload: Workload) -> list[RequestMetrics]:
         engine = self.engine
         pending = deque(enumerate(workload.requests))
         finished = []
-        params = SamplingParams(temperature=0, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY)
+        params = SamplingParams(
+            temperature=workload.temperature, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY
+        )
         while pending or engine.has_unfinished_requests():
             while pending and engine.get_num_unfinished_requests() < workload.concurrency:
                 number, (prompt, count) = pending.popleft()
                 engine.add_request(str(number), {"prompt_token_ids": prompt}, params.replace(max_tokens=count))
             finished += [output.metrics for output in engine.step()]
         return finished
-
-    def _multiply_adds(self, num_tokens: int, num_logit_rows: int) -> int:
-        whole = self._executor.plan.whole
-        in_layers = sum(each.num_values for each in whole.weights if each.is_layer_matrix)
-        return num_tokens * in_layers + num_logit_rows * whole.model.head.num_values

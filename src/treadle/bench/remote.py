@@ -5,6 +5,7 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.client import HTTPResponse
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ class RemoteServer:
     def run(self, workload: Workload) -> Measurement:
         with ThreadPoolExecutor(workload.concurrency) as clients:
             start = time.perf_counter()
-            replies = list(clients.map(lambda each: self._complete(*each, workload.temperature), workload.requests))
+            replies = list(clients.map(partial(self._complete, temperature=workload.temperature), workload.requests))
             seconds = time.perf_counter() - start
         return Measurement(
             seconds=seconds,
@@ -58,7 +59,8 @@ class RemoteServer:
             num_cached_tokens=sum(each.num_cached_tokens for each in replies),
         )
 
-    def _complete(self, prompt: list[int], count: int, temperature: float) -> _Reply:
+    def _complete(self, request: tuple[list[int], int], temperature: float) -> _Reply:
+        prompt, count = request
         body = {
             "model": self._model,
             "prompt": prompt,

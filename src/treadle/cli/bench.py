@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,6 +34,7 @@ def bench(
         str | None, typer.Option(help="Measure this server; MODEL then gives only the tokenizer.")
     ] = None,
     api_key: Annotated[str | None, typer.Option(envvar="TREADLE_API_KEY", help="That server's key.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="Of the workloads' requests.")] = 0,
     window: Annotated[int, typer.Option(min=4, help="Tokens in a window of kl and perplexity.")] = WINDOW,
     max_windows: Annotated[int, typer.Option(min=1, help="The most windows to take from the text.")] = MAX_WINDOWS,
     reference_dir: Annotated[
@@ -51,7 +53,8 @@ def bench(
     text_ids = tokenizer.encode(corpus, add_special_tokens=False)
     if timed := [name for name in names if name in WORKLOADS]:
         target = RemoteServer(base_url, api_key) if base_url else LocalEngine(args, with_peaks=profile)
-        for name, runs in _measure(target, timed, repeat, token_source(text_ids, tokenizer.vocab_size)):
+        take = token_source(text_ids, tokenizer.vocab_size)
+        for name, runs in _measure(target, timed, repeat, take, temperature):
             figures = _figures(runs, profile)
             print(json.dumps({"workload": name, **figures}) if as_json else _format(name, figures), flush=True)
         del target
@@ -64,11 +67,11 @@ def bench(
 
 
 def _measure(
-    target: LocalEngine | RemoteServer, names: list[str], repeat: int, take: Take
+    target: LocalEngine | RemoteServer, names: list[str], repeat: int, take: Take, temperature: float
 ) -> Iterator[tuple[str, list[Measurement]]]:
     target.run(warm_up(take))
     for name in names:
-        workloads = [WORKLOADS[name](take) for _ in range(repeat)]
+        workloads = [replace(WORKLOADS[name](take), temperature=temperature) for _ in range(repeat)]
         if target.max_model_len and workloads[0].longest > target.max_model_len:
             print(f"{name}: skipped, as it needs a context of {workloads[0].longest} tokens", file=sys.stderr)
         else:

@@ -2,6 +2,7 @@
 
 import hashlib
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -231,6 +232,10 @@ class InferEngine:
         leaders = range(0, self._ranks.count, self.plan.dist_config.tensor_parallel_size)
         profiles = self._ranks.call(RankWorker.profile, only=leaders)
         return {kind: sum(each[kind] for each in profiles) for kind in profiles[0]}
+
+    def multiply_adds(self) -> Counter[str]:
+        """Those that the native products of all ranks have done so far, by the format of their weights."""
+        return sum(map(Counter, self._ranks.call(RankWorker.multiply_adds)), Counter())
 
     def close(self) -> None:
         """Ends every worker, and frees the weights and the cache."""

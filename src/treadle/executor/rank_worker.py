@@ -168,6 +168,9 @@ class RankWorker:
     def profile(self) -> dict[str, float]:
         return self.backend.profile()
 
+    def multiply_adds(self) -> dict[str, int]:
+        return self.backend.multiply_adds()
+
     def close(self) -> None:
         if hasattr(self, "backend"):
             self.backend.close()

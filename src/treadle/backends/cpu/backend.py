@@ -11,7 +11,7 @@ from treadle.backends.cpu import _native
 from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.cpu.weights import PackedWeights
 from treadle.backends.mapped import mapped_table
-from treadle.config import CacheConfig, CacheFormat, WeightFormat
+from treadle.config import CacheConfig, CacheFormat
 from treadle.errors import ConfigError
 from treadle.ops import SCORED_TOKEN, AttentionScores, AttentionSpec, Floats, ModelInputs, Network, SampledTokens
 from treadle.quant.choice import Formats
@@ -35,7 +35,7 @@ def cache_bytes_per_token(specs: Sequence[AttentionSpec], kv_format: CacheFormat
     return sum(_native.Cache.bytes_per_slot(_native.Format[kv_format], spec.kv_heads, spec.head_size) for spec in specs)
 
 
-def measure_peaks(weight_format: WeightFormat, num_threads: int) -> tuple[float, float]:
+def measure_peaks(weight_format: str, num_threads: int) -> tuple[float, float]:
     """The most bytes that this machine reads in a second, and the most multiply-adds in this format."""
     device = _native.Device(choose_isa(), num_threads)
     return device.bytes_read_per_second(), device.multiply_adds_per_second(_native.Format[weight_format])
@@ -116,6 +116,9 @@ class CpuBackend:
 
     def profile(self) -> dict[str, float]:
         return self._plan.profile().seconds
+
+    def multiply_adds(self) -> dict[str, int]:
+        return self._plan.profile().multiply_adds
 
     def _run(self, inputs: ModelInputs, handover: Floats | None) -> SampledTokens | Floats | None:
         # On the main thread, Ctrl-C ends a step between two kernels.

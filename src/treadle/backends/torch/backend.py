@@ -108,6 +108,9 @@ class TorchBackend:
     def profile(self) -> dict[str, float]:
         return {}
 
+    def multiply_adds(self) -> dict[str, int]:
+        return {}
+
 
 def _joined(results: list[Any]) -> SampledTokens | Floats | None:
     """The results of the head's runs, as one."""
