@@ -41,8 +41,9 @@ SHORTENED: dict[str, Callable[[Take], Workload]] = {
     "batch": lambda take: Workload([(take(16), 24) for _ in range(8)], 8),
 }
 SHORTENED_LLAMA_SLOTS = LLAMA_SLOTS | {"batch": (8, 8192)}
-DEEP_PROMPT, DEEP_ANSWER = 4000, 32
-# A server computes the end of a cached prompt again, for its logits: the last token, or the last block of them.
+# A server computes a prompt's last token again for its logits, so this leaves 4,000 that it has cached.
+DEEP_PROMPT, DEEP_ANSWER = 4001, 32
+# A recurrent model can go on only from a snapshot, which may lie a little earlier.
 MAX_UNCACHED = 64
 
 
@@ -116,16 +117,16 @@ def rates_in_turns(contenders: dict[str, Contender], turns: list[Workload]) -> d
 
 
 def deep_rate(url: str, workload: Workload) -> float:
-    """Tokens a second from the first generated token to the last, after a prompt that the server has in its cache."""
+    """Generated tokens a second, after a prompt that the server has in its cache."""
     ((prompt, _),) = workload.requests
-    result = RemoteServer(url, stream=True).run(workload)
+    result = RemoteServer(url, stream=False).run(workload)
     if result.num_cached_tokens < len(prompt) - MAX_UNCACHED:
         raise SystemExit(f"a server reused only {result.num_cached_tokens} of {len(prompt)} tokens that it had seen")
-    return 1 / result.between_token_seconds[0]
+    return result.tokens_per_second
 
 
 def deep_rates(contenders: dict[str, Contender], workload: Workload, num_turns: int) -> dict[str, list[float]]:
-    """Every turn has the same prompt, which is computed once before them. OpenVINO has no stream, so it sits out."""
+    """Every turn has the same prompt, which is computed once before them. Only servers say what they have cached."""
     urls = {label: contender.url for label, contender in contenders.items() if contender.url}
     for label in urls:
         contenders[label].seconds_for(workload)
