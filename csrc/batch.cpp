@@ -14,6 +14,8 @@ namespace {
 constexpr int kMaxSplitRows = 8;
 // Bounds the memory for those tasks' partial results. This many tasks are enough to keep any machine busy.
 constexpr int kMaxPartials = 2048;
+// With fewer rows, a task would spend most of its time in reading keys and values.
+constexpr int kMinTaskRows = 4;
 
 // One span of a row whose spans are separate tasks.
 struct RowSpan {
@@ -55,13 +57,24 @@ Batch::Batch(BatchArrays arrays) : BatchArrays(std::move(arrays)) {
   }
 }
 
-Paging::Paging(const BatchArrays& batch, int window) : slots(batch.slots), window_(window) {
+Paging::Paging(const BatchArrays& batch, int window, int wanted_tasks) : slots(batch.slots), window_(window) {
   for (size_t sequence = 0; sequence < batch.past_lengths.size(); ++sequence) list_tiles(batch, sequence);
   for (int slot : slots) {
     require(slot >= 0 && slot < kMaxCacheSlots, "a slot is outside the cache");
     slots_needed = std::max(slots_needed, slot + 1);
   }
-  make_tasks(batch);
+  int task_rows = kMaxTaskRows;
+  while (task_rows > kMinTaskRows && ceil_div(slots.size(), task_rows) < wanted_tasks) task_rows /= 2;
+  make_tasks(batch, task_rows);
+  std::ranges::stable_sort(tasks, std::greater(), [&](const AttentionTask& task) { return cost(task); });
+}
+
+// About how many scores the task makes for one head.
+int64_t Paging::cost(const AttentionTask& task) const {
+  const int end = visible[task.rows[task.num_rows - 1]];
+  const int positions =
+      task.span == kAllSpans ? end - first_in_window(end, window_) : std::min(kSpanSize, end - task.span * kSpanSize);
+  return int64_t(task.num_rows) * positions;
 }
 
 void Paging::list_tiles(const BatchArrays& batch, int sequence) {
@@ -89,7 +102,7 @@ void Paging::list_tiles(const BatchArrays& batch, int sequence) {
   }
 }
 
-void Paging::make_tasks(const BatchArrays& batch) {
+void Paging::make_tasks(const BatchArrays& batch, int task_rows) {
   // Tasks point into this, so it must never move.
   task_rows_.reserve(visible.size() + kMaxPartials);
   const auto start_task = [&](int sequence, int span) {
@@ -111,7 +124,7 @@ void Paging::make_tasks(const BatchArrays& batch) {
     const bool split = count <= kMaxSplitRows && spans > 1 && num_partials + count * spans <= kMaxPartials;
     for (int row = first; row < first + count; ++row) {
       if (!split) {
-        if ((row - first) % kMaxTaskRows == 0) start_task(sequence, kAllSpans);
+        if ((row - first) % task_rows == 0) start_task(sequence, kAllSpans);
         add_row(row);
         continue;
       }

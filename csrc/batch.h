@@ -21,9 +21,11 @@ struct BatchArrays {
 };
 
 // Where a step's keys and values lie, and its attention tasks, for the layers with one size of window (0 for none).
+// The tasks come longest first, so that a job ends on short ones.
 class Paging {
  public:
-  Paging(const BatchArrays& batch, int window);
+  // Tasks get fewer rows if they would otherwise be fewer than `wanted_tasks`.
+  Paging(const BatchArrays& batch, int window, int wanted_tasks);
   Paging(const Paging&) = delete;
 
   int slots_needed = 0;      // one past the highest cache slot that the step touches
@@ -36,7 +38,8 @@ class Paging {
 
  private:
   void list_tiles(const BatchArrays& batch, int sequence);
-  void make_tasks(const BatchArrays& batch);
+  void make_tasks(const BatchArrays& batch, int task_rows);
+  int64_t cost(const AttentionTask& task) const;
   const int* tiles_of(int sequence) const { return tiles_.data() + first_tile_[sequence]; }
 
   int window_;
@@ -51,7 +54,9 @@ class Batch : public BatchArrays {
   explicit Batch(BatchArrays arrays);
 
   int num_rows() const { return token_ids.size(); }
-  const Paging& paging(int window) const { return pagings_.try_emplace(window, *this, window).first->second; }
+  const Paging& paging(int window, int wanted_tasks) const {
+    return pagings_.try_emplace({window, wanted_tasks}, *this, window, wanted_tasks).first->second;
+  }
   SequenceSlots sequence_slots() const { return {row_offsets.data(), past_state_slots.data(), state_slots.data()}; }
 
   int64_t states_needed = 0;  // one past the highest state slot
@@ -60,7 +65,7 @@ class Batch : public BatchArrays {
   std::vector<size_t> first_eviction_score;  // for each row, where those of its sequence start
 
  private:
-  mutable std::map<int, Paging> pagings_;
+  mutable std::map<std::pair<int, int>, Paging> pagings_;
 };
 
 }  // namespace treadle

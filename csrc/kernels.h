@@ -24,6 +24,9 @@ struct PackArgs {
 constexpr int kMaxBandRows = 64;
 // To stage an input is to convert it to what the weights' format multiplies with. No format needs more room than this.
 constexpr int kStagedBytesPerInput = 4;
+constexpr size_t staged_bytes(RowsView input, int num_rows) {
+  return size_t(num_rows) * input.stride() * kStagedBytesPerInput;
+}
 
 // output = activation(input times the matrix + bias)
 struct MatmulArgs {
@@ -196,6 +199,7 @@ struct Kernels {
   void (*pack)(const PackArgs&, int panel);
   void (*unpack_row)(const MatrixView&, int row, float* output);
   void (*stage)(const MatmulArgs&, int row);
+  void (*gather_staged)(const MatmulArgs& source, const int* rows, const MatmulArgs&);
   void (*matmul)(const MatmulArgs&, int band, int first_place, int num_places);
   void (*add_norm)(const NormArgs&, int row);
   void (*rotate_and_cache)(const AttentionArgs&, int row);

@@ -113,7 +113,7 @@ void Plan::run(const Step& step) {
   };
   std::vector<CacheWrite> writes;
   for (const auto& cache : step.caches)
-    if (cache) writes.push_back({cache.get(), &step.batch.paging(cache->view().window)});
+    if (cache) writes.push_back({cache.get(), &paging_for(step, cache->view())});
   // Faults in the cache's new pages now, a layer to a thread. In attention all threads would wait for one page.
   if (num_rows >= kTileSize) {
     parallel(kSmallOps, writes.size(), [&](int layer, int) {

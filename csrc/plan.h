@@ -126,9 +126,11 @@ class Plan {
     multiply_adds_[weights.format] += int64_t(num_rows) * weights.rows() * weights.inputs;
   }
   struct Routing;
+  template <class StageBand>
   void multiply_routed(const Routing& routing, const std::vector<Projection>& projections, Activation activation,
-                       RowsView input, const int* input_rows, RowsView output);
+                       RowsView input, RowsView output, const StageBand& stage_band);
   void convolve(const ConvolutionArgs& args, int num_sequences);
+  const Paging& paging_for(const Step& step, const CacheView& cache) const;
   void clear_eviction_scores(size_t count);
   float* thread_scratch(size_t floats_each);
   template <class Work>

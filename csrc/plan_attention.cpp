@@ -21,6 +21,11 @@ void Plan::rotation(std::vector<float> frequencies, float magnitude, int output)
   });
 }
 
+// A work item is a task for one KV head.
+const Paging& Plan::paging_for(const Step& step, const CacheView& cache) const {
+  return step.batch.paging(cache.window, ceil_div(kEnoughItemsPerThread * device_->pool.size(), cache.heads));
+}
+
 void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, AttentionWeights weights,
                      AttentionOptions options, int output) {
   const int qkv_width = width(qkv);
@@ -37,7 +42,7 @@ void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads,
     const Kernels& kernels = device_->kernels;
     require(cache >= 0 && cache < int(step.caches.size()) && step.caches[cache], "a layer has no cache");
     const CacheView& kv = step.caches[cache]->view();
-    const Paging& paging = step.batch.paging(kv.window);
+    const Paging& paging = paging_for(step, kv);
     const int kv_width = kv.heads * kv.head_size;
     const int beyond_queries = qkv_width - output_width * options.vectors_per_query();
     require(heads % kv.heads == 0 && kv.head_size == output_width / heads &&

@@ -5,9 +5,6 @@
 namespace treadle {
 namespace {
 
-// With fewer work items, threads are often left waiting for the last one.
-constexpr int kEnoughItemsPerThread = 4;
-
 // How a product is cut into work items.
 struct ProductItems {
   int num_places, per_band, count;
@@ -116,24 +113,22 @@ void Plan::linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std:
 // Each thread norms and stages the rows for itself. Only the caller's norm goes to the plan's buffers.
 void Plan::multiply_few_rows(const MatmulArgs& args, const NormArgs* norm) {
   const Kernels& kernels = device_->kernels;
-  const size_t input_bytes = args.input.bytes(args.num_rows);
-  const size_t staged_bytes = input_bytes / sizeof(float) * kStagedBytesPerInput;
   // A room has the staged rows, the normed ones and the sums.
-  rooms_.start_job(staged_bytes + 2 * input_bytes);
+  const size_t normed_offset = staged_bytes(args.input, args.num_rows);
+  rooms_.start_job(normed_offset + args.input.bytes(2 * args.num_rows));
   const auto staged_for = [&](int thread) {
     MatmulArgs own = args;
-    own.staged = rooms_.holding(0, thread, [&](std::byte* room) {
-      own.staged = room;
-      if (norm) {
-        NormArgs own_norm = *norm;
-        if (thread > 0) {
-          own_norm.output.data = own.input.data = reinterpret_cast<float*>(room + staged_bytes);
-          own_norm.sum.data = own.input[args.num_rows];
-        }
-        for (int row = 0; row < args.num_rows; ++row) kernels.add_norm(own_norm, row);
+    own.staged = rooms_.of(thread);
+    if (!rooms_.turn_to(0, thread)) return own;
+    if (norm) {
+      NormArgs own_norm = *norm;
+      if (thread > 0) {
+        own_norm.output.data = own.input.data = reinterpret_cast<float*>(own.staged + normed_offset);
+        own_norm.sum.data = own.input[args.num_rows];
       }
-      for (int row = 0; row < args.num_rows; ++row) kernels.stage(own, row);
-    });
+      for (int row = 0; row < args.num_rows; ++row) kernels.add_norm(own_norm, row);
+    }
+    for (int row = 0; row < args.num_rows; ++row) kernels.stage(own, row);
     return own;
   };
   const ProductItems items(args.matrix, 1, device_->pool.size());
@@ -148,7 +143,7 @@ void Plan::multiply_many_rows(MatmulArgs args, const NormArgs* norm) {
   const int fewest_bands = ceil_div(args.num_rows, kMaxBandRows);
   if (fewest_bands > 1) args.band_rows = round_up(ceil_div(args.num_rows, fewest_bands), kItemRows);
   const int bands = ceil_div(args.num_rows, args.band_rows);
-  staged_.reserve(size_t(bands) * args.band_rows * args.input.stride() * kStagedBytesPerInput);
+  staged_.reserve(staged_bytes(args.input, bands * args.band_rows));
   args.staged = staged_.data();
   // Neighbouring rows share cache lines once they are staged, so an item always has several.
   for_rows(args.num_rows, kItemRows, [&](int row) {

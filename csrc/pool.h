@@ -6,6 +6,9 @@
 
 namespace treadle {
 
+// With fewer work items, threads are often left waiting for the last one.
+constexpr int kEnoughItemsPerThread = 4;
+
 // Runs work items on persistent threads, the caller's among them.
 //
 // Each thread starts on its own queue of neighbouring items, so that it streams through memory, and then

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "pages.h"
@@ -21,21 +22,20 @@ class ThreadRooms {
     ++job_;
   }
 
-  // The thread's room. Unless it holds the band already, fill(room) is called first.
-  template <class Fill>
-  std::byte* holding(int band, int thread, const Fill& fill) {
-    std::byte* room = pages_.data() + thread * bytes_each_;
-    if (Contents& held = contents_[thread]; held.job != job_ || held.band != band) {
-      fill(room);
-      held = {job_, band};
-    }
-    return room;
+  std::byte* of(int thread) const { return pages_.data() + thread * bytes_each_; }
+
+  // Returns whether the thread has to fill its room, which does not hold this band yet.
+  bool turn_to(int band, int thread) {
+    const Contents wanted{job_, band};
+    return std::exchange(contents_[thread], wanted) != wanted;
   }
 
  private:
   struct alignas(128) Contents {
     uint64_t job;
     int band;
+
+    bool operator==(const Contents&) const = default;
   };
 
   std::vector<Contents> contents_;

@@ -1,6 +1,7 @@
 // Compiled once for each ISA, into a namespace of its own.
 #include "attention.h"
 #include "eviction_scores.h"
+#include "gather.h"
 #include "matmul.h"
 #include "norm.h"
 #include "pack.h"
@@ -16,6 +17,7 @@ extern const Kernels kKernels = {
     .pack = pack,
     .unpack_row = unpack_row,
     .stage = stage,
+    .gather_staged = gather_staged,
     .matmul = matmul,
     .add_norm = add_norm,
     .rotate_and_cache = rotate_and_cache,

@@ -158,3 +158,12 @@ def test_eviction_scores_are_the_attention_received_and_the_same_in_any_chunks(i
     np.testing.assert_array_equal(*scores)
     # Each of the 3,186 weights in a sum is rounded by up to half a unit.
     np.testing.assert_allclose(scores[0] / 2**21, weights_and_values(spec, qkv, kv_format)[0].sum((0, 1)), atol=1e-4)
+
+
+def test_a_short_chunk_is_cut_finer_for_more_threads_and_keeps_its_bits():
+    spec = make_spec(8, 2, 16, 16)
+    qkv = random_qkv(spec, 364)
+    few, many = (make_backend(ISAS[-1], spec, qkv, "f16", num_threads=count) for count in (1, 8))
+    np.testing.assert_array_equal(*(in_chunks(backend, [300, 364], range(23)) for backend in (few, many)))
+    assert few._plan.profile().fewest_items["attention"] <= 8
+    assert many._plan.profile().fewest_items["attention"] == 32

@@ -9,14 +9,16 @@ NUM_EXPERTS, WIDTH, INNER = 19, 45, 37
 
 
 def make(isa, rows, top_k, normalise, spoiled=(), **options):
+    width = rows.shape[1]
+
     def stack(size, inputs, gated=False):
         weight = Weight((Source("stack", (size,)),), inputs, gated=gated, num_experts=NUM_EXPERTS)
         values = normal(NUM_EXPERTS, size, *[inputs] * bool(inputs)) * (0.3 if inputs else 4)
         values[list(spoiled)] = np.nan
         return weight, values
 
-    gate = normal(NUM_EXPERTS, WIDTH) * 0.3
-    stacks = [stack(2 * INNER, WIDTH, True), stack(2 * INNER, None, True), stack(WIDTH, INNER), stack(WIDTH, None)]
+    gate = normal(NUM_EXPERTS, width) * 0.3
+    stacks = [stack(2 * INNER, width, True), stack(2 * INNER, None, True), stack(width, INNER), stack(width, None)]
     up, up_bias, down, down_bias = (weight for weight, _ in stacks)
     router = declare(gate, role="router")
     experts = Experts(Linear(router), Linear(up, up_bias), "clamped_swiglu", Linear(down, down_bias), top_k, normalise)
@@ -29,9 +31,12 @@ def make(isa, rows, top_k, normalise, spoiled=(), **options):
 
 
 @every_isa_and_device
-@pytest.mark.parametrize(("top_k", "normalise"), [(1, True), (4, True), (4, False), (NUM_EXPERTS, False)])
-def test_experts_match_numpy(isa, top_k, normalise):
-    rows = normal(150, WIDTH)
+@pytest.mark.parametrize(
+    ("top_k", "normalise", "width"),
+    [(1, True, WIDTH), (4, True, WIDTH), (4, False, WIDTH), (NUM_EXPERTS, False, WIDTH), (3, True, 1100)],
+)
+def test_experts_match_numpy(isa, top_k, normalise, width):
+    rows = normal(150, width) * (WIDTH / width) ** 0.5
     harness, gate, (up, up_bias, down, down_bias) = make(isa, rows, top_k, normalise)
     shares = np.exp(rows.astype(float) @ gate.T)
     chosen = np.where(shares >= np.sort(shares)[:, -top_k, None], shares, 0)
@@ -44,8 +49,9 @@ def test_experts_match_numpy(isa, top_k, normalise):
 
 
 @pytest.mark.parametrize("weight_format", ["bf16", "q4"])
-def test_any_batch_threads_and_isa_give_the_same_bits(weight_format):
-    rows = normal(400, WIDTH)
+@pytest.mark.parametrize("width", [WIDTH, 600])
+def test_any_batch_threads_and_isa_give_the_same_bits(weight_format, width):
+    rows = normal(400, width)
     expected = make("portable", rows, 4, False, weight_format=weight_format, num_threads=1)[0].run()
     for isa in ISAS:
         harness = make(isa, rows, 4, False, weight_format=weight_format, num_threads=3)[0]
