@@ -129,26 +129,35 @@ TREADLE_INLINE Words mix(Words x) {
   return x ^ x >> 16;
 }
 
-// The uniform has 23 bits and lies strictly inside (0, 1), which bounds the noise on both sides.
-constexpr float kNoiseRange = 19.5f;
-TREADLE_INLINE Floats gumbel_noise(uint64_t key, Ints ids) {
+// It has 23 bits and lies strictly inside (0, 1), which bounds the noise on both sides.
+TREADLE_INLINE Floats uniform_of(uint64_t key, Ints ids) {
   const Words bits = mix(mix(Words(ids) + uint32_t(key)) ^ uint32_t(key >> 32));
-  return -log(-log((to_floats(Ints(bits >> 9)) + 0.5f) * 0x1p-23f));
+  return (to_floats(Ints(bits >> 9)) + 0.5f) * 0x1p-23f;
+}
+constexpr float kNoiseRange = 19.5f;
+TREADLE_INLINE Floats gumbel_noise(Floats uniform) { return -log(-log(uniform)); }
+
+// Never less than the noise, and much cheaper. The noise is at most -log(1 - uniform), and a float's bits, read as an
+// integer, grow as its logarithm does or a little behind it. The margin is for rounding.
+TREADLE_INLINE Floats noise_bound(Floats uniform) {
+  constexpr float kLogPerBit = 0.693147181f * 0x1p-23f, kMargin = 0.01f;
+  return to_floats(Ints(splat(1.0f)) - Ints(1.0f - uniform)) * kLogPerBit + kMargin;
 }
 
 // The id with the greatest logit plus noise, among logits greater than `floor`. The best logit is 0.
 inline int noisy_argmax(Logits logits, float floor, uint64_t key) {
   floor = max(floor, -kNoiseRange);
-  Floats best = splat(-kInfinity);
-  Ints best_ids{};
+  Entry best{-kInfinity, 0};
   for (int index = 0; index < logits.size; index += kLanes) {
-    const Ints eligible = logits.at(index) > floor, ids = lane_indices() + index;
+    const Ints eligible = logits.at(index) > floor;
     if (!any(eligible)) continue;
-    const Floats noisy = eligible ? logits.at(index) + gumbel_noise(key, ids) : splat(-kInfinity);
-    best_ids = noisy > best ? ids : best_ids;
-    best = max(noisy, best);
+    const Floats uniform = uniform_of(key, lane_indices() + index);
+    if (!any(logits.at(index) + noise_bound(uniform) > best.value)) continue;
+    const Floats noisy = logits.at(index) + gumbel_noise(uniform);
+    for (int lane = 0; lane < kLanes; ++lane)
+      if (eligible[lane] && noisy[lane] > best.value) best = {noisy[lane], index + lane};
   }
-  return reduce(best == reduce(best, max) ? best_ids : splat(logits.size), min);
+  return best.id;
 }
 
 // Returns -1 if no token is allowed.
