@@ -206,8 +206,14 @@ void bind_storage(nb::module_& module) {
         const std::vector<float> values = vector.read();
         return to_numpy(values, {values.size()});
       });
+  nb::enum_<CacheFormat>(module, "CacheFormat")
+      .value("f32", CacheFormat::f32)
+      .value("f16", CacheFormat::f16)
+      .value("q8", CacheFormat::q8)
+      .value("q8r", CacheFormat::q8r);
   nb::class_<Cache>(module, "Cache")
-      .def(nb::init<Format, int, int, int, int>(), "format"_a, "num_slots"_a, "heads"_a, "head_size"_a, "window"_a = 0)
+      .def(nb::init<CacheFormat, int, int, int, int>(), "format"_a, "num_slots"_a, "heads"_a, "head_size"_a,
+           "window"_a = 0)
       .def_static("bytes_per_slot", &Cache::bytes_per_slot, "format"_a, "heads"_a, "head_size"_a)
       .def("copy", &Cache::copy, "from_slot"_a, "to_slot"_a, "count"_a);
   nb::class_<State>(module, "State").def(nb::init<int, size_t>(), "num_slots"_a, "slot_floats"_a);

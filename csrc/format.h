@@ -10,10 +10,12 @@ namespace treadle {
 
 // Weights are quantised in groups of this many inputs of one row.
 constexpr int kGroupSize = 32;
-// GGUF's K types have a second level of scales: a header of f16 factors, shared by this many groups.
+// Some formats have scales for this many groups together, in a header before them.
 constexpr int kHeaderGroups = 8;
+// A rotated format holds its weights after a Hadamard rotation of each block of this many inputs.
+constexpr int kRotatedInputs = kHeaderGroups * kGroupSize;
 
-enum class Format { f32, f16, bf16, q8, q4, q5, q4k, q5k, q6k, mxfp4 };
+enum class Format { f32, f16, bf16, q8, q4, q8_0, q4_0, q5_0, q4k, q5k, q6k, mxfp4 };
 
 // One row of the table of formats. Sizes are for one row of a matrix.
 struct FormatTraits {
@@ -25,9 +27,10 @@ struct FormatTraits {
   int scales_per_group = 1;  // each for an equal part of the group
   bool has_minimum = false;  // the group's scale bytes also give a value to subtract
   bool from_floats = false;  // otherwise it only comes from checkpoints that are quantised already
+  bool is_rotated = false;   // its inputs are rotated too, as they are staged
   int gguf_block_bytes = 0;  // of the quantised GGUF type that has the same values
 
-  constexpr bool is_quantised() const { return scale_bytes > 0; }
+  constexpr bool is_quantised() const { return scale_bytes + header_bytes > 0; }
   constexpr int groups_per_gguf_block() const { return header_bytes > 0 ? kHeaderGroups : 1; }
   // Codes are stored as two planes: the low bits, then any that remain. Each plane's width divides a byte.
   constexpr int low_bits() const { return bits == 8 ? 8 : 4; }
@@ -39,10 +42,14 @@ inline constexpr FormatTraits kFormats[] = {
     {.format = Format::f32, .name = "f32", .bits = 32, .from_floats = true},
     {.format = Format::f16, .name = "f16", .bits = 16, .from_floats = true},
     {.format = Format::bf16, .name = "bf16", .bits = 16, .from_floats = true},
+    // The only scale is the header's bf16.
+    {.format = Format::q8, .name = "q8", .bits = 8, .header_bytes = 2, .from_floats = true, .is_rotated = true},
+    // The same, and the header also has a bit for each pair of weights. kernels/q4.h says what the codes mean.
+    {.format = Format::q4, .name = "q4", .bits = 4, .header_bytes = 18, .from_floats = true, .is_rotated = true},
     // The scale is an f16.
-    {.format = Format::q8, .name = "q8", .bits = 8, .scale_bytes = 2, .from_floats = true, .gguf_block_bytes = 34},
-    {.format = Format::q4, .name = "q4", .bits = 4, .scale_bytes = 2, .from_floats = true, .gguf_block_bytes = 18},
-    {.format = Format::q5, .name = "q5", .bits = 5, .scale_bytes = 2, .gguf_block_bytes = 22},
+    {.format = Format::q8_0, .name = "q8_0", .bits = 8, .scale_bytes = 2, .from_floats = true, .gguf_block_bytes = 34},
+    {.format = Format::q4_0, .name = "q4_0", .bits = 4, .scale_bytes = 2, .from_floats = true, .gguf_block_bytes = 18},
+    {.format = Format::q5_0, .name = "q5_0", .bits = 5, .scale_bytes = 2, .gguf_block_bytes = 22},
     // A byte of scale and a byte of minimum, each times its own f16 of the header.
     {.format = Format::q4k, .name = "q4k", .bits = 4, .scale_bytes = 2, .header_bytes = 4, .has_minimum = true,
      .gguf_block_bytes = 144},
@@ -74,7 +81,9 @@ inline __attribute__((always_inline)) void with_constant_format(Format format, B
     case Format::bf16: return body.template operator()<Format::bf16>();
     case Format::q8: return body.template operator()<Format::q8>();
     case Format::q4: return body.template operator()<Format::q4>();
-    case Format::q5: return body.template operator()<Format::q5>();
+    case Format::q8_0: return body.template operator()<Format::q8_0>();
+    case Format::q4_0: return body.template operator()<Format::q4_0>();
+    case Format::q5_0: return body.template operator()<Format::q5_0>();
     case Format::q4k: return body.template operator()<Format::q4k>();
     case Format::q5k: return body.template operator()<Format::q5k>();
     case Format::q6k: return body.template operator()<Format::q6k>();

@@ -97,7 +97,10 @@ struct AttentionArgs {
 
   // `qkv` has each head's query and perhaps its gate, then the keys, then the values. It may lack the last or both.
   constexpr int query_stride() const { return cache.head_size * options.vectors_per_query(); }
-  // An accumulator is a weighted sum of values, then the greatest score and the sum of the weights, padded to 16.
+  // Each head has this many floats of `queries`, which is room for its padded values in any cache's arithmetic.
+  constexpr float* query(int row, int head) const { return queries[row] + head * cache.padded_head_size(); }
+  // An accumulator is a weighted sum of values, then a score and the sum of the weights, padded to 16. The weights are
+  // relative to that score's, which is about the greatest.
   constexpr int accumulator_size() const { return cache.padded_head_size() + 16; }
   constexpr int first_visible(int row) const { return first_in_window(visible[row], cache.window); }
   constexpr int first_span(int row) const { return first_visible(row) / kSpanSize; }

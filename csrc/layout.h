@@ -79,9 +79,14 @@ struct RowsView {
   constexpr float* operator[](int row) const { return data + size_t(row) * stride(); }
 };
 
-// One layer's cache is made of tiles of 16 positions. For each KV head a tile holds the keys
-// transposed ([dimension][position], so that lanes own positions), then the values. In q8 each of those
-// two planes ends with a float32 scale for each position.
+// How a cache holds keys and values. Attention over the last two works in integers.
+enum class CacheFormat { f32, f16, q8, q8r };
+
+// One layer's cache is made of tiles of 16 positions. For each KV head a tile holds a plane of keys, then one of
+// values. In floats, keys are [dimension][position], so that lanes own positions, and values are [position][dimension].
+// In bytes, a lane holds four of what a product sums over: keys are [dimension / 4][position][dimension % 4], and
+// values are [position / 4][dimension][position % 4]. Those planes end with a float32 for each position's scale.
+// q8r has a third plane, laid out as the keys are, with what their rounding left over.
 constexpr int kTileSize = 16;
 // Attention is defined over spans of this many positions, merged in order.
 constexpr int kSpanSize = 256;
@@ -93,22 +98,31 @@ constexpr int kMaxCacheSlots = 1 << 30;
 // One layer's keys and values: their shape, and where each tile lies.
 struct CacheView {
   std::byte* data;
-  Format format;  // f32, f16 or q8
+  CacheFormat format;
   int heads;
   int head_size;
   int window;  // the most positions that a query sees, its own included; 0 is no limit
 
+  constexpr bool is_integer() const { return format == CacheFormat::q8 || format == CacheFormat::q8r; }
   constexpr int padded_head_size() const { return round_up(head_size, 16); }
+  constexpr size_t tile_elements() const { return size_t(kTileSize) * padded_head_size(); }
   constexpr size_t plane_bytes() const {
-    const int scale_bytes = format == Format::q8 ? sizeof(float) : 0;
-    return size_t(kTileSize) * (padded_head_size() * traits(format).bits / 8 + scale_bytes);
+    if (is_integer()) return tile_elements() + kTileSize * sizeof(float);
+    return tile_elements() * (format == CacheFormat::f32 ? 4 : 2);
   }
-  // A head's neighbouring tiles lie together, which suits prefetchers and spreads over cache sets.
-  constexpr size_t key_offset(int tile, int head) const {
-    return ((size_t(tile / kSpanTiles) * heads + head) * kSpanTiles + tile % kSpanTiles) * 2 * plane_bytes();
+  constexpr size_t residual_bytes() const { return format == CacheFormat::q8r ? tile_elements() : 0; }
+  // A head's neighbouring tiles lie together, which suits prefetchers and spreads over cache sets. Residuals are seldom
+  // read, so they come after such a run of tiles.
+  constexpr size_t run_offset(int tile, int head) const {
+    return (size_t(tile / kSpanTiles) * heads + head) * kSpanTiles * (2 * plane_bytes() + residual_bytes());
   }
-  constexpr std::byte* keys(int tile, int head) const { return data + key_offset(tile, head); }
+  constexpr std::byte* keys(int tile, int head) const {
+    return data + run_offset(tile, head) + tile % kSpanTiles * 2 * plane_bytes();
+  }
   constexpr std::byte* values(int tile, int head) const { return keys(tile, head) + plane_bytes(); }
+  constexpr std::byte* residuals(int tile, int head) const {
+    return data + run_offset(tile, head) + kSpanTiles * 2 * plane_bytes() + tile % kSpanTiles * residual_bytes();
+  }
 };
 
 // One recurrent layer's states: a slot for each sequence or snapshot.

@@ -135,11 +135,11 @@ void read_mxfp4(const uint8_t* gguf_block, bool paired_nibbles, Group& group) {
 template <Format kFormat>
 Group read_group(const uint8_t* gguf_block, int index, bool paired_nibbles) {
   Group group{};
-  if constexpr (kFormat == Format::q8) {
+  if constexpr (kFormat == Format::q8_0) {
     read_q8_0(gguf_block, group);
-  } else if constexpr (kFormat == Format::q4) {
+  } else if constexpr (kFormat == Format::q4_0) {
     read_q4_0(gguf_block, group);
-  } else if constexpr (kFormat == Format::q5) {
+  } else if constexpr (kFormat == Format::q5_0) {
     read_q5_0(gguf_block, group);
   } else if constexpr (kFormat == Format::q4k || kFormat == Format::q5k) {
     read_q4_k_or_q5_k<kFormat == Format::q5k>(gguf_block, index, group);

@@ -16,12 +16,12 @@ MatrixView matrix_shape(Format format, int outputs, int inputs, bool gated, int 
   require(outputs > 0 && outputs <= kMaxDimension && inputs > 0 && inputs <= kMaxDimension && first_group >= 0 &&
               first_group <= kMaxDimension,
           "a weight's size is out of range");
-  return {nullptr, format, outputs, inputs, gated, first_group};
+  // A rank rotates its own share of the columns, so its blocks start where that share does.
+  return {nullptr, format, outputs, inputs, gated, traits(format).is_rotated ? 0 : first_group};
 }
 
-CacheView cache_shape(Format format, int heads, int head_size, int window = 0) {
+CacheView cache_shape(CacheFormat format, int heads, int head_size, int window = 0) {
   require(window >= 0, "a window is negative");
-  require(format == Format::f32 || format == Format::f16 || format == Format::q8, "a cache holds f32, f16 or q8");
   require(heads > 0 && heads <= kMaxKvHeads && head_size > 0 && head_size <= kMaxHeadSize,
           "a cache's heads are out of range");
   return {nullptr, format, heads, head_size, window};
@@ -107,15 +107,15 @@ std::vector<float> Vector::read() const {
   return values;
 }
 
-Cache::Cache(Format format, int num_slots, int heads, int head_size, int window)
+Cache::Cache(CacheFormat format, int num_slots, int heads, int head_size, int window)
     : view_(cache_shape(format, heads, head_size, window)), num_slots_(num_slots) {
   require(num_slots > 0 && num_slots <= kMaxCacheSlots && num_slots % kTileSize == 0, "a cache's size is out of range");
-  pages_ = Pages(view_.key_offset(round_up(num_slots / kTileSize, kSpanTiles), 0));
+  pages_ = Pages(view_.run_offset(round_up(num_slots / kTileSize, kSpanTiles), 0));
   view_.data = pages_.data();
 }
 
-size_t Cache::bytes_per_slot(Format format, int heads, int head_size) {
-  return cache_shape(format, heads, head_size).key_offset(kSpanTiles, 0) / kSpanSize;
+size_t Cache::bytes_per_slot(CacheFormat format, int heads, int head_size) {
+  return cache_shape(format, heads, head_size).run_offset(kSpanTiles, 0) / kSpanSize;
 }
 
 void Cache::touch(int slot) {
@@ -126,10 +126,13 @@ void Cache::touch(int slot) {
 void Cache::copy(int from_slot, int to_slot, int count) {
   for (int slot : {from_slot, to_slot, count}) require(slot >= 0 && slot % kTileSize == 0, "copies are of whole tiles");
   require(std::max(from_slot, to_slot) <= num_slots_ - count, "the copy runs past the cache");
-  for (int tile = 0; tile < count / kTileSize; ++tile)
-    for (int head = 0; head < view_.heads; ++head)
-      std::memmove(view_.keys(to_slot / kTileSize + tile, head), view_.keys(from_slot / kTileSize + tile, head),
-                   2 * view_.plane_bytes());
+  for (int tile = 0; tile < count / kTileSize; ++tile) {
+    const int from = from_slot / kTileSize + tile, to = to_slot / kTileSize + tile;
+    for (int head = 0; head < view_.heads; ++head) {
+      std::memmove(view_.keys(to, head), view_.keys(from, head), 2 * view_.plane_bytes());
+      std::memmove(view_.residuals(to, head), view_.residuals(from, head), view_.residual_bytes());
+    }
+  }
 }
 
 State::State(int num_slots, size_t slot_floats) : num_slots_(num_slots), slot_floats_(slot_floats) {

@@ -77,8 +77,8 @@ inline const float* data_or_null(const std::shared_ptr<Vector>& vector) { return
 // One layer's keys and values.
 class Cache {
  public:
-  Cache(Format format, int num_slots, int heads, int head_size, int window = 0);
-  static size_t bytes_per_slot(Format format, int heads, int head_size);
+  Cache(CacheFormat format, int num_slots, int heads, int head_size, int window = 0);
+  static size_t bytes_per_slot(CacheFormat format, int heads, int head_size);
 
   const CacheView& view() const { return view_; }
   int num_slots() const { return num_slots_; }

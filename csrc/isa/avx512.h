@@ -10,6 +10,7 @@ namespace treadle::TREADLE_ISA {
 
 constexpr int kMatmulVectors = 2;
 constexpr int kAttentionVectors = 4;
+constexpr int kLongSumRows = 8;
 
 TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 TREADLE_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
@@ -17,21 +18,20 @@ TREADLE_INLINE Floats load_f16(const void* from) { return _mm512_maskz_cvtph_ps(
 TREADLE_INLINE void store_f16(void* to, Floats value) {
   store(to, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
 }
-TREADLE_INLINE Ints load_int8(const void* from) {
-  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)));
-}
-TREADLE_INLINE void store_int8(void* to, Ints value) { store(to, _mm512_maskz_cvtsepi32_epi8(0xffff, __m512i(value))); }
+TREADLE_INLINE void store_int8(void* to, Ints value) { store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(value))); }
 TREADLE_INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), __m512i(indices)));
+}
+TREADLE_INLINE Ints dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(unsigned_bytes), __m512i(signed_bytes)));
 }
 
 template <int Bits>
 struct CodeDot {
+  static constexpr bool kNeedsCorrection = true;
   static TREADLE_INLINE Ints prepare(Words codes) { return Ints(codes); }
-  static TREADLE_INLINE Ints start(int32_t correction) { return splat(correction); }
-  static TREADLE_INLINE Ints step(Ints sum, Ints codes, Ints inputs) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(inputs)));
-  }
+  static TREADLE_INLINE Ints start(int32_t first) { return splat(first); }
+  static TREADLE_INLINE Ints step(Ints sum, Ints codes, Ints inputs) { return dot_bytes(sum, codes, inputs); }
   static TREADLE_INLINE Ints finish(Ints sum, int32_t) { return sum; }
 };
 

@@ -8,9 +8,11 @@
 
 namespace treadle::TREADLE_ISA {
 
-// Register tiles: vectors of outputs in a matrix product, and vectors beside six queries in attention.
+// Register tiles: vectors of outputs in a matrix product, vectors beside six queries in float attention, and rows
+// beside two vectors in a long integer sum.
 constexpr int kMatmulVectors = 1;
 constexpr int kAttentionVectors = 2;
+constexpr int kLongSumRows = 2;
 
 // One rounding, as the hardware paths have, even where that means a library call.
 TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -39,11 +41,7 @@ TREADLE_INLINE void store_f16(void* to, Floats value) {
   store(to, __builtin_convertvector(half | (Words(value) >> 16 & 0x8000), VectorOf<uint16_t, kLanes>::type));
 }
 
-TREADLE_INLINE Ints load_int8(const void* from) {
-  return __builtin_convertvector(load<VectorOf<int8_t, kLanes>::type>(from), Ints);
-}
-
-// Each lane fits in a byte.
+// The lowest byte of each lane.
 TREADLE_INLINE void store_int8(void* to, Ints value) {
   store(to, __builtin_convertvector(value, VectorOf<int8_t, kLanes>::type));
 }
@@ -55,18 +53,23 @@ TREADLE_INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(bytes);
 }
 
+// Adds to each lane the four products of its bytes.
+TREADLE_INLINE Ints dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) {
+  using Shorts = VectorOf<int16_t, 2 * kLanes>::type;
+  const Ints even = Ints((Shorts(unsigned_bytes) & 0xff) * (Shorts(Words(signed_bytes) << 8) >> 8));
+  const Ints odd = Ints((Shorts(unsigned_bytes) >> 8 & 0xff) * (Shorts(signed_bytes) >> 8));
+  return sum + (even >> 16) + (Ints(Words(even) << 16) >> 16) + (odd >> 16) + (Ints(Words(odd) << 16) >> 16);
+}
+
 // Sums a group's products of unsigned weight codes and signed inputs, four in each lane at a step.
-// `correction` is what the codes' zero point takes away from that sum.
+// The sum starts from `first`, which start or finish adds. If prepare leaves the zero point on the codes, the caller
+// corrects for that in `first`.
 template <int Bits>
 struct CodeDot {
+  static constexpr bool kNeedsCorrection = true;
   static TREADLE_INLINE Ints prepare(Words codes) { return Ints(codes); }
-  static TREADLE_INLINE Ints start(int32_t correction) { return splat(correction); }
-  static TREADLE_INLINE Ints step(Ints sum, Ints codes, Ints inputs) {
-    using Shorts = VectorOf<int16_t, 2 * kLanes>::type;
-    const Ints even = Ints((Shorts(codes) & 0xff) * (Shorts(Words(inputs) << 8) >> 8));
-    const Ints odd = Ints((Shorts(codes) >> 8 & 0xff) * (Shorts(inputs) >> 8));
-    return sum + (even >> 16) + (Ints(Words(even) << 16) >> 16) + (odd >> 16) + (Ints(Words(odd) << 16) >> 16);
-  }
+  static TREADLE_INLINE Ints start(int32_t first) { return splat(first); }
+  static TREADLE_INLINE Ints step(Ints sum, Ints codes, Ints inputs) { return dot_bytes(sum, codes, inputs); }
   static TREADLE_INLINE Ints finish(Ints sum, int32_t) { return sum; }
 };
 

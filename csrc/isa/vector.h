@@ -52,6 +52,12 @@ TREADLE_INLINE void unroll(Body&& body) {
       TREADLE_LAMBDA { (body(std::integral_constant<int, I>{}), ...); }(std::make_integer_sequence<int, N>{});
 }
 
+// The same over a register tile of R rows and V vectors.
+template <int R, int V, class Body>
+TREADLE_INLINE void for_each_sum(Body&& body) {
+  unroll<R>([&](auto r) TREADLE_LAMBDA { unroll<V>([&](auto v) TREADLE_LAMBDA { body(r, v); }); });
+}
+
 // Covers [0, count) with body(first, size), in tiles of N and at most one smaller; `size` is a constant.
 template <int N, class Body>
 TREADLE_INLINE void for_tiles(int count, Body&& body) {

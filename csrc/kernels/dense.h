@@ -11,6 +11,10 @@ namespace treadle::TREADLE_ISA {
 // Weights hold this many registers, which leaves room for sums on every ISA.
 constexpr int kSteps = 8;
 
+// A product with few rows is bound by memory, so it prefetches into the second-level cache, which allows more reads in
+// flight. With many rows there is time to prefetch into the first. The distances are in bytes.
+constexpr int kFarAhead = 12288, kNearAhead = 6144;
+
 // sums[row][vector] = step(sums[row][vector], weights of the vector, input word of the row), for Count steps.
 template <int First = 0, int Count = kSteps, int R, int V, class Sum, class Weights, class Input, class Step>
 TREADLE_INLINE void run_steps(Sum (&sums)[R][V], const Weights* weights, const Input* inputs, Step step) {
@@ -20,11 +24,6 @@ TREADLE_INLINE void run_steps(Sum (&sums)[R][V], const Weights* weights, const I
       unroll<V>([&](auto v) TREADLE_LAMBDA { sums[r][v] = step(sums[r][v], weights[v].steps[First + s], input); });
     });
   });
-}
-
-template <int R, int V, class Body>
-TREADLE_INLINE void for_each_sum(Body&& body) {
-  unroll<R>([&](auto r) TREADLE_LAMBDA { unroll<V>([&](auto v) TREADLE_LAMBDA { body(r, v); }); });
 }
 
 template <int R, int V, class Weights, class Input, class Step>

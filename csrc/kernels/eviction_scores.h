@@ -7,11 +7,11 @@
 namespace treadle::TREADLE_ISA {
 
 // In place of an accumulator, each query points to its pair of AttentionArgs::normalisers.
-template <int Q, class Element>
-void add_scores_of_queries(const AttentionArgs& args, const Span<Element>& span, const Query* queries,
+template <int Q, class Span>
+void add_scores_of_queries(const AttentionArgs& args, const Span& span, const Query* queries,
                            int64_t* eviction_scores) {
   alignas(kCacheLine) Scores scores[Q];
-  score_all<Q>(span, queries, scores);
+  span.template score<Q>(queries, scores);
   for (int q = 0; q < Q; ++q) {
     const Query& query = queries[q];
     alignas(kCacheLine) int32_t shares[kSpanSize];
@@ -31,10 +31,10 @@ inline void add_eviction_scores(const AttentionArgs& args, const AttentionTask& 
   const int end =
       task.span == kAllSpans ? ceil_div(args.visible[task.rows[task.num_rows - 1]], kSpanSize) : task.span + 1;
   const auto normaliser = [&](int index, int head) { return args.normaliser(task.rows[index], first_head + head); };
-  with_element(args.cache.format, [&]<class Element>(Element) {
+  with_span_type(args.cache, [&]<class Span>() {
     for (int index = max(0, task.span); index < end; ++index) {
-      for_queries<Element>(args, task, kv_head, index, normaliser, [&](const auto& span, Query* queries, int count) {
-        for_tiles<kQueryTile>(count, [&](int, auto tile) {
+      for_queries<Span>(args, task, kv_head, index, normaliser, [&](const auto& span, Query* queries, int count) {
+        for_tiles<Span::kQueryTile>(count, [&](int, auto tile) {
           add_scores_of_queries<tile>(args, span, queries, eviction_scores + index * kSpanSize);
         });
       });

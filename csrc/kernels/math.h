@@ -71,6 +71,10 @@ TREADLE_INLINE Words round_to_bf16(Floats value) {
   return value != value ? Words{} + kQuietNan : flushed;
 }
 
+TREADLE_INLINE Floats load_bf16(const void* from) {
+  return Floats(__builtin_convertvector(load<VectorOf<uint16_t, kLanes>::type>(from), Words) << 16);
+}
+
 constexpr float kMaxF16 = 65504;
 TREADLE_INLINE void store_saturated_f16(void* to, Floats value) { store_f16(to, clamp(value, -kMaxF16, kMaxF16)); }
 
@@ -97,6 +101,18 @@ TREADLE_INLINE Floats log(Floats x) {
   Floats series = splat(2.0f / 9);
   for (float coefficient : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) series = fma(series, square, splat(coefficient));
   return fma(to_floats(power), splat(0.693147181f), series * ratio);
+}
+
+// `factor` times exp(x), for x <= 0, within 0.18%: enough for what will be rounded to a byte. Exactly 0 below -88.
+TREADLE_INLINE Floats rough_exp(Floats x, float factor) {
+  // x / log(2) = power + rest. The rounder also adds the bias of a float's exponent.
+  constexpr float kLog2E = 1.44269504f, kBiasedRounder = kRounder + 127;
+  x = max(splat(-88.0f), x);
+  const Floats shifted = fma(x, splat(kLog2E), splat(kBiasedRounder));
+  const Floats rest = fma(x, splat(kLog2E), kBiasedRounder - shifted);
+  Floats series = splat(0.238429f * factor);
+  for (float coefficient : {0.703448f, 1.000443f}) series = fma(series, rest, splat(coefficient * factor));
+  return series * Floats(Words(shifted) << 23);
 }
 
 TREADLE_INLINE float exp(float x) { return exp(splat(x))[0]; }

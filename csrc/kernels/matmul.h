@@ -1,24 +1,21 @@
-// The matrix product, for one row or many. Weights are read from memory once for a band of rows, and
-// stay in registers for all of its rows, so unpacking them costs little and reads are evenly paced.
+// The matrix product, for one row or many. Weights are read from memory once for a band of rows, at an even pace.
 // Lanes own outputs, and each output adds its terms in the order of the inputs, whatever the batch.
 #pragma once
 
-#include "quantised.h"
+#include "formats.h"
 
 namespace treadle::TREADLE_ISA {
 
 // Rows in flight together: enough independent sums to hide the latency of a multiply-add.
 constexpr int kMatmulRows = 4;
 
-// A product with few rows is bound by memory, so it prefetches into the second-level cache, which allows more reads in
-// flight. With many rows there is time to prefetch into the first. The distances are in bytes.
 template <int kBytes>
 TREADLE_INLINE void prefetch_weights(const std::byte* group, int num_rows) {
-  constexpr int kFewRows = 24, kFar = 12288, kNear = 6144, kLines = ceil_div(kBytes, kCacheLine);
+  constexpr int kFewRows = 24, kLines = ceil_div(kBytes, kCacheLine);
   if (num_rows <= kFewRows)
-    unroll<kLines>([&](auto line) TREADLE_LAMBDA { __builtin_prefetch(group + kFar + line * kCacheLine, 0, 2); });
+    unroll<kLines>([&](auto line) TREADLE_LAMBDA { __builtin_prefetch(group + kFarAhead + line * kCacheLine, 0, 2); });
   else
-    unroll<kLines>([&](auto line) TREADLE_LAMBDA { __builtin_prefetch(group + kNear + line * kCacheLine, 0, 3); });
+    unroll<kLines>([&](auto line) TREADLE_LAMBDA { __builtin_prefetch(group + kNearAhead + line * kCacheLine, 0, 3); });
 }
 
 template <class F>
@@ -32,19 +29,30 @@ typename F::Input* staged_band(const MatmulArgs& args, int band) {
   return reinterpret_cast<typename F::Input*>(args.staged) + size_t(band) * staged_groups<F>(args) * args.band_rows;
 }
 
+template <class F>
+void stage_row(F, const float* values, int count, typename F::Input* staged, size_t stride) {
+  for (int index = 0; index < count; index += kGroupSize)
+    F::stage(values + index, staged + index / F::kInputs * stride, stride);
+}
+
+template <Format kFormat, class F = Rotated<kFormat>>
+void stage_row(Rotated<kFormat>, const float* values, int count, typename F::Input* staged, size_t stride) {
+  for (int index = 0; index < count; index += kRotatedInputs, staged += kHeaderGroups * stride)
+    F::stage_block(values + index, min(kRotatedInputs, count - index), staged, stride);
+}
+
 inline void stage(const MatmulArgs& args, int row) {
-  with_format(args.matrix.format, [&]<class F>(F) {
-    const size_t stride = args.band_rows;
+  const float* values = args.input[args.input_rows ? args.input_rows[row] : row];
+  with_format(args.matrix.format, [&]<class F>(F format) {
     auto* staged = staged_band<F>(args, row / args.band_rows) + row % args.band_rows;
-    const float* values = args.input[args.input_rows ? args.input_rows[row] : row];
-    for (int index = 0, end = args.input.stride(); index < end; index += kGroupSize)
-      F::stage(values + index, staged + index / F::kInputs * stride, stride);
+    stage_row(format, values, args.input.stride(), staged, args.band_rows);
   });
 }
 
-// Adds the products for kPlaces outputs of a panel to totals[row][place in the panel].
-template <class F, int kPlaces>
-void sum_panel(const MatmulArgs& args, int band, int num_rows, int first_place, float* __restrict totals) {
+// Adds the products for kPlaces outputs of a panel to totals[row][place in the panel]. A group's weights stay in
+// registers for all the rows, so unpacking them costs little.
+template <int kPlaces, class F>
+void sum_panel(F, const MatmulArgs& args, int band, int num_rows, int first_place, float* __restrict totals) {
   constexpr int kVectors = min(kMatmulVectors, kPlaces / kLanes);
   const std::byte* group = args.matrix.panel(first_place / kPanelRows);
   const std::byte* header = nullptr;
@@ -68,14 +76,28 @@ void sum_panel(const MatmulArgs& args, int band, int num_rows, int first_place, 
   }
 }
 
+// The same a block at a time.
+template <int kPlaces, Format kFormat>
+void sum_panel(Rotated<kFormat>, const MatmulArgs& args, int band, int num_rows, int first_place, float* totals) {
+  using F = Rotated<kFormat>;
+  const std::byte* block = args.matrix.panel(first_place / kPanelRows);
+  const auto* inputs = staged_band<F>(args, band);
+  for (int left = args.matrix.groups(); left > 0; left -= kHeaderGroups) {
+    F::template multiply<kPlaces>({block, min(left, kHeaderGroups), inputs, size_t(args.band_rows)}, num_rows,
+                                  first_place % kPanelRows, totals);
+    block += F::kHeaderBytes + kHeaderGroups * F::kBytes;
+    inputs += kHeaderGroups * args.band_rows;
+  }
+}
+
 // Computes a whole panel or, unless the matrix is gated, half of one.
 inline void matmul(const MatmulArgs& args, int band, int first_place, int num_places) {
   const int first_row = band * args.band_rows, num_rows = min(args.band_rows, args.num_rows - first_row);
   alignas(kCacheLine) float totals[kMaxBandRows * kPanelRows];
   std::memset(totals, 0, num_rows * kPanelRows * sizeof(float));
-  with_format(args.matrix.format, [&]<class F>(F) {
-    if (num_places == kPanelRows) return sum_panel<F, kPanelRows>(args, band, num_rows, first_place, totals);
-    sum_panel<F, kHalfPanel>(args, band, num_rows, first_place, totals);
+  with_format(args.matrix.format, [&](auto format) {
+    if (num_places == kPanelRows) return sum_panel<kPanelRows>(format, args, band, num_rows, first_place, totals);
+    sum_panel<kHalfPanel>(format, args, band, num_rows, first_place, totals);
   });
 
   const bool gated = args.matrix.gated;

@@ -3,12 +3,12 @@
 
 #include "../packer.h"
 #include "quantiser.h"
+#include "rotated.h"
 
 namespace treadle::TREADLE_ISA {
 
 TREADLE_INLINE Floats widen(Format format, const uint16_t* halves) {
-  if (format == Format::f16) return load_f16(halves);
-  return Floats(__builtin_convertvector(load<VectorOf<uint16_t, kLanes>::type>(halves), Words) << 16);
+  return format == Format::f16 ? load_f16(halves) : load_bf16(halves);
 }
 
 // Reads columns [first, first + kGroupSize) of the source rows. Absent rows and columns give zeros.
@@ -75,7 +75,7 @@ void pack_floats(const Columns& columns, std::byte* to, LaneWriter writer) {
   }
 }
 
-inline void pack(const PackArgs& args, int panel) {
+inline void pack_groups(const PackArgs& args, int panel) {
   for (int place = 0; place < kPanelRows; place += kLanes) {
     int rows[kLanes];  // of the source, or negative where it has none for the lane
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -92,10 +92,69 @@ inline void pack(const PackArgs& args, int panel) {
       else
         gather<uint16_t>(args, rows, first, columns);
       with_constant_format(args.matrix.format, [&]<Format kFormat>() {
-        if constexpr (traits(kFormat).from_floats) pack_floats<kFormat>(columns, group, {place, owned});
+        if constexpr (traits(kFormat).from_floats && !traits(kFormat).is_rotated)
+          pack_floats<kFormat>(columns, group, {place, owned});
       });
     }
   }
+}
+
+// Reads the block of one source row that starts at column `first`. Absent columns give zeros.
+template <class Element>
+void read_block(const PackArgs& args, int row, int first, float* values) {
+  Element elements[kRotatedInputs] = {};
+  const int count = min(kRotatedInputs, args.matrix.inputs - first);
+  const ptrdiff_t step = args.column_stride * ptrdiff_t(sizeof(Element));
+  const std::byte* from = args.source + row * args.row_stride * ptrdiff_t(sizeof(Element)) + first * step;
+  if (args.column_stride == 1)
+    std::memcpy(elements, from, count * sizeof(Element));
+  else
+    for (int column = 0; column < count; ++column) elements[column] = load<Element>(from + column * step);
+  for (int column = 0; column < kRotatedInputs; column += kLanes) {
+    if constexpr (std::is_same_v<Element, float>)
+      store(values + column, load(elements + column));
+    else
+      store(values + column, widen(args.source_format, elements + column));
+  }
+}
+
+// Rounds one row's rotated values to bytes and writes them to its block. Returns their scale.
+inline float write_bytes(const float* values, int count, std::byte* block, int place) {
+  // The codes are chosen for the scale as it will be stored. That rounding is too little to push one out of range.
+  const float scale = Floats(round_to_bf16(splat(int8_scale(values, count))))[0];
+  uint32_t words[kRotatedInputs / 4];
+  round_to_scale(values, count, scale,
+                 [&](int index, Ints codes) TREADLE_LAMBDA { store_int8(words + index / 4, codes); });
+  for (int step = 0; step < count / 4; ++step)
+    store(block + header_bytes(Format::q8) + step * kStepBytes + 4 * place, add_zero_point(words[step]));
+  return scale;
+}
+
+inline void pack_rotated(const PackArgs& args, int panel) {
+  const MatrixView& matrix = args.matrix;
+  for (int place = 0; place < kPanelRows; ++place) {
+    const int row = matrix.row_at(panel * kPanelRows + place) - args.first_row;
+    if (row < 0 || row >= args.num_rows) continue;
+    for (int group = 0; group < matrix.groups(); group += kHeaderGroups) {
+      alignas(kCacheLine) float values[kRotatedInputs];
+      if (args.source_format == Format::f32)
+        read_block<float>(args, row, group * kGroupSize, values);
+      else
+        read_block<uint16_t>(args, row, group * kGroupSize, values);
+      const int count = min(kHeaderGroups, matrix.groups() - group) * kGroupSize;
+      hadamard(values, count, values);
+      std::byte* block = matrix.panel(panel) + matrix.header_offset(group);
+      const float scale = (matrix.format == Format::q4 ? write_levels : write_bytes)(values, count, block, place);
+      store(block + 2 * place, uint16_t(round_to_bf16(splat(scale))[0] >> 16));
+    }
+  }
+}
+
+inline void pack(const PackArgs& args, int panel) {
+  if (traits(args.matrix.format).is_rotated)
+    pack_rotated(args, panel);
+  else
+    pack_groups(args, panel);
 }
 
 }  // namespace treadle::TREADLE_ISA

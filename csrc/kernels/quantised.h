@@ -1,7 +1,9 @@
-// How the quantised formats multiply. They are one template, since they differ only in how a group is read.
+// How the formats with a scale for each group multiply. They are one template, since they differ only in how a group is
+// read.
 #pragma once
 
 #include "dense.h"
+#include "int8.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -10,10 +12,16 @@ TREADLE_INLINE Ints load_widened(const std::byte* from) {
   return __builtin_convertvector(load<typename VectorOf<T, kLanes>::type>(from), Ints);
 }
 
+// The least that is not below a positive value. It is infinite for NaN, which makes the sums NaN in their turn.
+TREADLE_INLINE float next_power_of_two(float value) {
+  constexpr uint32_t kMantissa = 0x7fffff, kInfinityBits = 0x7f800000;
+  return std::bit_cast<float>(min(std::bit_cast<uint32_t>(value) + kMantissa, kInfinityBits) & ~kMantissa);
+}
+
 // Twice the values of 4-bit floats, as codes with a zero point of 16.
 constexpr uint8_t kFp4Codes[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
 
-// A weight is (code - kZeroPoint) * scale + offset. Inputs become int8 with a float32 scale for each group.
+// A weight is (code - kZeroPoint) * scale + offset. Inputs become int8 with a scale for each group.
 // An integer sum under one scale is exact in any order; such sums are added in order.
 template <Format kFormat>
 struct Quantised {
@@ -31,25 +39,44 @@ struct Quantised {
   static constexpr bool kHasOffset = traits(kFormat).has_minimum;
   using Dot = CodeDot<kCodeBits>;
 
-  struct Input {
+  // Applying the inputs' scale takes an instruction in ten, unless it is a power of two. That coarser scale costs the
+  // inputs half a bit, which shows only beside weights that are as fine as they are.
+  static constexpr bool kScalesByExponent = kCodeBits < 8;
+
+  // An integer sum starts from the bits of the float `origin`, whose last bit is worth the inputs' scale. Its final
+  // bits, read as a float, are therefore origin + scale * sum.
+  struct ExponentInput {
+    int32_t words[kSteps];
+    float origin;
+    float scaled_sum;  // of the inputs, for the offset
+    int32_t starts[kParts];
+  };
+  struct FactorInput {
     int32_t words[kSteps];
     float scale;
-    int32_t corrections[kParts];  // minus the zero point times the sum of the part's inputs
+    int32_t starts[kParts];
   };
+  using Input = std::conditional_t<kScalesByExponent, ExponentInput, FactorInput>;
 
   static TREADLE_INLINE void stage(const float* values, Input* staged, size_t) {
-    // A NaN reaches the output through the scale.
-    const float largest = largest_magnitude(values, kGroupSize);
-    const Floats inverse = splat(127 / max(largest, 1e-30f));
-    Words sums[kParts] = {};
-    for (int index = 0; index < kGroupSize; index += kLanes) {
-      const Ints codes = round_to_ints(load(values + index) * inverse);
-      sums[index * kParts / kGroupSize] += Words(codes);
-      store_int8(staged->words + index / 4, codes);
+    constexpr int kPartSize = kGroupSize / kParts;
+    float scale = int8_scale(values, kGroupSize);
+    int32_t origin_bits = 0;
+    if constexpr (kScalesByExponent) {
+      scale = next_power_of_two(scale);
+      staged->origin = scale * kRounder;
+      origin_bits = std::bit_cast<int32_t>(staged->origin);
+    } else {
+      staged->scale = scale;
     }
-    staged->scale = largest * (1.0f / 127);
-    for (int part = 0; part < kParts; ++part)
-      staged->corrections[part] = -kZeroPoint * int16_t(reduce(sums[part], add));
+    for (int part = 0; part < kParts; ++part) {
+      int32_t* words = staged->words + part * kPartSize / 4;
+      const int32_t sum =
+          round_to_scale(values + part * kPartSize, kPartSize, scale,
+                         [&](int index, Ints codes) TREADLE_LAMBDA { store_int8(words + index / 4, codes); });
+      staged->starts[part] = uint32_t(origin_bits) - (Dot::kNeedsCorrection ? kZeroPoint * uint32_t(sum) : 0);
+      if constexpr (kHasOffset) staged->scaled_sum = sum * scale;
+    }
   }
 
   // A byte of a plane holds `Bits` bits for each of several steps, the earliest lowest. They are moved to bit `To`.
@@ -94,6 +121,7 @@ struct Quantised {
 
   template <int Part, int R, int V>
   static TREADLE_INLINE void sum_part(Ints (&sums)[R][V], const Weights* weights, const Input* inputs) {
+    for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA { sums[r][v] = Dot::start(inputs[r].starts[Part]); });
 #ifdef TREADLE_HAS_PAIR_DOT
     if constexpr (R % 2 == 0 && kParts == 1) {
       return for_each_sum<R / 2, V>([&](auto pair, auto v) TREADLE_LAMBDA {
@@ -102,7 +130,6 @@ struct Quantised {
       });
     }
 #endif
-    for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA { sums[r][v] = Dot::start(inputs[r].corrections[Part]); });
     run_steps<Part * kSteps / kParts, kSteps / kParts>(
         sums, weights, inputs, [](Ints sum, Ints w, Ints x) TREADLE_LAMBDA { return Dot::step(sum, w, x); });
   }
@@ -113,26 +140,17 @@ struct Quantised {
       Ints sums[R][V];
       sum_part<part>(sums, weights, inputs);
       for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA {
-        float* total = totals + r * kPanelRows + v * kLanes;
-        const Floats sum = to_floats(Dot::finish(sums[r][v], inputs[r].corrections[part]));
-        if constexpr (kHasOffset) {
-          const Floats input_sum = splat(inputs[r].corrections[0] * (-1.0f / kZeroPoint));
-          store(total, fma(fma(sum, weights[v].scales[0], weights[v].offsets * input_sum), splat(inputs[r].scale),
-                           load(total)));
-        } else {
-          store(total, fma(sum, weights[v].scales[part] * inputs[r].scale, load(total)));
-        }
+        const Ints sum = Dot::finish(sums[r][v], inputs[r].starts[part]);
+        Floats total = load(totals + r * kPanelRows + v * kLanes);
+        if constexpr (kHasOffset) total = fma(weights[v].offsets, splat(inputs[r].scaled_sum), total);
+        if constexpr (kScalesByExponent)
+          total = fma(Floats(sum) - inputs[r].origin, weights[v].scales[part], total);
+        else
+          total = fma(to_floats(sum), weights[v].scales[part] * inputs[r].scale, total);
+        store(totals + r * kPanelRows + v * kLanes, total);
       });
     });
   }
 };
-
-// Calls the body with an empty Dense or Quantised, whose type says how the format multiplies.
-template <class Body>
-TREADLE_INLINE void with_format(Format format, Body&& body) {
-  with_constant_format(format, [&]<Format kFormat>() TREADLE_LAMBDA {
-    body(std::conditional_t<traits(kFormat).is_quantised(), Quantised<kFormat>, Dense<kFormat>>{});
-  });
-}
 
 }  // namespace treadle::TREADLE_ISA

@@ -1,7 +1,9 @@
 // Reads one row of a packed matrix back as floats, for embeddings and for state_dict.
 #pragma once
 
-#include "quantised.h"
+#include <algorithm>
+
+#include "formats.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -40,15 +42,35 @@ void unpack_group(Quantised<kFormat>, const std::byte* group, const std::byte* h
   });
 }
 
+template <class F>
+void unpack_groups(F format, const MatrixView& matrix, const std::byte* panel, int place, float* output) {
+  for (int group = 0; group < matrix.groups(); ++group)
+    unpack_group(format, panel + matrix.group_offset(group), panel + matrix.header_offset(group), place,
+                 output + group * kGroupSize);
+}
+
+template <Format kFormat>
+void unpack_groups(Rotated<kFormat>, const MatrixView& matrix, const std::byte* panel, int place, float* output) {
+  using F = Rotated<kFormat>;
+  const int lane = place % kLanes, padded = matrix.groups() * kGroupSize;
+  for (int group = 0; group < matrix.groups(); ++group) {
+    const std::byte* block = panel + matrix.header_offset(group);
+    const float scale = F::read_scales(block, place - lane)[lane];
+    for (int step = 0; step < kSteps; ++step) {
+      const uint32_t codes = F::read_codes(block, group % kHeaderGroups, step, place - lane)[lane];
+      for (int byte = 0; byte < 4; ++byte)
+        output[group * kGroupSize + 4 * step + byte] = (int(codes >> 8 * byte & 0xff) - F::kZeroPoint) * scale;
+    }
+  }
+  undo_hadamard(output, padded);
+  std::fill(output + matrix.inputs, output + padded, 0.0f);
+}
+
 // Writes whole groups, so `output` is a padded row.
 inline void unpack_row(const MatrixView& matrix, int row, float* output) {
   const int place = matrix.place_of(row);
   const std::byte* panel = matrix.panel(place / kPanelRows);
-  with_format(matrix.format, [&](auto format) {
-    for (int group = 0; group < matrix.groups(); ++group)
-      unpack_group(format, panel + matrix.group_offset(group), panel + matrix.header_offset(group), place % kPanelRows,
-                   output + group * kGroupSize);
-  });
+  with_format(matrix.format, [&](auto format) { unpack_groups(format, matrix, panel, place % kPanelRows, output); });
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -9,6 +9,8 @@ from treadle.ops import AttentionSpec, Rope
 NUM_BLOCKS = 128
 # Two units in the last place of a float16 near 4, the largest value here.
 F16_TOLERANCE = 2**-8
+# Rounding to bytes moves each of a query, a key and a value by 0.6% of its length, and the weights by about 1%.
+BYTES_TOLERANCE = 0.02
 
 
 def make_spec(heads, kv_heads, size, rotated, window=None, has_sinks=False):
@@ -51,9 +53,6 @@ def weights_and_values(spec, qkv, kv_format):
     queries, cached = np.split(vectors, [spec.heads], axis=1)
     if kv_format == "f16":
         cached = np.clip(cached, -65504, 65504).astype(np.float16)
-    if kv_format == "q8":
-        largest = np.abs(cached).max(axis=2, keepdims=True)
-        cached = np.round(cached * (np.float32(127) / largest)) * (largest / 127)
     keys, values = (np.repeat(each, spec.heads // spec.kv_heads, 1) for each in np.split(cached.astype(float), 2, 1))
     scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale
     length = len(qkv)
@@ -73,9 +72,7 @@ def in_chunks(backend, ends, blocks):
     )
 
 
-@every_isa_and_device
-@pytest.mark.parametrize("kv_format", ["f32", "f16", "q8"])
-@pytest.mark.parametrize(
+every_shape = pytest.mark.parametrize(
     ("shape", "length"),
     [
         ((1, 1, 2, 2), 1),
@@ -86,9 +83,12 @@ def in_chunks(backend, ends, blocks):
         ((1, 1, 16, 0, 300), 800),
     ],
 )
+
+
+@every_isa_and_device
+@pytest.mark.parametrize("kv_format", ["f32", "f16"])
+@every_shape
 def test_attention_matches_numpy(isa, kv_format, shape, length):
-    if kv_format == "q8" and isa not in ISAS:
-        pytest.skip("the 8-bit cache is native")
     spec = make_spec(*shape)
     qkv = random_qkv(spec, length)
     blocks = np.random.default_rng(0).permutation(NUM_BLOCKS)
@@ -96,6 +96,76 @@ def test_attention_matches_numpy(isa, kv_format, shape, length):
     # With torch's own sines a key may round to the next float16, and Triton multiplies in float16.
     tolerance = 1e-5 if isa in ISAS or kv_format == "f32" else F16_TOLERANCE
     np.testing.assert_allclose(result, plain_attention(spec, qkv, kv_format), atol=tolerance)
+
+
+def worst_relative_error(found, expected):
+    return (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+
+
+def with_huge_channels(spec, qkv):
+    """Three channels of every key are a hundred times the rest, as a bias makes them in Qwen2.5."""
+    heads = qkv.reshape(len(qkv), -1, spec.head_size).copy()
+    heads[:, spec.heads : spec.heads + spec.kv_heads, -3:] += [300, -200, 100]
+    return heads.reshape(qkv.shape)
+
+
+@every_isa
+@pytest.mark.parametrize("kv_format", ["q8", "q8r"])
+@every_shape
+def test_integer_attention_is_within_its_rounding_of_numpy(isa, kv_format, shape, length):
+    spec = make_spec(*shape)
+    qkv = random_qkv(spec, length)
+    result = in_chunks(make_backend(isa, spec, qkv, kv_format), [length], np.random.default_rng(0).permutation(128))
+    expected = plain_attention(spec, qkv, "f32")
+    assert np.linalg.norm(result - expected) < BYTES_TOLERANCE * np.linalg.norm(expected)
+    assert worst_relative_error(result, expected) < 5 * BYTES_TOLERANCE
+
+
+@every_isa
+@pytest.mark.parametrize("size", [64, 80, 128])
+def test_huge_channels_in_the_keys_ruin_plain_bytes_but_not_those_with_residuals(isa, size):
+    spec = make_spec(4, 2, size, 16)
+    qkv = with_huge_channels(spec, random_qkv(spec, 400))
+    expected = plain_attention(spec, qkv, "f32")
+    errors = {
+        kv_format: np.linalg.norm(in_chunks(make_backend(isa, spec, qkv, kv_format), [400], range(25)) - expected)
+        / np.linalg.norm(expected)
+        for kv_format in ("q8", "q8r")
+    }
+    assert errors["q8r"] < BYTES_TOLERANCE < 5 * BYTES_TOLERANCE < errors["q8"]
+
+
+@every_isa
+@pytest.mark.parametrize("factor", [0, 1e-6, 1e12])
+def test_integer_attention_takes_values_of_any_size(isa, factor):
+    spec = make_spec(2, 1, 32, 0)
+    qkv = random_qkv(spec, 300)
+    qkv[:, -32:] *= factor
+    qkv[::3, -32:] = 0
+    expected = plain_attention(spec, qkv, "f32")
+    result = in_chunks(make_backend(isa, spec, qkv, "q8r"), [300], range(19))
+    assert np.linalg.norm(result - expected) <= BYTES_TOLERANCE * np.linalg.norm(expected)
+
+
+@every_isa
+@pytest.mark.parametrize("column", [0, 32, 64], ids=["query", "key", "value"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_integer_attention_does_not_hide_what_is_not_finite(isa, column, bad):
+    spec = make_spec(1, 1, 32, 0)
+    qkv = random_qkv(spec, 20)
+    qkv[19, column] = bad
+    result = in_chunks(make_backend(isa, spec, qkv, "q8r"), [20], range(2))
+    assert np.isfinite(result[:19]).all()
+    assert not np.isfinite(result[19]).any()
+
+
+@pytest.mark.parametrize("kv_format", ["f16", "q8", "q8r"])
+def test_a_copied_block_serves_as_its_source_does(kv_format):
+    spec = make_spec(4, 2, 32, 16)
+    backend = make_backend(ISAS[-1], spec, with_huge_channels(spec, random_qkv(spec, 40)), kv_format)
+    expected = in_chunks(backend, [40], [0, 1, 2])[32:]
+    backend.copy_blocks([(0, 37), (1, 18)], windowed=False)
+    np.testing.assert_array_equal(backend.forward(step_inputs([(range(32, 40), 32, [37, 18, 5])])), expected)
 
 
 @every_isa
@@ -107,7 +177,7 @@ def test_huge_scores_and_values_stay_finite_in_f16(isa):
 
 
 @every_isa
-@pytest.mark.parametrize("kv_format", ["f16", "q8"])
+@pytest.mark.parametrize("kv_format", ["f16", "q8", "q8r"])
 def test_nan_left_in_a_block_or_in_a_later_token_is_never_read(isa, kv_format):
     spec = make_spec(3, 1, 24, 24)
     qkv = np.vstack([random_qkv(spec, 21), np.full((1, 120), np.nan, np.float32)])
@@ -118,10 +188,11 @@ def test_nan_left_in_a_block_or_in_a_later_token_is_never_read(isa, kv_format):
 
 
 @pytest.mark.parametrize("window", [None, 3, 16, 100, 257])
-@pytest.mark.parametrize("kv_format", ["f16", "q8"])
+@pytest.mark.parametrize("kv_format", ["f16", "q8", "q8r"])
 def test_any_chunks_threads_and_isa_give_the_same_bits(window, kv_format):
     spec = make_spec(6, 2, 40, 40, window, has_sinks=window == 100)
-    qkv = random_qkv(spec, 560)
+    # The rows differ in size, so that q8r refines some scores of a tile and leaves others.
+    qkv = random_qkv(spec, 560) * np.exp(normal(560, 1))
     expected = in_chunks(make_backend("portable", spec, qkv, kv_format, num_threads=1), [560], range(35))
     for isa in ISAS:
         backend = make_backend(isa, spec, qkv, kv_format, num_threads=3)
@@ -142,8 +213,8 @@ def test_sequences_that_share_a_prefix_get_what_each_gets_alone(isa, window):
 
 
 @every_isa
-@pytest.mark.parametrize("kv_format", ["f16", "q8"])
-def test_eviction_scores_are_the_attention_received_and_the_same_in_any_chunks(isa, kv_format):
+@pytest.mark.parametrize(("kv_format", "rtol"), [("f16", 0), ("q8", BYTES_TOLERANCE), ("q8r", BYTES_TOLERANCE)])
+def test_eviction_scores_are_the_attention_received_and_the_same_in_any_chunks(isa, kv_format, rtol):
     spec = make_spec(6, 2, 20, 12)
     scores = []
     qkv = random_qkv(spec, 531)
@@ -157,7 +228,8 @@ def test_eviction_scores_are_the_attention_received_and_the_same_in_any_chunks(i
         scores.append(total)
     np.testing.assert_array_equal(*scores)
     # Each of the 3,186 weights in a sum is rounded by up to half a unit.
-    np.testing.assert_allclose(scores[0] / 2**21, weights_and_values(spec, qkv, kv_format)[0].sum((0, 1)), atol=1e-4)
+    received = weights_and_values(spec, qkv, kv_format)[0].sum((0, 1))
+    np.testing.assert_allclose(scores[0] / 2**21, received, rtol=rtol, atol=1e-4)
 
 
 def test_a_short_chunk_is_cut_finer_for_more_threads_and_keeps_its_bits():

@@ -85,7 +85,7 @@ def test_plans_and_storage_made_at_random_raise_or_run():
         ]
         matrices = [None, *(_native.Matrix(arena, *shape) for shape in shapes)]
         vectors = [None, *(_native.Vector(size, False) for size in sizes)]
-        caches = [pick([None, _native.Cache(_native.Format.f16, 16, pick([1, 2]), pick([1, 4]), pick([0, 2]))])]
+        caches = [pick([None, _native.Cache(_native.CacheFormat.f16, 16, pick([1, 2]), pick([1, 4]), pick([0, 2]))])]
         formats = list(_native.Format)
         extras = [_native.AttentionWeights(pick(vectors), None, pick(vectors)) for _ in range(3)]
         options = [_native.AttentionOptions(0, 0, True, pick([False, True]), 0.5, period) for period in (0, 1, 1)]
@@ -133,8 +133,8 @@ def test_plans_and_storage_made_at_random_raise_or_run():
             (matrices[1].pack, [device], HOSTILE, [np.ones((n, n), np.float32)[::-1] for n in (0, *sizes)], formats),
             (vectors[1].write, HOSTILE, [np.ones(n, np.float32) for n in (0, 4, 100)]),
             (_native.Matrix, [arena, None], formats, HOSTILE, HOSTILE, [False, True]),
-            (_native.Cache(_native.Format.f32, 32, 1, 1).copy, HOSTILE, HOSTILE, HOSTILE),
-            (_native.Cache, formats, HOSTILE, HOSTILE, HOSTILE),
+            (_native.Cache(_native.CacheFormat.f32, 32, 1, 1).copy, HOSTILE, HOSTILE, HOSTILE),
+            (_native.Cache, list(_native.CacheFormat), HOSTILE, HOSTILE, HOSTILE),
         ]
         ending = [(plan.take_rows, buffers, buffers)] * 6 + calls[4:6] + [(plan.sample, buffers)]
         for call, *choices in generator.choices(calls, k=40) + ending:

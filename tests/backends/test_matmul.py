@@ -7,6 +7,8 @@ from treadle.executor.parameters import to_numpy
 from treadle.ops import Linear, Norm
 
 every_format = pytest.mark.parametrize("weight_format", FORMATS)
+# Of a row of weights, relative to its length.
+WORST_ERRORS = {"q8": 0.01, "q4": 0.12}
 ACTIVATIONS = {
     "none": lambda x: x,
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
@@ -25,28 +27,54 @@ def product(isa, rows, matrix, weight_format, bias=None, activation="none", gate
     return harness, harness.backend.weights.read(linear.weight, 0, len(matrix))
 
 
-def as_the_kernel_reads(rows, weight_format):
-    if weight_format == "bf16":
-        return rows.astype(ml_dtypes.bfloat16).astype(np.float64)
-    if weight_format in ("f32", "f16"):
-        return rows.astype(np.float64)
-    groups = np.pad(rows, [(0, 0), (0, -rows.shape[1] % 32)]).reshape(len(rows), -1, 32)
-    largest = np.abs(groups).max(axis=2, keepdims=True)
-    codes = np.rint(groups * (np.float32(127) / np.where(largest > 0, largest, 1)))
-    return (codes * largest.astype(np.float64) / 127).reshape(len(rows), -1)[:, : rows.shape[1]]
+def rotation(width):
+    """The matrix that rotates a padded row: Hadamard's, with signs, over pieces of up to 256 values."""
+    state, signs = 1, []
+    for _ in range(256):
+        state = (state * 1664525 + 1013904223) % 2**32
+        signs.append(-1 if state >> 31 else 1)
+    matrix, first = np.zeros((width, width)), 0
+    while first < width:
+        piece = np.ones((1, 1))
+        while 2 * len(piece) <= min(256, width - first):
+            piece = np.kron([[1, 1], [1, -1]], piece) / np.sqrt(2)
+        matrix[first : first + len(piece), first : first + len(piece)] = (piece * signs[: len(piece)]).T
+        first += len(piece)
+    return matrix
+
+
+def rounded_to_bytes(rows, group_size, power_of_two=False):
+    """Also returns how far each value could be from the kernel's, which may have taken a near tie the other way."""
+    groups = np.pad(rows.astype(float), [(0, 0), (0, -rows.shape[1] % group_size)]).reshape(len(rows), -1, group_size)
+    scales = np.maximum(np.abs(groups).max(axis=2, keepdims=True), 1e-30) / 127
+    scales = 2 ** np.ceil(np.log2(scales)) if power_of_two else scales
+    doubts = scales * (np.abs(groups / scales % 1 - 0.5) < 1e-4)
+    return (each.reshape(len(rows), -1)[:, : rows.shape[1]] for each in (np.rint(groups / scales) * scales, doubts))
 
 
 def assert_is_product(result, rows, weights, weight_format):
+    doubts = np.zeros(rows.shape)
+    if weight_format in ("q8", "q4"):
+        turn = rotation(rows.shape[1])
+        rows, doubts = rounded_to_bytes(rows @ turn, 256)
+        weights = weights @ turn
+    elif weight_format == "bf16":
+        rows = rows.astype(ml_dtypes.bfloat16)
+    inputs = rows.astype(np.float64)
     # Each addition rounds by at most 2**-24 of the terms' total size; the errors add like a random walk.
-    inputs = as_the_kernel_reads(rows, weight_format)
     bound = (4 + np.sqrt(rows.shape[1])) * 2.0**-24 * (np.abs(inputs) @ np.abs(weights.T))
-    assert (np.abs(result - inputs @ weights.T) <= bound).all()
+    assert (np.abs(result - inputs @ weights.T) <= bound + doubts @ np.abs(weights.T)).all()
 
 
 @every_isa
 @every_format
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (3, 17, 33), (7, 130, 95), (131, 300, 64)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 1, 1), (3, 17, 33), (7, 130, 95), (131, 300, 64), (19, 40, 736)]
+)
 def test_product_matches_numpy(isa, weight_format, rows, outputs, inputs):
+    if weight_format in ("q8", "q4"):
+        # Rotated weights have errors in their padding too, which cannot be read back.
+        inputs += -inputs % 32
     x = normal(rows, inputs)
     harness, weights = product(isa, x, normal(outputs, inputs, seed=1), weight_format)
     assert_is_product(harness.run(), x, weights, weight_format)
@@ -63,7 +91,8 @@ def test_extreme_values_neither_saturate_nor_leak(isa, weight_format):
     result = harness.run()
     assert_is_product(result[:6], x[:6], weights, weight_format)
     assert not np.isfinite(result[6:]).any()
-    np.testing.assert_allclose(weights[:5], matrix[:5], rtol=2**-8)
+    errors = np.linalg.norm(weights[:5] - matrix[:5], axis=1)
+    assert (errors <= WORST_ERRORS.get(weight_format, 2**-8) * np.linalg.norm(matrix[:5], axis=1)).all()
 
 
 @every_isa
@@ -79,7 +108,7 @@ def test_bias_activation_and_gate(isa, activation, gated):
 
 @every_format
 def test_a_row_has_the_same_bits_in_any_batch_on_any_isa_and_threads(weight_format):
-    x, matrix = normal(150, 200), normal(90, 200)
+    x, matrix = normal(150, 600), normal(90, 600)
     expected = product("portable", x, matrix, weight_format, activation="silu", num_threads=1)[0].run()
     for isa, num_threads in zip(ISAS, [3, 2, 1, 5, 2, 4], strict=False):
         harness, _ = product(isa, x, matrix, weight_format, activation="silu", num_threads=num_threads)
@@ -99,10 +128,24 @@ def test_unquantised_weights_round_as_numpy_does_and_survive_whole(isa, weight_f
 
 
 @every_isa
-@pytest.mark.parametrize(("weight_format", "levels"), [("q8", 128), ("q4", 8)])
-def test_quantising_beats_plain_rounding(isa, weight_format, levels):
+@pytest.mark.parametrize(("weight_format", "error"), [("q8", 0.0075), ("q4", 0.072)])
+@pytest.mark.parametrize("width", [45, 300, 960])
+def test_huge_inputs_and_weights_cost_a_rotated_product_no_accuracy(isa, weight_format, error, width):
+    x, matrix = normal(40, width), normal(64, width) ** 3
+    # One scale for a block would round all the other inputs to zero.
+    x[:, 7] = 300
+    matrix[:, 7] = 0
+    harness, weights = product(isa, x, matrix, weight_format)
+    assert np.linalg.norm(weights - matrix) < error * np.linalg.norm(matrix)
+    expected = x.astype(float) @ weights.T
+    assert np.linalg.norm(harness.run() - expected) < 0.15 * np.linalg.norm(x[:, 8:] @ matrix[:, 8:].T)
+
+
+@every_isa
+@pytest.mark.parametrize(("weight_format", "levels"), [("q8_0", 128), ("q4_0", 8)])
+def test_quantising_in_groups_beats_plain_rounding(isa, weight_format, levels):
     matrix = normal(50, 128) ** 3
-    _, weights = product(isa, normal(1, 128), matrix, weight_format)
+    _, weights = product(isa, normal(1, 128), matrix, "f32", stored={"weight": weight_format})
     groups = matrix.reshape(-1, 32)
     scales = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], 1) / -levels
     plain = np.clip(np.rint(groups / scales), -levels, levels - 1) * scales

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.backends.harness import ISAS, Harness, every_isa, normal
-from tests.backends.test_matmul import as_the_kernel_reads
+from tests.backends.test_matmul import rounded_to_bytes
 from tests.checkpoint.gguf_files import random_blocks
 from treadle.ops import Linear
 from treadle.quant.formats import KEPT_AS
@@ -43,9 +43,9 @@ def test_values_are_kept_and_the_product_matches_numpy(isa, type_name, skipped):
     np.testing.assert_allclose(
         found, expected, rtol=0, atol=2**-23 * np.abs(expected).max() * (type_name in ("Q4_K", "Q5_K"))
     )
-    inputs = as_the_kernel_reads(rows, "q8")
+    inputs, doubts = rounded_to_bytes(rows, 32, power_of_two=type_name != "Q8_0")
     bound = 32 * 2.0**-24 * np.abs(inputs).sum(axis=1, keepdims=True) * np.abs(expected).mean(axis=1)
-    assert (np.abs(harness.run() - inputs @ expected.T) <= bound).all()
+    assert (np.abs(harness.run() - inputs @ expected.T) <= bound + doubts @ np.abs(expected.T)).all()
 
 
 @every_type

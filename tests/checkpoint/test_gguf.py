@@ -87,13 +87,13 @@ def test_a_file_of_mixed_types_matches_transformers(write, options):
     error = np.sqrt(np.square(all_logits(engine, random_ids(80)) - expected).mean()) / expected.std()
     # Unless all is float32, the inputs of each of six products are rounded to 8 bits.
     assert error < (1e-5 if "dtype" in options else 6 * 2**-7)
-    assert "dtype" in options or "q5+q4k+q5k+q6k" in engine.describe()
+    assert "dtype" in options or "q5_0+q4k+q5k+q6k" in engine.describe()
 
 
 def test_other_types_become_q8_with_a_notice(write, caplog):
     path = write({"ffn_down": "Q3_K", "attn_q": "Q4_1", "ffn_gate": "Q4_0"})
     (state,) = InferEngine.from_pretrained(path).state_dict()
-    assert "2 tensors of the type Q3_K, Q4_1 are converted to q8, so the weights take 1 MB" in caplog.text
+    assert "2 tensors of the type Q3_K, Q4_1 are converted to q8_0, so the weights take 1 MB" in caplog.text
     for name in ("down", "gate"):
         expected = write.floats[f"blk.0.ffn_{name}"]
         np.testing.assert_allclose(

@@ -130,7 +130,7 @@ def test_a_decode_step_has_work_for_32_threads(width, inner, heads, kv_heads):
     assert min(items["matmul"], items["attention"]) >= 32
 
 
-@pytest.mark.parametrize(("weight_format", "gigabytes"), [(None, 13.8), ("q8", 12.1)])
+@pytest.mark.parametrize(("weight_format", "gigabytes"), [(None, 13.8), ("q8", 12.0)])
 def test_gpt_oss_20b_fits_in_16_gb(tiny_folder, monkeypatch, weight_format, gigabytes):
     """The sizes are the published ones. The check of memory comes before the files, which are another model's."""
     config = {

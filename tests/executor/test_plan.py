@@ -64,7 +64,7 @@ def random_cases(seed, count=25):
             "dist": DistConfig(tensor_parallel_size=draw.choice([1, 1, 2]), backend="native"),
             "demand": Demand(scheduler, draw.choice([None, None, 200, 30000])),
             "block_size": draw.choice([16, 48, 256]),
-            "kv_format": draw.choice(["f16", "f32", "q8"]),
+            "kv_format": draw.choice(["f16", "f32", "q8", "q8r"]),
             "cache_type": draw.choice(["paged"] * 5 + ["static"]),
         }
         try:
@@ -180,7 +180,7 @@ def test_the_smallest_host_sizes_the_cache_and_each_host_is_claimed_apart():
     assert uneven.ram_by_host()["host 1"] < 2 * GIB
 
 
-@pytest.mark.parametrize("cache", [{"kv_format": "q8"}, {"eviction": CacheEvictionConfig()}])
+@pytest.mark.parametrize("cache", [{"kv_format": "q8"}, {"kv_format": "q8r"}, {"eviction": CacheEvictionConfig()}])
 def test_what_a_back_end_cannot_do_is_refused(cache):
     with pytest.raises(ConfigError, match="needs the native back end"):
         plan(model_of("full", 4096), dist=DistConfig(backend="torch"), **cache)

@@ -67,7 +67,8 @@ void record(Plan& plan, Device& device, Format format) {
   plan.add_norm(embedded, {}, vector(kWidth), nullptr, 1e-5f, 1, false, normed, sum);
   plan.rotation({1, 0.1f, 0.01f, 0.001f}, 1, rotation);
   const AttentionWeights extras{vector(kHeadSize), vector(kHeadSize), vector(kHeads)};
-  plan.attention(linear(normed, kWidth, (kHeads + 2 * kKvHeads) * kHeadSize), rotation, 0, kHeads, 0.5f, extras,
+  // The scale is so large that q8r refines some of the scores.
+  plan.attention(linear(normed, kWidth, (kHeads + 2 * kKvHeads) * kHeadSize), rotation, 0, kHeads, 4.0f, extras,
                  {1e-6f, 1, true, false, 0.1f, 50}, attended);
   const int mixed = linear(attended, kHeads * kHeadSize, kWidth);
   const auto weight = vector(kWidth), bias = vector(kWidth);
@@ -142,8 +143,9 @@ uint64_t digest_of(const std::string& isa) {
     const Format format = kFormats[number].format;
     Plan plan(device);
     record(plan, *device, format);
-    const auto cache = std::make_shared<Cache>(std::array{Format::f32, Format::f16, Format::q8}[number % 3], kSlots,
-                                               kKvHeads, kHeadSize, number % 2 * 21);
+    // Over the formats, each kind of cache comes with a window and without.
+    const auto cache =
+        std::make_shared<Cache>(CacheFormat(number % 4), kSlots, kKvHeads, kHeadSize, number % 3 == 1 ? 21 : 0);
     const std::vector states{std::make_shared<State>(1, 2 * 32), std::make_shared<State>(1, 2 * 128 + 64 * 32)};
     for (int start = 0; int count : {1, 270, 1, 2, 3, 7}) {
       const Batch batch(chunk(start, count, cache->view().window == 0));

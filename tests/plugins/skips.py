@@ -6,7 +6,6 @@ EXPECTED_REASONS = {
     "there is no GPU",
     "there are too few GPUs",
     # The test is run for every ISA and torch device, and torch has no such cache.
-    "the 8-bit cache is native",
 }
 
 

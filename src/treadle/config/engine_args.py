@@ -22,7 +22,7 @@ from treadle.errors import ConfigError
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
 
-_KV_FORMATS: dict[str, CacheFormat] = {"float32": "f32", "int8": "q8"}
+_KV_FORMATS: dict[str, CacheFormat] = {"float32": "f32", "float16": "f16", "int8": "q8"}
 # vLLM's words for the longest context that fits, which is the default here.
 _AUTOMATIC_CONTEXT = (-1, "-1", "auto")
 _MAX_SECONDS = 1_000_000
@@ -49,7 +49,7 @@ class EngineArgs:
         "auto", "float32 keeps everything in float32; the others convert weights on the torch back end only."
     )
     kv_cache_dtype: Literal["auto", "float16", "float32", "int8"] = _option(
-        "auto", "auto is float16, unless dtype is float32."
+        "auto", "auto is integers for quantised weights, and otherwise float16, unless dtype is float32."
     )
     max_model_len: int | str | None = _option(None, "The most tokens in a prompt and its answer, such as 8k, or auto.")
     cache_type: CacheType = _option("paged", "static serves one sequence at a time.")
@@ -158,14 +158,14 @@ class EngineArgs:
         )
 
     def cache_config(self) -> CacheConfig:
-        kv_dtype = self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+        is_all_float32 = self.kv_cache_dtype == "auto" and self.dtype == "float32"
         return CacheConfig(
             cache_type=self.cache_type,
             block_size=self.block_size,
             num_blocks=self.num_kv_blocks,
             memory_bytes=parse_count("kv_cache_memory_bytes", self.kv_cache_memory_bytes),
             memory_utilization=self.gpu_memory_utilization,
-            kv_format=_KV_FORMATS.get(kv_dtype, "f16"),
+            kv_format="f32" if is_all_float32 else _KV_FORMATS.get(self.kv_cache_dtype),
             enable_prefix_caching=self.enable_prefix_caching,
             eviction=parse_nested("cache_eviction", CacheEvictionConfig, self.cache_eviction),
             num_state_slots=self.num_state_slots,

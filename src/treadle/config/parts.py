@@ -8,7 +8,7 @@ from treadle.config.checks import require_choices, require_positive
 from treadle.errors import ConfigError
 
 WeightFormat = Literal["f32", "f16", "bf16", "q8", "q4"]
-CacheFormat = Literal["f32", "f16", "q8"]
+CacheFormat = Literal["f32", "f16", "q8", "q8r"]
 CacheType = Literal["paged", "static"]
 BackendName = Literal["auto", "native", "torch"]
 # vLLM's "mp" and "uni" mean what None does: every rank is on this host.
@@ -85,7 +85,7 @@ class CacheConfig:
     num_blocks: int | None = None
     memory_bytes: int | None = None
     memory_utilization: float | None = None
-    # None keeps the format of the cache that this one replaces, and is float16 for the first.
+    # None keeps the format of the cache that this one replaces, and the first goes by the weights.
     kv_format: Literal[CacheFormat, None] = None
     enable_prefix_caching: bool = True
     # The layers with a sliding window have blocks of their own. None chooses their number to go with the others'.

@@ -41,6 +41,8 @@ class Capabilities:
             option = "cache_eviction"
         elif cache.kv_format == "q8" and not self.has_int8_cache:
             option = "kv_cache_dtype='int8'"
+        elif cache.kv_format == "q8r" and not self.has_int8_cache:
+            option = "kv_format='q8r'"
         else:
             return
         raise ConfigError(f"{option} needs the native back end, on the CPU")

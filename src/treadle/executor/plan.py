@@ -13,7 +13,7 @@ from treadle.executor.demand import Demand
 from treadle.executor.footprint import RankFootprint, activation_bytes
 from treadle.executor.memory import CachePlanner
 from treadle.models.model import Stage
-from treadle.quant.choice import Formats, choose_formats
+from treadle.quant.choice import Formats, choose_cache_format, choose_formats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,8 @@ def plan_load(
     backend = capabilities_of(options.dist)
     backend.check(options.weight_format, options.cache)
     formats = choose_formats(whole.weights, stored_types, options.weight_format, backend.has_quantised_weights)
-    sizer = CacheSizer(stages, options.cache, options.demand, backend)
+    kv_format = options.cache.kv_format or choose_cache_format(whole.weights, formats)
+    sizer = CacheSizer(stages, replace(options.cache, kv_format=kv_format), options.demand, backend)
 
     tokens_per_step = options.demand.tokens_per_step(sizer.tokens_per_sequence)
     threads = _share_threads(stages, budget.resources, options.dist.num_threads)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from treadle.backends.cpu.weights import packed_bytes
 from treadle.executor.memory import format_size
-from treadle.quant.choice import Formats, name_formats
+from treadle.quant.choice import Formats
 from treadle.quant.formats import KEPT_AS
 from treadle.weights import Weight
 
@@ -26,11 +26,13 @@ def report_conversions(weights: list[Weight], stored_types: Mapping[str, str], f
     unreadable = {name: stored_type for name, stored_type in stored_types.items() if stored_type not in KEPT_AS}
     if not unreadable:
         return
-    converted = [weight for weight in weights if any(source.name in unreadable for source in weight.sources)]
+    results = {
+        formats.of(weight, source) for weight in weights for source in weight.sources if source.name in unreadable
+    }
     logger.warning(
         "%d tensors of the type %s are converted to %s, so the weights take %s",
         len(unreadable),
         ", ".join(sorted(set(unreadable.values()))),
-        name_formats(converted, formats) or formats.default,
+        " and ".join(sorted(results)) or formats.default,
         format_size(packed_bytes(weights, formats)),
     )

@@ -1,4 +1,4 @@
-"""Decides the format of each matrix, from how it is stored and what the user asked for. Nothing else does."""
+"""Decides the format of each matrix and of the cache, from what is stored and what was asked for. Nothing else does."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple, cast
 
-from treadle.config import WeightFormat
-from treadle.quant.formats import DENSE_FORMATS, FORMATS, KEPT_AS, PANEL_ROWS, MatrixFormat
+from treadle.config import CacheFormat, WeightFormat
+from treadle.quant.formats import DENSE_FORMATS, FORMATS, FOUR_BIT_FORMATS, KEPT_AS, PANEL_ROWS, MatrixFormat
 from treadle.weights import Source, Weight
 
 # Quantised values are converted to this when they cannot be kept as they are, since it adds the least error of the
@@ -15,7 +15,7 @@ from treadle.weights import Source, Weight
 # - no format holds their stored type (`choose_formats`);
 # - a rank's share of the columns cuts through their groups (`Formats.of`);
 # - they share a packed matrix with values in another format (`Formats.parts`).
-_FALLBACK: WeightFormat = "q8"
+_FALLBACK: MatrixFormat = "q8_0"
 # The head and the embeddings lose too much at the precision that suits the layers, so they get at least this.
 _LEAST_FOR_VOCABULARY: WeightFormat = "q8"
 
@@ -41,10 +41,10 @@ class Formats:
             return "f32"
         default = _format_for(weight, self.default)
         kept = self.stored.get(source.name, default)
-        # The default format can be made afresh from floats, in groups that start where the share does.
         if weight.has_whole_groups or kept in DENSE_FORMATS or kept == default:
             return kept
-        return _FALLBACK
+        # The share is quantised afresh from floats. Whoever asked for four bits still gets them.
+        return default if default in FOUR_BIT_FORMATS else _FALLBACK
 
     def parts(self, weight: Weight) -> list[Part]:
         """A weight is packed as one part for each expert, or one for each run of sources with the same format."""
@@ -80,14 +80,25 @@ def choose_formats(
     return Formats(asked or _commonest_dense_format(stored_types.values()), stored)
 
 
+def choose_cache_format(weights: list[Weight], formats: Formats) -> CacheFormat:
+    """Attention in integers errs less than quantised layers do, but more than dense ones."""
+    layer_formats = _layer_formats(weights, formats)
+    return "q8r" if layer_formats and FORMATS[layer_formats[0]].is_quantised else "f16"
+
+
 def name_formats(weights: list[Weight], formats: Formats) -> str:
-    """The formats of the layers' matrices, the commonest first, as in "q4k+q6k"."""
-    sizes: Counter[str] = Counter()
+    """As in "q4k+q6k"."""
+    return "+".join(_layer_formats(weights, formats))
+
+
+def _layer_formats(weights: list[Weight], formats: Formats) -> list[MatrixFormat]:
+    """The formats of the layers' matrices, the commonest first."""
+    sizes: Counter[MatrixFormat] = Counter()
     for weight in weights:
         if weight.is_layer_matrix:
             for source in weight.sources:
                 sizes[formats.of(weight, source)] += weight.num_values // len(weight.sources)
-    return "+".join(name for name, _ in sizes.most_common())
+    return [name for name, _ in sizes.most_common()]
 
 
 def _format_for(weight: Weight, asked: WeightFormat) -> WeightFormat:
@@ -111,6 +122,6 @@ def _dense_format_for(stored_types: Iterable[str]) -> WeightFormat:
 
 
 def _commonest_dense_format(stored_types: Iterable[str]) -> WeightFormat:
-    """A checkpoint without a dense matrix gets the fallback."""
+    """A checkpoint without a dense matrix gets q8."""
     counts = Counter(KEPT_AS[each] for each in stored_types if KEPT_AS.get(each) in DENSE_FORMATS)
-    return cast(WeightFormat, max(counts, key=lambda name: counts[name], default=_FALLBACK))
+    return cast(WeightFormat, max(counts, key=lambda name: counts[name], default="q8"))

@@ -6,7 +6,7 @@ from typing import Literal
 from treadle.config import WeightFormat
 
 # A user can ask for a WeightFormat. The others come only from checkpoints that are quantised already.
-MatrixFormat = Literal[WeightFormat, "q5", "q4k", "q5k", "q6k", "mxfp4"]
+MatrixFormat = Literal[WeightFormat, "q8_0", "q4_0", "q5_0", "q4k", "q5k", "q6k", "mxfp4"]
 
 # A packed matrix is made of panels of this many rows.
 PANEL_ROWS = 32
@@ -21,8 +21,8 @@ class FormatTraits:
     bits: int
     # It has codes and scales. Otherwise it is dense: each weight is a float.
     is_quantised: bool
-    # The type in a checkpoint whose values it holds unchanged.
-    stored_type: str
+    # The type in a checkpoint whose values it holds unchanged. No type matches a format that rotates its weights.
+    stored_type: str | None
     # Whether any floats can be converted to it. Otherwise its only source is its stored type.
     from_floats: bool
 
@@ -33,9 +33,11 @@ FORMATS: dict[MatrixFormat, FormatTraits] = {
         FormatTraits("f32", bits=32, is_quantised=False, stored_type="F32", from_floats=True),
         FormatTraits("f16", bits=16, is_quantised=False, stored_type="F16", from_floats=True),
         FormatTraits("bf16", bits=16, is_quantised=False, stored_type="BF16", from_floats=True),
-        FormatTraits("q8", bits=8, is_quantised=True, stored_type="Q8_0", from_floats=True),
-        FormatTraits("q4", bits=4, is_quantised=True, stored_type="Q4_0", from_floats=True),
-        FormatTraits("q5", bits=5, is_quantised=True, stored_type="Q5_0", from_floats=False),
+        FormatTraits("q8", bits=8, is_quantised=True, stored_type=None, from_floats=True),
+        FormatTraits("q4", bits=4, is_quantised=True, stored_type=None, from_floats=True),
+        FormatTraits("q8_0", bits=8, is_quantised=True, stored_type="Q8_0", from_floats=True),
+        FormatTraits("q4_0", bits=4, is_quantised=True, stored_type="Q4_0", from_floats=True),
+        FormatTraits("q5_0", bits=5, is_quantised=True, stored_type="Q5_0", from_floats=False),
         FormatTraits("q4k", bits=4, is_quantised=True, stored_type="Q4_K", from_floats=False),
         FormatTraits("q5k", bits=5, is_quantised=True, stored_type="Q5_K", from_floats=False),
         FormatTraits("q6k", bits=6, is_quantised=True, stored_type="Q6_K", from_floats=False),
@@ -46,4 +48,4 @@ FORMATS: dict[MatrixFormat, FormatTraits] = {
 DENSE_FORMATS = tuple(name for name, traits in FORMATS.items() if not traits.is_quantised)
 FOUR_BIT_FORMATS = tuple(name for name, traits in FORMATS.items() if traits.bits == 4)
 # By stored type, the format that holds its values unchanged. The kernels cannot read a type that is missing here.
-KEPT_AS = {traits.stored_type: name for name, traits in FORMATS.items()}
+KEPT_AS = {traits.stored_type: name for name, traits in FORMATS.items() if traits.stored_type}

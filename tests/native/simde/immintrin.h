@@ -20,5 +20,5 @@ inline __m512 _mm512_maskz_cvtph_ps(int, __m256i halves) {
   return __builtin_convertvector(SimdeHalves(halves), __m512);
 }
 
-#define _mm512_maskz_cvtepi8_epi32(mask, bytes) __builtin_convertvector(SimdeBytes(bytes), SimdeInts)
+#define _mm512_maskz_cvtepi32_epi8(mask, ints) __builtin_convertvector(SimdeInts(ints), SimdeBytes)
 #define _mm512_maskz_cvtps_ph(mask, floats, rounding) __builtin_convertvector(floats, SimdeHalves)

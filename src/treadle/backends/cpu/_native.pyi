@@ -18,11 +18,13 @@ class Format(enum.Enum):
     bf16 = 2
     q8 = 3
     q4 = 4
-    q5 = 5
-    q4k = 6
-    q5k = 7
-    q6k = 8
-    mxfp4 = 9
+    q8_0 = 5
+    q4_0 = 6
+    q5_0 = 7
+    q4k = 8
+    q5k = 9
+    q6k = 10
+    mxfp4 = 11
 
 class FormatTraits:
     @property
@@ -73,10 +75,16 @@ class Vector:
     def write(self, first: int, values: Floats) -> None: ...
     def read(self) -> Floats: ...
 
+class CacheFormat(enum.Enum):
+    f32 = 0
+    f16 = 1
+    q8 = 2
+    q8r = 3
+
 class Cache:
-    def __init__(self, format: Format, num_slots: int, heads: int, head_size: int, window: int = 0) -> None: ...
+    def __init__(self, format: CacheFormat, num_slots: int, heads: int, head_size: int, window: int = 0) -> None: ...
     @staticmethod
-    def bytes_per_slot(format: Format, heads: int, head_size: int) -> int: ...
+    def bytes_per_slot(format: CacheFormat, heads: int, head_size: int) -> int: ...
     def copy(self, from_slot: int, to_slot: int, count: int) -> None: ...
 
 class State:

@@ -32,7 +32,8 @@ def choose_isa() -> str:
 
 
 def cache_bytes_per_token(specs: Sequence[AttentionSpec], kv_format: CacheFormat) -> int:
-    return sum(_native.Cache.bytes_per_slot(_native.Format[kv_format], spec.kv_heads, spec.head_size) for spec in specs)
+    native_format = _native.CacheFormat[kv_format]
+    return sum(_native.Cache.bytes_per_slot(native_format, spec.kv_heads, spec.head_size) for spec in specs)
 
 
 def measure_peaks(weight_format: str, num_threads: int) -> tuple[float, float]:
@@ -77,7 +78,7 @@ class CpuBackend:
     def allocate_cache(self, config: CacheConfig) -> None:
         self._caches = [
             _native.Cache(
-                format=_native.Format[config.kv_format or "f16"],
+                format=_native.CacheFormat[config.kv_format or "f16"],
                 num_slots=config.blocks_for(spec.window) * config.block_size,
                 heads=spec.kv_heads,
                 head_size=spec.head_size,

@@ -1,0 +1,144 @@
+// How q8 and q4 multiply. Weights and inputs are rotated in blocks, and one scale covers a whole block of each. So the
+// integer sums run for hundreds of inputs without a float operation, and stay in registers while the weights go by.
+#pragma once
+
+#include "dense.h"
+#include "hadamard.h"
+#include "int8.h"
+#include "q4.h"
+
+namespace treadle::TREADLE_ISA {
+
+// A block starts with a bf16 scale for each row. A weight is (code - kZeroPoint) * scale.
+template <Format kFormat>
+struct Rotated {
+  static constexpr int kInputs = kGroupSize;
+  static constexpr int kBytes = group_bytes(kFormat);
+  static constexpr int kHeaderBytes = header_bytes(kFormat);
+  static constexpr bool kHasLevels = kFormat == Format::q4;
+  static constexpr int kZeroPoint = kHasLevels ? kLevelsZeroPoint : kInt8ZeroPoint;
+  using Dot = CodeDot<kHasLevels ? kLevelBits : 8>;
+
+  // Only the first group of a block has its scale and the start of its sums.
+  struct Input {
+    int32_t words[kSteps];
+    float scale;
+    int32_t start;
+  };
+
+  static TREADLE_INLINE void stage_block(const float* values, int count, Input* staged, size_t stride) {
+    alignas(kCacheLine) float rotated[kRotatedInputs];
+    hadamard(values, count, rotated);
+    const float scale = int8_scale(rotated, count);
+    const int32_t sum = round_to_scale(rotated, count, scale, [&](unsigned index, Ints codes) TREADLE_LAMBDA {
+      store_int8(staged[index / kGroupSize * stride].words + index % kGroupSize / 4, codes);
+    });
+    staged->scale = scale;
+    staged->start = Dot::kNeedsCorrection ? -kZeroPoint * sum : 0;
+  }
+
+  static TREADLE_INLINE Floats read_scales(const std::byte* block, int place) { return load_bf16(block + 2 * place); }
+
+  // The codes of four inputs, for a vector of rows.
+  static TREADLE_INLINE Words read_codes(const std::byte* block, int group, int step, int place) {
+    return kHasLevels ? Levels{block}.read(group, step, place) : Bytes{block + kHeaderBytes}.read(group, step, place);
+  }
+
+  // One block of a panel, and the inputs that go with it.
+  struct Block {
+    const std::byte* data;
+    int num_groups;
+    const Input* inputs;
+    size_t stride;  // from one group's inputs to the next group's
+  };
+
+  // Adds the block's products to totals[row][place in the panel], for kPlaces places.
+  template <int kPlaces>
+  static TREADLE_INLINE void multiply(const Block& block, int num_rows, int first_place, float* totals) {
+    constexpr int kVectors = min(2, kPlaces / kLanes), kTilePlaces = kVectors * kLanes;
+    // Several tiles pass over the block, and each prefetches its share of a later one.
+    const int num_tiles = ceil_div(num_rows, kLongSumRows) * (kPlaces / kTilePlaces);
+    Prefetcher prefetcher{block.data + kFarAhead,
+                          ceil_div(kBytes + kHeaderBytes / kHeaderGroups, kCacheLine * num_tiles)};
+    const auto multiply_with = [&](auto codes) TREADLE_LAMBDA {
+      for (int place = first_place; place < first_place + kPlaces; place += kTilePlaces)
+        for_tiles<kLongSumRows>(num_rows, [&](int row, auto rows) TREADLE_LAMBDA {
+          multiply_tile<rows, kVectors>(block, codes, row, place, totals, prefetcher);
+        });
+    };
+    if constexpr (!kHasLevels) {
+      multiply_with(Bytes{block.data + kHeaderBytes});
+    } else if (num_rows <= kLongSumRows) {
+      multiply_with(Levels{block.data});
+    } else {
+      // Looking the levels up once serves all the tiles.
+      alignas(kCacheLine) std::byte levels[kHeaderGroups][kSteps][kStepBytes];
+      for (int group = 0; group < block.num_groups; ++group)
+        for (int place = first_place; place < first_place + kPlaces; place += kLanes)
+          unroll<kSteps>([&](auto step) TREADLE_LAMBDA {
+            store(levels[group][step] + 4 * place, read_levels(block.data, group, step, place));
+          });
+      multiply_with(Bytes{levels[0][0]});
+    }
+  }
+
+ private:
+  // The two forms in which a tile finds its codes.
+  struct Bytes {
+    const std::byte* steps;
+    TREADLE_INLINE Words read(size_t group, int step, size_t place) const {
+      return load<Words>(steps + (group * kSteps + step) * kStepBytes + 4 * place);
+    }
+  };
+  struct Levels {
+    const std::byte* block;
+    TREADLE_INLINE Words read(int group, int step, int place) const { return read_levels(block, group, step, place); }
+  };
+
+  struct Prefetcher {
+    const std::byte* next;
+    int lines_per_group;
+  };
+
+  template <int R, int V, class Codes>
+  static __attribute__((noinline)) void multiply_tile(const Block& block, Codes codes, int first_row, int place,
+                                                      float* totals, Prefetcher& prefetcher) {
+    const Input* inputs = block.inputs + first_row;
+    Ints sums[R][V];
+    for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA { sums[r][v] = splat(inputs[r].start); });
+    const std::byte* ahead = prefetcher.next;
+    for (unsigned group = 0; group < unsigned(block.num_groups); ++group) {
+      for (int line = 0; line < prefetcher.lines_per_group; ++line, ahead += kCacheLine)
+        __builtin_prefetch(ahead, 0, 2);
+      add_group(sums, inputs + group * block.stride,
+                [&](int v, int step) TREADLE_LAMBDA { return codes.read(group, step, size_t(place) + v * kLanes); });
+    }
+    prefetcher.next = ahead;
+    Floats scales[V];
+    for (int v = 0; v < V; ++v) scales[v] = read_scales(block.data, place + v * kLanes);
+    totals += first_row * kPanelRows + place;
+    for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA {
+      float* total = totals + r * kPanelRows + v * kLanes;
+      store(total, fma(to_floats(sums[r][v]), scales[v] * inputs[r].scale, load(total)));
+    });
+  }
+
+  template <int R, int V, class CodesAt>
+  static TREADLE_INLINE void add_group(Ints (&sums)[R][V], const Input* inputs, CodesAt codes_at) {
+#ifdef TREADLE_HAS_PAIR_DOT
+    if constexpr (R % 2 == 0) {
+      return unroll<V>([&](auto v) TREADLE_LAMBDA {
+        Ints weights[kSteps];
+        unroll<kSteps>([&](auto step) TREADLE_LAMBDA { weights[step] = Dot::prepare(codes_at(v, step)); });
+        unroll<R / 2>([&](auto pair) TREADLE_LAMBDA {
+          constexpr int kFirst = 2 * pair, kSecond = kFirst + 1;
+          pair_dot(weights, inputs[kFirst].words, inputs[kSecond].words, sums[kFirst][v], sums[kSecond][v]);
+        });
+      });
+    }
+#endif
+    add_dots<Dot, kSteps>(sums, codes_at, [&](int r, int step) TREADLE_LAMBDA { return inputs[r].words[step]; });
+  }
+};
+
+}  // namespace treadle::TREADLE_ISA
