@@ -1,4 +1,6 @@
 // The calls of matrix products, and of the norms that mostly come just before them.
+#include <cstring>
+
 #include "plan.h"
 #include "require.h"
 
@@ -34,10 +36,9 @@ struct Plan::Norm {
   int output, sum;
   bool is_left_to_product = false;
 
-  // A product can norm its own input, unless one thread might overwrite what another has still to read.
+  // A product can norm its own input, unless it overwrites an operand of the norm.
   bool can_be_left_to(int product_input, int product_output) const {
-    const auto reads = [&](int buffer) { return buffer == input || buffer == residual; };
-    return product_input == output && product_output != sum && !reads(output) && !reads(sum) && !reads(product_output);
+    return product_input == output && product_output != input && product_output != residual && product_output != sum;
   }
 };
 
@@ -110,7 +111,7 @@ void Plan::linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std:
   if (norm) norm->is_left_to_product = true;
 }
 
-// Each thread norms and stages the rows for itself. Only the caller's norm goes to the plan's buffers.
+// Each thread norms and stages the rows for itself.
 void Plan::multiply_few_rows(const MatmulArgs& args, const NormArgs* norm) {
   const Kernels& kernels = device_->kernels;
   // A room has the staged rows, the normed ones and the sums.
@@ -119,13 +120,12 @@ void Plan::multiply_few_rows(const MatmulArgs& args, const NormArgs* norm) {
   const auto staged_for = [&](int thread) {
     MatmulArgs own = args;
     own.staged = rooms_.of(thread);
+    if (norm) own.input.data = reinterpret_cast<float*>(own.staged + normed_offset);
     if (!rooms_.turn_to(0, thread)) return own;
     if (norm) {
       NormArgs own_norm = *norm;
-      if (thread > 0) {
-        own_norm.output.data = own.input.data = reinterpret_cast<float*>(own.staged + normed_offset);
-        own_norm.sum.data = own.input[args.num_rows];
-      }
+      own_norm.output = own.input;
+      own_norm.sum.data = own.input[args.num_rows];
       for (int row = 0; row < args.num_rows; ++row) kernels.add_norm(own_norm, row);
     }
     for (int row = 0; row < args.num_rows; ++row) kernels.stage(own, row);
@@ -133,8 +133,11 @@ void Plan::multiply_few_rows(const MatmulArgs& args, const NormArgs* norm) {
   };
   const ProductItems items(args.matrix, 1, device_->pool.size());
   parallel(kMatmul, items.count, [&](int item, int thread) { items.compute(kernels, staged_for(thread), item); });
-  // The others may have taken all of the caller's items.
-  if (norm) staged_for(0);
+  if (!norm) return;
+  // The norm's results may take the place of its operands, which the threads have been reading until now.
+  const RowsView results = staged_for(0).input;
+  std::memcpy(norm->sum.data, results[args.num_rows], results.bytes(args.num_rows));
+  std::memcpy(norm->output.data, results.data, results.bytes(args.num_rows));
 }
 
 void Plan::multiply_many_rows(MatmulArgs args, const NormArgs* norm) {

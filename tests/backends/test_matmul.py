@@ -155,22 +155,28 @@ def test_quantising_in_groups_beats_plain_rounding(isa, weight_format, levels):
 
 @pytest.mark.parametrize("num_threads", [1, 2, 11])
 @pytest.mark.parametrize("outputs", [100, 700])
-def test_a_norm_has_the_same_bits_if_the_next_product_makes_it(num_threads, outputs):
-    """A product of the norm's own width is given the buffer of the norm's input, and so cannot make it."""
+@pytest.mark.parametrize("operands", ["two", "one", "the same", "one kept"])
+def test_a_norm_has_the_same_bits_in_place_and_if_the_next_product_makes_it(num_threads, outputs, operands):
+    """A product of the norm's own width may be given the buffer of one of its operands."""
     x, matrix, weight = normal(70, 100), normal(outputs, 100), normal(100)
     norm, linear = Norm(declare(weight), 1e-5), Linear(declare(matrix))
 
-    def run(between):
+    def run(is_plain):
         def body(ops, rows):
-            normed, total = ops.add_norm(ops.scale(rows, 3.0), rows, norm)
-            projected = ops.linear(between(ops, normed), linear)
-            return ops.add(ops.take_columns(projected, range(outputs - 100, outputs)), ops.multiply(normed, total))
+            first = ops.scale(rows, 3.0)
+            second = {"one": None, "the same": first}.get(operands, rows)
+            normed, total = ops.add_norm(first, second, norm)
+            # These keep the norm's operands in their buffers, and the product away from it.
+            for operand in (first, rows) if is_plain else ():
+                ops.scale(operand, 1.0)
+            projected = ops.take_columns(ops.linear(normed, linear), range(outputs - 100, outputs))
+            result = ops.add(projected, ops.multiply(normed, total))
+            return ops.add(result, first) if operands == "one kept" else result
 
         weights = {norm.weight: weight, linear.weight: matrix}
         return Harness(ISAS[-1], x, body, weights, "q8", num_threads=num_threads).run
 
-    expected = run(lambda ops, normed: ops.scale(normed, 1.0))()
-    fused = run(lambda ops, normed: normed)
+    expected, fused = run(is_plain=True)(), run(is_plain=False)
     for picks in [*([row] for row in range(70)), range(4), range(9, 14), range(70)]:
         np.testing.assert_array_equal(fused(picks), expected[picks])
 

@@ -35,6 +35,8 @@ class _Call(NamedTuple):
 
     method: Callable[..., None]
     arguments: tuple[Any, ...]
+    # Outputs that may overwrite an input if nothing reads it later, which spares the cache a buffer.
+    in_place_of: dict[Symbol, Symbol]
 
     @property
     def symbols(self) -> list[Symbol]:
@@ -76,9 +78,9 @@ class Recorder:
         summed = Symbol(rows.width)
         weight = self._vector(norm.weight)
         bias = self._vector(norm.bias)
-        self._add_call(
-            self._plan.add_norm, rows, residual, weight, bias, norm.epsilon, norm.offset, norm.centered, normed, summed
-        )
+        arguments = rows, residual, weight, bias, norm.epsilon, norm.offset, norm.centered, normed, summed
+        in_place_of = {summed: rows} if residual in (None, rows) else {summed: residual, normed: rows}
+        self._calls.append(_Call(self._plan.add_norm, arguments, in_place_of))
         return normed, summed
 
     def linear(self, rows: Symbol, linear: Linear, activation: Activation = "none") -> Symbol:
@@ -198,17 +200,20 @@ class Recorder:
         free_by_width: defaultdict[int, list[int]] = defaultdict(list)
         for index, call in enumerate(self._calls):
             symbols = call.symbols
+            ending = [each for each in symbols if last_use[each] == index and each not in self._read_by_head]
             for symbol in symbols:
-                if symbol not in buffers:
+                if (overwritten := call.in_place_of.get(symbol)) in ending:
+                    ending.remove(overwritten)
+                    buffers[symbol] = buffers[overwritten]
+                elif symbol not in buffers:
                     free = free_by_width[symbol.width]
                     buffers[symbol] = free.pop() if free else self._plan.add_buffer(symbol.width)
             call.method(*(buffers[each] if isinstance(each, Symbol) else each for each in call.arguments))
-            for symbol in symbols:
-                if last_use[symbol] == index and symbol not in self._read_by_head:
-                    free_by_width[symbol.width].append(buffers[symbol])
+            for symbol in ending:
+                free_by_width[symbol.width].append(buffers[symbol])
 
     def _add_call(self, method: Callable[..., None], *arguments: Any) -> None:
-        self._calls.append(_Call(method, arguments))
+        self._calls.append(_Call(method, arguments, {}))
 
     def _call(self, method: Callable[..., None], *arguments: Any, width: int | None) -> Symbol:
         """Lists a call whose last argument is its output, and returns that output."""
