@@ -17,6 +17,7 @@ import gguf
 import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.numpy import save_file
+from tokenizers.decoders import ByteLevel
 
 from benchmarks.random_weights import RandomWeights
 from treadle.checkpoint.gguf.config import MODEL_TYPES
@@ -170,6 +171,12 @@ def _q4_k_m_type(name: str, config: dict[str, Any]) -> str:
     return "Q4_K"
 
 
+def _token_type(token: str) -> gguf.TokenType:
+    """llama-server fails a request whose answer is not UTF-8, as a random one may be. It prints no unused token."""
+    is_part_of_a_character = "\N{REPLACEMENT CHARACTER}" in ByteLevel().decode([token])
+    return gguf.TokenType.UNUSED if is_part_of_a_character else gguf.TokenType.NORMAL
+
+
 def _describe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
     writer.add_context_length(config["max_position_embeddings"])
@@ -194,7 +201,7 @@ def _describe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
+    writer.add_token_types([gguf.TokenType.CONTROL if token in special else _token_type(token) for token in tokens])
     writer.add_token_merges(tokenizer["model"]["merges"])
     writer.add_bos_token_id(vocabulary["<|im_start|>"])
     writer.add_eos_token_id(vocabulary["<|im_end|>"])

@@ -9,7 +9,8 @@ import pytest
 from benchmarks.random_models import QWEN3_4B, QWEN3_EXPERTS, save_model, save_q4_k_m
 from benchmarks.random_weights import RandomWeights
 from tests.support import all_logits, random_ids
-from treadle import InferEngine
+from treadle import EngineArgs, InferEngine
+from treadle.api.loading import load_tokenizer
 
 # They need SmolLM2's tokenizer.
 pytestmark = pytest.mark.slow
@@ -65,3 +66,14 @@ def test_a_model_loads_and_predicts_many_different_tokens(tmp_path, save, name, 
     logits = all_logits(InferEngine.from_pretrained(tmp_path / name, max_model_len=64), random_ids(64))
     assert 0.1 < logits.std() < 1
     assert max(Counter(logits.argmax(axis=1)).values()) < 16
+
+
+def test_llama_cpp_is_told_not_to_print_parts_of_characters(tmp_path):
+    path = tmp_path / "model.gguf"
+    save_q4_k_m(path, QWEN3_4B | NARROW | {"num_hidden_layers": 1})
+    tokenizer = load_tokenizer(EngineArgs(path))
+    kinds = gguf.GGUFReader(path).fields["tokenizer.ggml.token_type"].contents()
+    assert tokenizer.vocab_size == NARROW["vocab_size"]
+    assert [kind == gguf.TokenType.UNUSED for kind in kinds] == [
+        "\N{REPLACEMENT CHARACTER}" in tokenizer.decode([token_id]) for token_id in range(len(kinds))
+    ]
