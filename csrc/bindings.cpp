@@ -216,7 +216,7 @@ void bind_storage(nb::module_& module) {
            "window"_a = 0)
       .def_static("bytes_per_slot", &Cache::bytes_per_slot, "format"_a, "heads"_a, "head_size"_a)
       .def("copy", &Cache::copy, "from_slot"_a, "to_slot"_a, "count"_a);
-  nb::class_<State>(module, "State").def(nb::init<int, size_t>(), "num_slots"_a, "slot_floats"_a);
+  nb::class_<State>(module, "State").def(nb::init<int, size_t, bool>(), "num_slots"_a, "slot_floats"_a, "quantised"_a);
   nb::class_<Memory>(module, "Memory")
       .def(nb::init<decltype(Memory::caches), decltype(Memory::states), int>(), "caches"_a, "states"_a, "block_size"_a);
 }
@@ -237,7 +237,8 @@ void bind_plan(nb::module_& module) {
            "gated"_a, "query_scaling"_a, "query_scaling_period"_a);
   nb::class_<DeltaShape>(module, "DeltaShape")
       .def(nb::init<int, int, int, int, bool>(), "key_heads"_a, "value_heads"_a, "key_size"_a, "value_size"_a,
-           "tiled"_a);
+           "tiled"_a)
+      .def("slot_floats", &DeltaShape::slot_floats, "taps"_a, "quantised"_a);
   nb::class_<DeltaWeights>(module, "DeltaWeights")
       .def(nb::init<std::shared_ptr<Matrix>, MaybeVector, MaybeVector, MaybeVector, float>(), "taps"_a, "log_rates"_a,
            "step_bias"_a, "norm"_a, "epsilon"_a);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "layout.h"
+#include "state_layout.h"
 
 namespace treadle {
 
@@ -123,50 +124,55 @@ struct SequenceSlots {
 
 constexpr int kMaxTaps = 8;
 // The channels in one work item.
-constexpr int kConvolutionStrip = 256;
+constexpr int kConvolutionStrip = 128;
 
-// A short causal convolution, in which each channel has taps of its own.
+// The input is B, C and x side by side, and the output C * conv(B * x).
 struct ConvolutionArgs {
   SequenceSlots sequences;
   StateView state;
   MatrixView taps;
   const float* bias;  // may be null
-  bool gated;         // the input is B, C and x, and the output C * conv(B * x). Otherwise it is silu(conv(input))
   RowsView input, output;
 };
-
-// The delta rule's state is kept in strips of this many values.
-constexpr int kDeltaStrip = 32;
 
 // The heads of a layer of the gated delta rule. treadle.ops.DeltaSpec describes them.
 struct DeltaShape {
   int key_heads, value_heads, key_size, value_size;
   bool tiled;  // neighbouring value heads have different key heads
+
+  // Where a value head's vectors start in a projected row. All but the gates go through the convolution.
+  constexpr int query_channel(int head) const {
+    return (tiled ? head % key_heads : head / (value_heads / key_heads)) * key_size;
+  }
+  constexpr int key_channel(int head) const { return key_heads * key_size + query_channel(head); }
+  constexpr int value_channel(int head) const { return 2 * key_heads * key_size + head * value_size; }
+  constexpr int gate_channel(int head) const { return value_channel(value_heads + head); }
+
+  constexpr DeltaHeadLayout head_layout(int taps, bool quantised) const {
+    return {key_size, value_size, taps, quantised};
+  }
+  constexpr size_t slot_floats(int taps, bool quantised) const {
+    return value_heads * head_layout(taps, quantised).size();
+  }
 };
 
-// The scalars of the delta rule, for one row and one head.
-struct DeltaFactors {
-  float decay;
-  float beta;  // how strongly the row's value is written to the state
-  float query_dot_key;
-};
+// Keys and queries in codes lie this many pairs apart. A constant saves registers, and the padding spreads them over
+// the cache's sets.
+constexpr int kProbeStride = kMaxHeadSize / 2 + 80;
 
 // One layer of the gated delta rule over all the rows of a step.
 struct DeltaArgs {
   SequenceSlots sequences;
   StateView state;
   DeltaShape shape;
+  MatrixView taps;
   const float *log_rates, *step_bias, *norm;
   float epsilon;
-  RowsView projected, gates, convolved, output;  // `convolved` has the queries, then the keys, then the values
-  DeltaFactors* factors;
+  RowsView projected, gates, output;
 
-  constexpr const float* query(int row, int head) const {
-    const int key_head = shape.tiled ? head % shape.key_heads : head / (shape.value_heads / shape.key_heads);
-    return convolved[row] + key_head * shape.key_size;
-  }
-  constexpr const float* key(int row, int head) const { return query(row, head) + shape.key_heads * shape.key_size; }
-  constexpr const float* values(int row) const { return convolved[row] + 2 * shape.key_heads * shape.key_size; }
+  constexpr DeltaHeadLayout layout() const { return shape.head_layout(taps.inputs, state.quantised); }
+  // The queries, keys and values of the tokens at hand, and then the first two again as codes.
+  constexpr size_t scratch_floats() const { return kMaxPending * (layout().channels() + 2 * kProbeStride); }
 };
 
 // A token in the results of sampling. treadle.ops.SCORED_TOKEN has the same fields.
@@ -209,9 +215,8 @@ struct Kernels {
   void (*attend)(const AttentionArgs&, const AttentionTask&, int kv_head, float* scratch);
   void (*merge_spans)(const AttentionArgs&, int row, int kv_head);
   void (*add_eviction_scores)(const AttentionArgs&, const AttentionTask&, int kv_head, int64_t* eviction_scores);
-  void (*convolve)(const ConvolutionArgs&, int sequence, int first_channel);
-  void (*prepare_delta)(const DeltaArgs&, int row);
-  void (*apply_delta)(const DeltaArgs&, int sequence, int head);
+  void (*gated_convolution)(const ConvolutionArgs&, int sequence, int first_channel);
+  void (*gated_delta)(const DeltaArgs&, int sequence, int head, float* scratch);
   void (*route)(const float* logits, int num_experts, int top_k, bool normalise, ExpertChoice*);
   void (*sample)(const SampleArgs&, float* logits, int width, float* scratch);
   void (*read_memory)(const std::byte* data, size_t bytes);

@@ -125,12 +125,4 @@ struct CacheView {
   }
 };
 
-// One recurrent layer's states: a slot for each sequence or snapshot.
-struct StateView {
-  float* data;
-  size_t slot_floats;
-
-  constexpr float* operator[](int slot) const { return data + slot * slot_floats; }
-};
-
 }  // namespace treadle

@@ -129,7 +129,6 @@ class Plan {
   template <class StageBand>
   void multiply_routed(const Routing& routing, const std::vector<Projection>& projections, Activation activation,
                        RowsView input, RowsView output, const StageBand& stage_band);
-  void convolve(const ConvolutionArgs& args, int num_sequences);
   const Paging& paging_for(const Step& step, const CacheView& cache) const;
   void clear_eviction_scores(size_t count);
   float* thread_scratch(size_t floats_each);
@@ -152,7 +151,7 @@ class Plan {
   std::shared_ptr<Norm> latest_norm_;  // if it is the latest call recorded
   int logit_width_ = 0;
   Pages staged_, queries_, partials_, normalisers_, scratch_;
-  // For values that live within one call. Experts and the delta rule both use them.
+  // For values that live within one call.
   Pages first_temporary_, second_temporary_;
   ThreadRooms rooms_;
   Pages eviction_scores_;  // [thread][position]

@@ -1,4 +1,5 @@
-// The calls of recurrent layers. A sequence's rows run in order, so threads divide the sequences and their channels.
+// The calls of recurrent layers. A sequence's rows run in order, so threads divide the sequences, and their
+// channels or heads.
 #include "plan.h"
 #include "require.h"
 
@@ -12,24 +13,18 @@ void require_taps(const Matrix& taps, const std::shared_ptr<Vector>& bias) {
           "a convolution has up to 8 float32 taps for whole panels of channels");
 }
 
-size_t window_floats(const Matrix& taps) { return size_t(taps.view().outputs) * (taps.view().inputs - 1); }
-
-StateView state_of(const Step& step, int index, size_t slot_floats) {
-  require(index >= 0 && index < int(step.states.size()) && step.states[index] &&
-              step.states[index]->view().slot_floats == slot_floats,
-          "a layer has no state that fits it");
+// slot_floats(quantised) is the size that the layer needs.
+template <class SlotFloats>
+StateView state_of(const Step& step, int index, const SlotFloats& slot_floats) {
+  require(index >= 0 && index < int(step.states.size()) && step.states[index], "a layer has no state");
+  const StateView state = step.states[index]->view();
+  require(state.slot_floats == slot_floats(state.quantised), "a layer's state does not fit it");
   require(!step.batch.state_slots.empty() && step.batch.states_needed <= step.states[index]->num_slots(),
           "a state slot is missing or outside the cache");
-  return step.states[index]->view();
+  return state;
 }
 
 }  // namespace
-
-void Plan::convolve(const ConvolutionArgs& args, int num_sequences) {
-  const int strips = ceil_div(args.taps.outputs, kConvolutionStrip);
-  parallel(kRecurrence, num_sequences * strips,
-           [&](int item, int) { device_->kernels.convolve(args, item / strips, item % strips * kConvolutionStrip); });
-}
 
 void Plan::gated_convolution(int input, std::shared_ptr<Matrix> taps, std::shared_ptr<Vector> bias, int state,
                              int output) {
@@ -37,17 +32,19 @@ void Plan::gated_convolution(int input, std::shared_ptr<Matrix> taps, std::share
   require(!recording_head_ && width(output) == taps->view().outputs && width(input) == 3 * width(output),
           "a convolution does not fit its operands");
   record({input, output}, [=, this](const Step& step, Rows) {
-    convolve(
-        {
-            .sequences = step.batch.sequence_slots(),
-            .state = state_of(step, state, window_floats(*taps)),
-            .taps = taps->view(),
-            .bias = data_or_null(bias),
-            .gated = true,
-            .input = view(input),
-            .output = view(output),
-        },
-        step.batch.past_lengths.size());
+    const int channels = taps->view().outputs, num_past = taps->view().inputs - 1;
+    const ConvolutionArgs args{
+        .sequences = step.batch.sequence_slots(),
+        .state = state_of(step, state, [&](bool) { return size_t(channels) * num_past; }),
+        .taps = taps->view(),
+        .bias = data_or_null(bias),
+        .input = view(input),
+        .output = view(output),
+    };
+    const int strips = ceil_div(channels, kConvolutionStrip);
+    parallel(kRecurrence, step.batch.past_lengths.size() * strips, [&](int item, int) {
+      device_->kernels.gated_convolution(args, item / strips, item % strips * kConvolutionStrip);
+    });
   });
 }
 
@@ -63,44 +60,25 @@ void Plan::gated_delta(int projected, int gates, DeltaShape shape, DeltaWeights 
               weights.step_bias->fits(shape.value_heads, false) && weights.norm->fits(shape.value_size, false),
           "the delta rule does not fit its operands");
   require_taps(*weights.taps, nullptr);
-  record({projected, gates, output}, [=, this](const Step& step, Rows rows) {
-    // A slot holds the convolution's window, and then the heads' matrices.
-    const size_t window = window_floats(*weights.taps);
-    const StateView slots = state_of(step, state, window + size_t(values) * shape.key_size);
-    const int num_sequences = step.batch.past_lengths.size();
-    RowsView convolved{nullptr, channels};
-    first_temporary_.reserve(convolved.bytes(rows.count));
-    second_temporary_.reserve(size_t(rows.count) * shape.value_heads * sizeof(DeltaFactors));
-    convolved.data = first_temporary_.data<float>();
-    convolve(
-        {
-            .sequences = step.batch.sequence_slots(),
-            .state = slots,
-            .taps = weights.taps->view(),
-            .bias = nullptr,
-            .gated = false,
-            .input = view(projected),
-            .output = convolved,
-        },
-        num_sequences);
-
+  record({projected, gates, output}, [=, this](const Step& step, Rows) {
+    const MatrixView& taps = weights.taps->view();
     const DeltaArgs args{
         .sequences = step.batch.sequence_slots(),
-        .state = {slots.data + window, slots.slot_floats},
+        .state = state_of(step, state, [&](bool quantised) { return shape.slot_floats(taps.inputs, quantised); }),
         .shape = shape,
+        .taps = taps,
         .log_rates = weights.log_rates->data(),
         .step_bias = weights.step_bias->data(),
         .norm = weights.norm->data(),
         .epsilon = weights.epsilon,
         .projected = view(projected),
         .gates = view(gates),
-        .convolved = convolved,
         .output = view(output),
-        .factors = second_temporary_.data<DeltaFactors>(),
     };
-    for_rows(rows.count, [&](int row) { device_->kernels.prepare_delta(args, row); });
-    parallel(kRecurrence, num_sequences * shape.value_heads, [&](int item, int) {
-      device_->kernels.apply_delta(args, item / shape.value_heads, item % shape.value_heads);
+    float* scratch = thread_scratch(args.scratch_floats());
+    parallel(kRecurrence, step.batch.past_lengths.size() * shape.value_heads, [&](int item, int thread) {
+      device_->kernels.gated_delta(args, item / shape.value_heads, item % shape.value_heads,
+                                   scratch + thread * args.scratch_floats());
     });
   });
 }

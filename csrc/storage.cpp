@@ -135,7 +135,8 @@ void Cache::copy(int from_slot, int to_slot, int count) {
   }
 }
 
-State::State(int num_slots, size_t slot_floats) : num_slots_(num_slots), slot_floats_(slot_floats) {
+State::State(int num_slots, size_t slot_floats, bool quantised)
+    : num_slots_(num_slots), slot_floats_(slot_floats), quantised_(quantised) {
   require(num_slots > 0 && num_slots <= kMaxDimension && slot_floats > 0 && slot_floats <= size_t(1) << 32,
           "a state's size is out of range");
   pages_ = Pages(num_slots * slot_floats * sizeof(float));

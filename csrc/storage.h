@@ -95,14 +95,15 @@ class Cache {
 // One recurrent layer's states.
 class State {
  public:
-  State(int num_slots, size_t slot_floats);
+  State(int num_slots, size_t slot_floats, bool quantised);
 
-  StateView view() const { return {pages_.data<float>(), slot_floats_}; }
+  StateView view() const { return {pages_.data<float>(), slot_floats_, quantised_}; }
   int num_slots() const { return num_slots_; }
 
  private:
   int num_slots_;
   size_t slot_floats_;
+  bool quantised_;
   Pages pages_;
 };
 

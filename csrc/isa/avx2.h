@@ -31,6 +31,10 @@ TREADLE_INLINE Ints dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) 
   return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(unsigned_bytes), __m256i(signed_bytes)));
 }
 
+TREADLE_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
+}
+
 template <int Bits>
 struct CodeDot {
   static constexpr bool kNeedsCorrection = true;
@@ -58,6 +62,10 @@ TREADLE_INLINE Ints dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) 
   const __m256i signed_odd = _mm256_srai_epi16(__m256i(signed_bytes), 8);
   sum = in_order(sum + Ints(_mm256_madd_epi16(__m256i(unsigned_bytes & 0x00ff00ff), signed_even)));
   return in_order(sum + Ints(_mm256_madd_epi16(_mm256_srli_epi16(__m256i(unsigned_bytes), 8), signed_odd)));
+}
+
+TREADLE_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+  return in_order(Ints(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(a), __m256i(b)))));
 }
 
 template <int Bits>

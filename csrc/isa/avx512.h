@@ -26,6 +26,10 @@ TREADLE_INLINE Ints dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) 
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(unsigned_bytes), __m512i(signed_bytes)));
 }
 
+TREADLE_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+
 template <int Bits>
 struct CodeDot {
   static constexpr bool kNeedsCorrection = true;

@@ -34,6 +34,11 @@ TREADLE_INLINE Ints dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) 
 #endif
 }
 
+TREADLE_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+  const int32x4_t low = vmull_s16(vget_low_s16(int16x8_t(a)), vget_low_s16(int16x8_t(b)));
+  return vaddq_s32(sum, vpaddq_s32(low, vmull_high_s16(int16x8_t(a), int16x8_t(b))));
+}
+
 // Arm multiplies signed by signed, so the zero point comes off the codes and needs no correction.
 template <int Bits>
 struct CodeDot {

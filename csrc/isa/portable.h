@@ -61,6 +61,12 @@ TREADLE_INLINE Ints dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) 
   return sum + (even >> 16) + (Ints(Words(even) << 16) >> 16) + (odd >> 16) + (Ints(Words(odd) << 16) >> 16);
 }
 
+// Adds to each lane the products of its two signed 16-bit halves in `a` and `b`. The sum wraps around.
+TREADLE_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+  const Ints low = (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16), high = (a >> 16) * (b >> 16);
+  return Ints(Words(sum) + Words(low) + Words(high));
+}
+
 // Sums a group's products of unsigned weight codes and signed inputs, four in each lane at a step.
 // The sum starts from `first`, which start or finish adds. If prepare leaves the zero point on the codes, the caller
 // corrects for that in `first`.

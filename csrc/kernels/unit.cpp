@@ -1,12 +1,13 @@
 // Compiled once for each ISA, into a namespace of its own.
 #include "attention.h"
+#include "convolution.h"
+#include "delta.h"
 #include "eviction_scores.h"
 #include "gather.h"
 #include "matmul.h"
 #include "norm.h"
 #include "pack.h"
 #include "peaks.h"
-#include "recurrent.h"
 #include "route.h"
 #include "sample.h"
 #include "unpack.h"
@@ -24,9 +25,8 @@ extern const Kernels kKernels = {
     .attend = attend,
     .merge_spans = merge_spans,
     .add_eviction_scores = add_eviction_scores,
-    .convolve = convolve,
-    .prepare_delta = prepare_delta,
-    .apply_delta = apply_delta,
+    .gated_convolution = gated_convolution,
+    .gated_delta = gated_delta,
     .route = route,
     .sample = sample,
     .read_memory = read_memory,

@@ -1,19 +1,21 @@
-"""The recurrent kernels give the same bits however they are run. tests/models checks their values."""
+"""The recurrent kernels give the same bits however they are run, and the delta rule does not drift."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 
-from tests.backends.harness import ISAS, Harness, declare, normal
+from tests.backends.harness import ISAS, Harness, declare, every_isa, normal
 from tests.support import ints, step_inputs
+from treadle import CacheConfig
 from treadle.ops import ConvolutionSpec, DeltaSpec, Norm
 
 LENGTH = 50
 
 
-def convolution(isa, num_threads):
-    taps, bias = normal(288, 3), normal(288)
+def convolution(isa, num_threads, num_taps=3):
+    taps, bias = normal(288, num_taps), normal(288)
     spec = ConvolutionSpec(declare(taps), declare(bias))
     return Harness(
         isa,
@@ -25,37 +27,85 @@ def convolution(isa, num_threads):
     )
 
 
+class DeltaLayer:
+    """Random weights and inputs for four value heads on two key heads. A test may change them in place."""
+
+    def __init__(self, length=LENGTH, key_size=32, value_size=64):
+        self.key_size, self.value_size = key_size, value_size
+        ends = np.cumsum([2 * key_size, 2 * key_size, 4 * value_size, 4 * value_size, 4, 4])
+        self.rows = 3 * normal(length, ends[-1])
+        self.queries, self.keys, self.values, self.gates, self.strengths, self.steps = np.hsplit(self.rows, ends[:-1])
+        self.taps = normal(ends[2], 4)
+        self.log_rates, self.step_bias, self.norm = normal(4) - 3, normal(4, seed=1), normal(value_size)
+
+    def harness(self, isa, num_threads, kv_format):
+        values = self.taps, self.log_rates, self.step_bias, self.norm
+        taps, rates, bias, norm = weights = [declare(each) for each in values]
+        spec = DeltaSpec(2, 4, self.key_size, self.value_size, taps, rates, bias, Norm(norm, 1e-6))
+        columns = range(self.rows.shape[1])
+
+        def body(ops, rows):
+            return ops.gated_delta(ops.take_columns(rows, columns[:-8]), ops.take_columns(rows, columns[-8:]), spec)
+
+        weights = dict(zip(weights, values, strict=True))
+        harness = Harness(isa, self.rows, body, weights, specs=[spec], num_threads=num_threads)
+        harness.backend.allocate_cache(CacheConfig(kv_format=kv_format, num_blocks=1, num_state_slots=8))
+        return harness
+
+    def in_float64(self):
+        length = len(self.rows)
+        padded = np.pad(np.float64(self.rows[:, : len(self.taps)]), [(3, 0), (0, 0)])
+        convolved = silu(sum(padded[tap : tap + length] * self.taps[:, tap] for tap in range(4)))
+        probes = convolved[:, : 4 * self.key_size].reshape(length, 2, 2, -1).repeat(2, axis=2)
+        probes /= np.sqrt(np.sum(probes**2, -1, keepdims=True) + 1e-6)
+        values = convolved[:, 4 * self.key_size :].reshape(length, 4, -1)
+        decays = np.exp(-np.exp(self.log_rates) * np.logaddexp(0, np.float64(self.steps) + self.step_bias))
+        betas = sigmoid(np.float64(self.strengths))
+        matrices, recalled = np.zeros((4, self.key_size, self.value_size)), np.empty_like(values)
+        for token, (queries, keys) in enumerate(probes):
+            matrices *= decays[token, :, None, None]
+            changes = betas[token, :, None, None] * (values[token, :, None] - keys[:, None] @ matrices)
+            matrices += keys[:, :, None] * changes
+            recalled[token] = (queries[:, None] @ matrices)[:, 0] / np.sqrt(self.key_size)
+        normed = recalled / np.sqrt(np.mean(recalled**2, -1, keepdims=True) + 1e-6) * self.norm
+        return normed.reshape(length, -1) * silu(np.float64(self.gates))
+
+
+def sigmoid(values):
+    return np.exp(-np.logaddexp(0, -values))
+
+
+def silu(values):
+    return values * sigmoid(values)
+
+
 def delta_rule(isa, num_threads):
-    values = normal(384, 4), normal(4), normal(4, seed=1), normal(64)
-    taps, rates, bias, norm = weights = [declare(each) for each in values]
-    spec = DeltaSpec(2, 4, 32, 64, taps, rates, bias, Norm(norm, 1e-6))
+    return DeltaLayer().harness(isa, num_threads, "f16")
 
-    def body(ops, rows):
-        return ops.gated_delta(ops.take_columns(rows, range(640)), ops.take_columns(rows, range(640, 648)), spec)
 
-    return Harness(
-        isa,
-        3 * normal(LENGTH, 648),
-        body,
-        dict(zip(weights, values, strict=True)),
-        specs=[spec],
-        num_threads=num_threads,
-    )
+def quantised_delta_rule(isa, num_threads):
+    return DeltaLayer().harness(isa, num_threads, "q8r")
 
 
 def run(harness, *sequences):
     """Each sequence is its rows, the slot that it starts from, and a slot for each row."""
-    inputs = step_inputs([(rows, 0, range(4)) for rows, _, _ in sequences])
+    inputs = step_inputs([(rows, 0, range(256)) for rows, _, _ in sequences])
     slots = ints([slot for _, _, own in sequences for slot in own])
     return harness.backend.forward(
         replace(inputs, past_state_slots=ints([past for _, past, _ in sequences]), state_slots=slots)
     )
 
 
-@pytest.mark.parametrize("make", [convolution, delta_rule])
-@pytest.mark.parametrize("isa", [*ISAS, "cpu"])
+def run_whole(harness):
+    return run(harness, (range(harness.num_rows), -1, [0] * harness.num_rows))
+
+
+@pytest.mark.parametrize(
+    ("make", "isa"),
+    [*product([convolution, delta_rule], [*ISAS, "cpu"]), *product([quantised_delta_rule], ISAS)],
+)
 def test_any_chunks_slots_threads_and_isa_give_the_same(make, isa):
-    expected, harness = run(make("portable", 1), (range(LENGTH), -1, [0] * LENGTH)), make(isa, 3)
+    expected, harness = run_whole(make("portable", 1)), make(isa, 3)
     first = run(harness, (range(1), -1, [5]), (range(20), -1, [1] * 9 + [2] * 11))
     second = run(
         harness,
@@ -64,8 +114,96 @@ def test_any_chunks_slots_threads_and_isa_give_the_same(make, isa):
         (range(9, 10), 1, [4]),
         (range(1, 3), 5, [5] * 2),
     )
-    rows = [0, *range(20), *range(20, 50), 9, 10, 11, 9, 1, 2]
-    np.testing.assert_allclose(np.vstack([first, second]), expected[rows], atol=0 if isa in ISAS else 1e-4, rtol=0)
+    # A new sequence takes nothing over from the slot's last owner.
+    third = run(harness, (range(17), -1, [2] * 17))
+    rows = [0, *range(20), *range(20, 50), 9, 10, 11, 9, 1, 2, *range(17)]
+    actual = np.vstack([first, second, third])
+    np.testing.assert_allclose(actual, expected[rows], atol=0 if isa in ISAS else 1e-4, rtol=0, equal_nan=False)
+
+
+@every_isa
+@pytest.mark.parametrize("size", range(1, 10))
+def test_a_step_may_end_with_any_number_of_tokens_pending(isa, size):
+    harness = quantised_delta_rule(isa, 2)
+    chunks = [range(LENGTH)[start : start + size] for start in range(0, LENGTH, size)]
+    parts = [
+        run(harness, (rows, step % 2 if step else -1, [1 - step % 2] * len(rows))) for step, rows in enumerate(chunks)
+    ]
+    assert (np.vstack(parts) == run_whole(harness)).all()
+
+
+@pytest.mark.parametrize("num_taps", range(2, 9))
+def test_a_convolution_takes_any_number_of_taps(num_taps):
+    expected = run_whole(convolution("cpu", 1, num_taps))
+    np.testing.assert_allclose(run_whole(convolution(ISAS[-1], 2, num_taps)), expected, atol=1e-4, rtol=0)
+
+
+def as_drawn(layer):
+    pass
+
+
+def never_forgets(layer):
+    layer.log_rates[:] = -12
+
+
+def forgets_at_once(layer):
+    layer.log_rates[:] = 3
+
+
+def writes_faintly_after_the_start(layer):
+    never_forgets(layer)
+    layer.strengths[100:] -= 12
+
+
+def only_reads_after_the_start(layer):
+    layer.log_rates[:] = -30
+    layer.strengths[100:] -= 17
+
+
+def has_keys_that_are_nearly_one_channel(layer):
+    never_forgets(layer)
+    layer.taps[:] = abs(layer.taps)
+    layer.keys[:, :: layer.key_size] = 300
+
+
+def has_values_that_grow_and_shrink(layer):
+    layer.values *= np.float32([1e-2, 1e4, 1, 1e3]).repeat(len(layer.values) // 4)[:, None]
+    layer.values[:, ::7] = 0
+
+
+@pytest.mark.parametrize(
+    ("change", "quantised_tolerance"),
+    [
+        (as_drawn, 2e-4),
+        (forgets_at_once, 1e-4),
+        (has_values_that_grow_and_shrink, 1e-3),
+        (never_forgets, 1.5e-3),
+        (only_reads_after_the_start, 1.5e-3),
+        # These two are the worst for 16 bits: what is written is about as small as a column's step.
+        (writes_faintly_after_the_start, 8e-3),
+        (has_keys_that_are_nearly_one_channel, 1.5e-2),
+    ],
+)
+def test_the_delta_rule_stays_accurate_over_a_long_sequence(change, quantised_tolerance):
+    layer = DeltaLayer(4096, 128, 128)
+    change(layer)
+    expected = layer.in_float64()
+    for kv_format, tolerance in [("f32", 1e-5), ("f16", 1e-5), ("q8", quantised_tolerance)]:
+        error = run_whole(layer.harness(ISAS[-1], 2, kv_format)) - expected
+        # By stretches of 256 tokens, so that an error that grows cannot hide in the mean.
+        relative = np.linalg.norm(error.reshape(16, -1), axis=1) / np.linalg.norm(expected.reshape(16, -1), axis=1)
+        assert relative.max() < tolerance
+
+
+def test_codes_do_not_overflow_when_every_token_writes_the_same():
+    layer = DeltaLayer()
+    never_forgets(layer)
+    layer.taps[:] = 1
+    layer.queries[:] = layer.keys[:] = np.arange(64) % 32 == 5
+    layer.values[:] = layer.values[0]
+    layer.strengths[:] = -4
+    actual = run_whole(layer.harness(ISAS[-1], 2, "q8"))
+    np.testing.assert_allclose(actual, layer.in_float64(), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("make", [convolution, delta_rule])

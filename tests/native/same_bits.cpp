@@ -14,6 +14,7 @@ using namespace treadle;
 namespace {
 
 constexpr int kWidth = 72, kInner = 100, kHeads = 6, kKvHeads = 2, kHeadSize = 20, kVocabulary = 211, kSlots = 320;
+constexpr DeltaShape kDeltaShape{1, 2, 32, 32, false};
 
 // The standard library's distributions differ between implementations.
 struct Numbers {
@@ -91,7 +92,7 @@ void record(Plan& plan, Device& device, Format format) {
   const auto short_taps = taps(32);
   plan.gated_convolution(tripled, short_taps, vector(32), 0, convolved);
   const DeltaWeights delta{taps(128), vector(2), vector(2), vector(32), 1e-6f};
-  plan.gated_delta(linear(convolved, 32, 192), gates, {1, 2, 32, 32, false}, delta, 1, recalled);
+  plan.gated_delta(linear(convolved, 32, 192), gates, kDeltaShape, delta, 1, recalled);
   plan.add(sum, linear(recalled, 64, kWidth), sum);
   plan.take_rows(linear(linear(sum, kWidth, kInner, Activation::silu), kInner, kWidth, Activation::gelu_tanh), kept);
   plan.sample(linear(kept, kWidth, kVocabulary));
@@ -146,7 +147,9 @@ uint64_t digest_of(const std::string& isa) {
     // Over the formats, each kind of cache comes with a window and without.
     const auto cache =
         std::make_shared<Cache>(CacheFormat(number % 4), kSlots, kKvHeads, kHeadSize, number % 3 == 1 ? 21 : 0);
-    const std::vector states{std::make_shared<State>(1, 2 * 32), std::make_shared<State>(1, 2 * 128 + 64 * 32)};
+    const bool quantised = number % 2;
+    const std::vector states{std::make_shared<State>(1, 2 * 32, false),
+                             std::make_shared<State>(1, kDeltaShape.slot_floats(3, quantised), quantised)};
     for (int start = 0; int count : {1, 270, 1, 2, 3, 7}) {
       const Batch batch(chunk(start, count, cache->view().window == 0));
       std::vector<float> logits;

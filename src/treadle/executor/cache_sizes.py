@@ -5,7 +5,7 @@ need fewer blocks, and recurrent layers need state slots. `CacheSizer.layout` de
 Neither falls as it grows, so memory.py can search for the largest `num_blocks` that fits.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from treadle.cache_layout import CacheLayout
 from treadle.config import CacheConfig, CacheFormat
@@ -22,11 +22,6 @@ _EXTRA_BLOCKS_PER_WINDOW = 2
 # Per sequence: its current state, the next one during a step, and snapshots after its prompt and its answer.
 # Drafts and further snapshots get a slot only if one is free, so none is planned for them.
 STATES_PER_SEQUENCE = 4
-_FLOAT32_BYTES = 4
-
-
-def state_slot_bytes(stages: Iterable[Stage]) -> int:
-    return _FLOAT32_BYTES * sum(spec.state_floats for stage in stages for spec in stage.state_specs)
 
 
 def cache_bytes(stages: Sequence[Stage], layout: CacheLayout, backend: Capabilities) -> int:
@@ -36,7 +31,7 @@ def cache_bytes(stages: Sequence[Stage], layout: CacheLayout, backend: Capabilit
     return (
         layout.num_blocks * layout.block_size * full_bytes
         + layout.num_window_blocks * layout.block_size * window_bytes
-        + layout.num_state_slots * state_slot_bytes(stages)
+        + layout.num_state_slots * _bytes_per_slot(stages, layout.kv_format, backend)
     )
 
 
@@ -44,6 +39,10 @@ def _bytes_per_token(stages: Sequence[Stage], kv_format: CacheFormat, backend: C
     """In the layers that have a sliding window, or in those that do not."""
     specs = [spec for stage in stages for spec in stage.attention_specs if bool(spec.window) == windowed]
     return backend.cache_bytes_per_token(specs, kv_format)
+
+
+def _bytes_per_slot(stages: Sequence[Stage], kv_format: CacheFormat, backend: Capabilities) -> int:
+    return sum(backend.state_slot_bytes(stage.state_specs, kv_format) for stage in stages)
 
 
 class CacheSizer:
@@ -54,7 +53,7 @@ class CacheSizer:
         self._demand = demand
         self._kv_format = config.kv_format or "f16"
         self._window = max(stage.window or 0 for stage in stages)
-        self._slot_bytes = state_slot_bytes(stages)
+        self._slot_bytes = _bytes_per_slot(stages, self._kv_format, backend)
         self._num_sequences = max(demand.scheduler.max_num_seqs, _MIN_SEQUENCES)
 
         # The longest sequence that the model may be given.

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from treadle.backends.cpu.backend import cache_bytes_per_token
+from treadle.backends.cpu.states import state_slot_bytes
 from treadle.backends.cpu.weights import packed_bytes
 from treadle.config import CacheConfig, CacheFormat, DistConfig, WeightFormat
 from treadle.errors import ConfigError
-from treadle.ops import AttentionSpec
+from treadle.ops import AttentionSpec, StateSpec
 from treadle.quant.choice import Formats
 from treadle.quant.formats import FORMATS
 from treadle.weights import Weight
@@ -30,6 +31,7 @@ class Capabilities:
     gguf_format: WeightFormat | None = None
     weight_bytes: Callable[[Sequence[Weight], Formats], int]
     cache_bytes_per_token: Callable[[Sequence[AttentionSpec], CacheFormat], int]
+    state_slot_bytes: Callable[[Sequence[StateSpec], CacheFormat], int]
     # What a rank takes beside weights, cache and activations.
     overhead_bytes: int = 0
 
@@ -57,6 +59,7 @@ _BY_NAME = {
         checks_bounds=True,
         weight_bytes=packed_bytes,
         cache_bytes_per_token=cache_bytes_per_token,
+        state_slot_bytes=state_slot_bytes,
     ),
     "torch": Capabilities(
         has_quantised_weights=False,
@@ -70,6 +73,7 @@ _BY_NAME = {
         # Dense tensors are as large as the native layouts without their padding, so those sizes are a close bound.
         weight_bytes=packed_bytes,
         cache_bytes_per_token=cache_bytes_per_token,
+        state_slot_bytes=state_slot_bytes,
         # torch's libraries, and the temporaries of sampling on tensors.
         overhead_bytes=1 << 30,
     ),

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from treadle.executor.budget import AddressSpace, Resources
-from treadle.executor.cache_sizes import STATES_PER_SEQUENCE, state_slot_bytes
+from treadle.executor.cache_sizes import STATES_PER_SEQUENCE
 from treadle.executor.capabilities import Capabilities
 from treadle.executor.demand import Demand
 from treadle.models.model import Model, Stage
@@ -60,5 +60,5 @@ def draft_model_bytes(model: Model, formats: Formats, demand: Demand, backend: C
         backend.weight_bytes(stage.weights, formats)
         + activation_bytes(stage, demand.tokens_per_step(context))
         + min(context, _DRAFT_CACHE_TOKENS) * backend.cache_bytes_per_token(stage.attention_specs, "f16")
-        + STATES_PER_SEQUENCE * state_slot_bytes([stage])
+        + STATES_PER_SEQUENCE * backend.state_slot_bytes(stage.state_specs, "f16")
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.recorder import Recorder
+from treadle.backends.cpu.states import allocate_state
 from treadle.backends.cpu.weights import PackedWeights
 from treadle.backends.mapped import mapped_table
 from treadle.config import CacheConfig, CacheFormat
@@ -86,7 +87,7 @@ class CpuBackend:
             )
             for spec in self._attention_specs
         ]
-        states = [_native.State(config.num_state_slots or 0, spec.state_floats) for spec in self._state_specs]
+        states = [allocate_state(spec, config) for spec in self._state_specs]
         self._memory = _native.Memory(self._caches, states, config.block_size)
         self._block_size = config.block_size
 

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, cast
 
 from treadle.backends.cpu import _native
+from treadle.backends.cpu.states import delta_shape
 from treadle.backends.cpu.weights import PackedWeights
 from treadle.ops import (
     Activation,
@@ -117,7 +118,6 @@ class Recorder:
         return self._call(self._plan.gated_convolution, rows, taps, bias, state, width=spec.taps.rows)
 
     def gated_delta(self, projected: Symbol, gates: Symbol, spec: DeltaSpec) -> Symbol:
-        shape = _native.DeltaShape(spec.key_heads, spec.value_heads, spec.key_size, spec.value_size, spec.tiled)
         weights = _native.DeltaWeights(
             taps=self._matrix(spec.taps),
             log_rates=self._weights.vectors[spec.log_rates][0],
@@ -127,7 +127,7 @@ class Recorder:
         )
         state = self._state_indices[spec]
         width = spec.value_heads * spec.value_size
-        return self._call(self._plan.gated_delta, projected, gates, shape, weights, state, width=width)
+        return self._call(self._plan.gated_delta, projected, gates, delta_shape(spec), weights, state, width=width)
 
     def experts(self, rows: Symbol, experts: Experts, for_router: Symbol | None = None) -> Symbol:
         logits = self.linear(for_router or rows, experts.router)
