@@ -195,6 +195,15 @@ def test_the_delta_rule_stays_accurate_over_a_long_sequence(change, quantised_to
         assert relative.max() < tolerance
 
 
+@pytest.mark.parametrize("sizes", [(96, 32), (32, 160), (1024, 32)])
+@pytest.mark.parametrize(("kv_format", "tolerance"), [("f16", 1e-5), ("q8r", 1e-3)])
+def test_the_delta_rule_takes_heads_of_any_size(sizes, kv_format, tolerance):
+    layer = DeltaLayer(LENGTH, *sizes)
+    expected = layer.in_float64()
+    error = run_whole(layer.harness(ISAS[-1], 2, kv_format)) - expected
+    assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
+
+
 def test_codes_do_not_overflow_when_every_token_writes_the_same():
     layer = DeltaLayer()
     never_forgets(layer)

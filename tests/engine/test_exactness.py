@@ -59,6 +59,13 @@ def test_speculation_changes_no_result(tmp_path, model_type, method):
     check_mixes(functools.partial(LLM, tmp_path), model_type + method, 30, speculative_config=speculation)
 
 
+@pytest.mark.usefixtures("eager_drafts")
+def test_speculation_changes_no_result_with_quantised_states(tmp_path):
+    save_tiny_model(tmp_path, "qwen3_5_text")
+    speculation = {"model": str(tmp_path), "quantization": "q4"}
+    check_mixes(functools.partial(LLM, tmp_path, quantization="q8"), "states", 16, speculative_config=speculation)
+
+
 @pytest.mark.backend("torch")
 @pytest.mark.usefixtures("eager_drafts")
 def test_on_torch_speculation_gives_the_same_tokens(tiny, like):
