@@ -266,6 +266,7 @@ void bind_plan(nb::module_& module) {
       .def("all_reduce", &Plan::all_reduce, "input"_a, "output"_a)
       .def("gather", &Plan::gather, "input"_a, "output"_a.none())
       .def("hand_over", &Plan::hand_over, "part"_a, "buffer"_a, "sending"_a)
+      .def("start_tail", &Plan::start_tail, "buffers"_a)
       .def("take_rows", &Plan::take_rows, "input"_a, "output"_a)
       .def("sample", &Plan::sample, "logits"_a)
       .def("run_to_logits", &run_to_logits, "inputs"_a, "memory"_a, "check_signals"_a, "handover"_a = nb::none(),

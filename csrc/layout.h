@@ -20,7 +20,8 @@ constexpr int kMaxDimension = 1 << 24;
 // A row's "place" is its position in the panels, counted through all of them.
 //
 // Quantised panels go by groups of 32 inputs: the codes' low bits, then the bits of 5- and 6-bit codes above the
-// fourth, then a scale for each row. A header stands before the groups that it serves. format.h has the sizes.
+// fourth, then a scale for each row. A header stands before the groups that it serves. Rotated formats have
+// their only scale there. format.h has the sizes.
 constexpr int kPanelRows = 32;
 constexpr int kHalfPanel = kPanelRows / 2;
 constexpr int kStepBytes = 4 * kPanelRows;

@@ -42,15 +42,15 @@ int Plan::width(int buffer) const {
 void Plan::record(std::initializer_list<int> buffers, Call call) {
   const ExclusiveUse guard(in_use_);
   require(logit_width_ == 0, "the plan has ended");
-  std::vector<int>& used = recording_head_ ? head_buffers_ : body_buffers_;
+  std::vector<int>& used = recording_ == kHead ? head_buffers_ : body_buffers_;
   for (int buffer : buffers)
     if (std::ranges::find(used, buffer) == used.end()) used.push_back(buffer);
-  (recording_head_ ? head_ : body_).push_back(std::move(call));
+  calls_[recording_].push_back(std::move(call));
   latest_norm_.reset();
 }
 
 void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, int num_ids, float scale, int output) {
-  require(!recording_head_ && first_id >= 0 && width(output) == table->view().inputs,
+  require(recording_ == kBody && first_id >= 0 && width(output) == table->view().inputs,
           "the embedding does not fit its buffer");
   record({output}, [=, this](const Step& step, Rows rows) {
     const std::vector<int>& ids = by_position ? step.batch.positions : step.batch.token_ids;
@@ -66,20 +66,42 @@ void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, 
   });
 }
 
+void Plan::start_tail(std::vector<int> buffers) {
+  const ExclusiveUse guard(in_use_);
+  require(recording_ == kBody, "the tail comes after the body");
+  for (int buffer : buffers) require(std::ranges::count(body_buffers_, buffer), "the body has no such buffer");
+  kept_for_tail_ = std::move(buffers);
+  recording_ = kTail;
+  latest_norm_.reset();
+}
+
+// Rows move within their buffers, which needs them in order. The engine's always are.
+void Plan::drop_rows_without_logits(const Batch& batch) {
+  const std::vector<int>& kept = batch.logit_rows;
+  has_dropped_rows_ = !calls_[kTail].empty() && int(kept.size()) < batch.num_rows() &&
+                      std::ranges::adjacent_find(kept, std::greater_equal()) == kept.end();
+  if (!has_dropped_rows_) return;
+  for (int buffer : kept_for_tail_)
+    for (size_t row = 0; row < kept.size(); ++row)
+      std::memmove(view(buffer)[row], view(buffer)[kept[row]], view(buffer).bytes(1));
+}
+
 void Plan::take_rows(int input, int output) {
   require(width(input) == width(output) && std::ranges::find(body_buffers_, input) != body_buffers_.end(),
           "rows are taken from a buffer of the body, into one as wide");
-  recording_head_ = true;
+  recording_ = kHead;
   record({output}, [=, this](const Step& step, Rows rows) {
     for_rows(rows.count, [&](int row) {
-      std::memmove(view(output)[row], view(input)[step.batch.logit_rows[rows.first + row]], view(input).bytes(1));
+      const int index = rows.first + row;
+      std::memmove(view(output)[row], view(input)[has_dropped_rows_ ? index : step.batch.logit_rows[index]],
+                   view(input).bytes(1));
     });
   });
 }
 
 void Plan::sample(int logits) {
   const int size = width(logits);
-  require(recording_head_, "sampling belongs to the head");
+  require(recording_ == kHead, "sampling belongs to the head");
   record({logits}, [=, this](const Step& step, Rows rows) {
     const size_t floats = size_t(view(logits).stride()) * kSampleScratchPerLogit;
     float* scratch = thread_scratch(floats);
@@ -131,9 +153,11 @@ void Plan::run(const Step& step) {
       }
     }
   };
-  replay(body_, {0, num_rows});
+  replay(calls_[kBody], {0, num_rows});
+  drop_rows_without_logits(step.batch);
+  if (num_logit_rows > 0) replay(calls_[kTail], {0, has_dropped_rows_ ? num_logit_rows : num_rows});
   for (int first = 0; first < num_logit_rows; first += kHeadRows)
-    replay(head_, {first, std::min(kHeadRows, num_logit_rows - first)});
+    replay(calls_[kHead], {first, std::min(kHeadRows, num_logit_rows - first)});
 }
 
 Profile Plan::profile() {

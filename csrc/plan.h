@@ -87,6 +87,9 @@ class Plan {
   void gather(int input, std::optional<int> output);
   // Copies a buffer to its part of Step::handover if `sending`, and otherwise from there.
   void hand_over(int part, int buffer, bool sending);
+  // The calls from here on make the tail, in which no row reads another. So a step may drop all but its logit rows from
+  // these buffers, which are all that the tail and the head take from the body.
+  void start_tail(std::vector<int> buffers);
   // The calls from here on make the head. It runs on the batch's logit rows, a bounded number at a time.
   void take_rows(int input, int output);
   void sample(int logits);
@@ -103,12 +106,13 @@ class Plan {
   static constexpr int kItemRows = 4;
 
   enum Kind { kMatmul, kAttention, kRecurrence, kSmallOps, kSampling, kNumKinds };
+  enum Part { kBody, kTail, kHead, kNumParts };
   // Activations: a row of `width` floats for each token.
   struct Buffer {
     int width;
     Pages pages;
   };
-  // The rows that a call works on: the batch's in the body, a slice of the logit rows in the head.
+  // The rows that a call works on: the batch's in the body, those left in the tail, some logit rows in the head.
   struct Rows {
     int first, count;
   };
@@ -118,6 +122,7 @@ class Plan {
   int width(int buffer) const;
   RowsView view(int buffer) const { return {buffers_[buffer].pages.data<float>(), buffers_[buffer].width}; }
   void record(std::initializer_list<int> buffers, Call call);
+  void drop_rows_without_logits(const Batch& batch);
   NormArgs args_of(const Norm& norm) const;
   // Both choose `args.staged`. If there is a norm, it makes the input.
   void multiply_few_rows(const MatmulArgs& args, const NormArgs* norm);
@@ -145,9 +150,11 @@ class Plan {
   std::shared_ptr<Team> team_;
   int rank_;
   std::vector<Buffer> buffers_;
-  std::vector<Call> body_, head_;
-  std::vector<int> body_buffers_, head_buffers_;
-  bool recording_head_ = false;
+  std::vector<Call> calls_[kNumParts];
+  std::vector<int> body_buffers_, head_buffers_;  // the tail's count as the body's
+  std::vector<int> kept_for_tail_;
+  Part recording_ = kBody;
+  bool has_dropped_rows_ = false;      // in this step
   std::shared_ptr<Norm> latest_norm_;  // if it is the latest call recorded
   int logit_width_ = 0;
   Pages staged_, queries_, partials_, normalisers_, scratch_;

@@ -7,7 +7,7 @@
 namespace treadle {
 
 void Plan::rotation(std::vector<float> frequencies, float magnitude, int output) {
-  require(!recording_head_ && size_t(width(output)) == 2 * frequencies.size(), "a rotation does not fit its buffer");
+  require(recording_ == kBody && size_t(width(output)) == 2 * frequencies.size(), "a rotation does not fit its buffer");
   record({output}, [=, this](const Step& step, Rows rows) {
     for_rows(rows.count, [&](int row) {
       float *cosines = view(output)[row], *sines = cosines + frequencies.size();
@@ -31,7 +31,7 @@ void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads,
   const int qkv_width = width(qkv);
   const int output_width = width(output);
   const int rotation_width = rotation ? width(*rotation) : 0;
-  require(!recording_head_ && heads > 0 && output_width % heads == 0 && rotation_width <= output_width / heads,
+  require(recording_ == kBody && heads > 0 && output_width % heads == 0 && rotation_width <= output_width / heads,
           "attention's heads do not fit its operands");
   require(options.query_scaling_period > 0 && (!options.gated || output_width / heads % kTileSize == 0),
           "attention's options do not fit its heads");

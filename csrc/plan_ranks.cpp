@@ -55,7 +55,7 @@ void Plan::gather(int input, std::optional<int> output) {
 
 void Plan::hand_over(int part, int buffer, bool sending) {
   const int size = width(buffer);
-  require(!recording_head_ && part >= 0, "only the body hands rows over");
+  require(recording_ == kBody && part >= 0, "only the body hands rows over");
   record({buffer}, [=, this](const Step& step, Rows rows) {
     const size_t part_size = size_t(rows.count) * size;
     require(size_t(part) < step.handover.size() / part_size, "the rows that pass between stages have no room");

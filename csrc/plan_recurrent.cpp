@@ -29,7 +29,7 @@ StateView state_of(const Step& step, int index, const SlotFloats& slot_floats) {
 void Plan::gated_convolution(int input, std::shared_ptr<Matrix> taps, std::shared_ptr<Vector> bias, int state,
                              int output) {
   require_taps(*taps, bias);
-  require(!recording_head_ && width(output) == taps->view().outputs && width(input) == 3 * width(output),
+  require(recording_ == kBody && width(output) == taps->view().outputs && width(input) == 3 * width(output),
           "a convolution does not fit its operands");
   record({input, output}, [=, this](const Step& step, Rows) {
     const int channels = taps->view().outputs, num_past = taps->view().inputs - 1;
@@ -53,7 +53,7 @@ void Plan::gated_delta(int projected, int gates, DeltaShape shape, DeltaWeights 
     require(size > 0 && size <= kMaxHeadSize, "the delta rule's heads are out of range");
   const int values = shape.value_heads * shape.value_size;
   const int channels = 2 * shape.key_heads * shape.key_size + values;
-  require(!recording_head_ && shape.value_heads % shape.key_heads == 0 && shape.key_size % kDeltaStrip == 0 &&
+  require(recording_ == kBody && shape.value_heads % shape.key_heads == 0 && shape.key_size % kDeltaStrip == 0 &&
               shape.value_size % kDeltaStrip == 0 && width(projected) == channels + values &&
               width(gates) == 2 * shape.value_heads && width(output) == values &&
               weights.taps->view().outputs == channels && weights.log_rates->fits(shape.value_heads, false) &&

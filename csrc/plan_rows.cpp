@@ -51,7 +51,7 @@ void Plan::take_columns(int input, int first, int output) {
 
 void Plan::take_looked_up(int output) {
   const size_t size = width(output);
-  require(!recording_head_, "only the body looks rows up");
+  require(recording_ == kBody, "only the body looks rows up");
   record({output}, [=, this](const Step& step, Rows rows) {
     require(step.looked_up.size() == rows.count * size, "the rows that were looked up do not fit the batch");
     for_rows(rows.count, [&](int row) { std::copy_n(&step.looked_up[row * size], size, view(output)[row]); });

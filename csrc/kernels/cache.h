@@ -43,14 +43,19 @@ inline void rotate_and_cache(const AttentionArgs& args, int row) {
   const float scale =
       args.options.query_scaling ? args.scale * (1 + args.options.query_scaling * log(1 + periods)) : args.scale;
   alignas(kCacheLine) float query[kMaxHeadSize], key[kMaxHeadSize], value[kMaxHeadSize];
-  const auto copy_padded = [&](float* head, const float* projected) {
-    std::fill(std::copy_n(projected, size, head), head + args.cache.padded_head_size(), 0.0f);
+  const auto copy_padded = [&](float* head, const float* projected) TREADLE_LAMBDA {
+    int index = 0;
+    for (; index + kLanes <= size; index += kLanes) {
+      __builtin_prefetch(projected + args.qkv.stride() + index, 0, 2);
+      store(head + index, load(projected + index));
+    }
+    for (; index < args.cache.padded_head_size(); ++index) head[index] = index < size ? projected[index] : 0;
   };
 
   for (int head = 0; head < args.heads; ++head) {
     copy_padded(query, qkv + head * args.query_stride());
     if (args.query_norm) normalise(args, args.query_norm, query);
-    for (int index = 0; index < size; ++index) query[index] *= scale;
+    for (int index = 0; index < size; index += kLanes) store(query + index, load(query + index) * scale);
     rotate(query, rotation, half);
     with_span_type(args.cache, [&]<class Span>() { Span::stage_query(args.cache, query, args.query(row, head)); });
   }

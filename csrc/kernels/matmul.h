@@ -90,9 +90,29 @@ void sum_panel(Rotated<kFormat>, const MatmulArgs& args, int band, int num_rows,
   }
 }
 
+// Turns the totals of a vector of places into outputs, in place. An activation is a long chain of instructions, so
+// those of several rows are interleaved.
+template <bool kGated>
+TREADLE_INLINE void activate_rows(Activation activation, const float* bias, int num_rows, float* totals) {
+  const Floats own_bias = bias ? load(bias) : Floats{}, up_bias = bias && kGated ? load(bias + kHalfPanel) : Floats{};
+#pragma GCC unroll 4
+  for (int row = 0; row < num_rows; ++row, totals += kPanelRows) {
+    const Floats value = activate(activation, load(totals) + own_bias);
+    store(totals, kGated ? value * up_factor(activation, load(totals + kHalfPanel) + up_bias) : value);
+  }
+}
+
 // Computes a whole panel or, unless the matrix is gated, half of one.
 inline void matmul(const MatmulArgs& args, int band, int first_place, int num_places) {
   const int first_row = band * args.band_rows, num_rows = min(args.band_rows, args.num_rows - first_row);
+  const bool gated = args.matrix.gated;
+  const int num_outputs = gated ? kHalfPanel : num_places;
+  const RowsView output{args.output[first_row] + (gated ? first_place / 2 : first_place), args.output.width};
+  // The outputs of different rows lie far apart, where no hardware prefetcher looks.
+  for (int row = 0; row < num_rows; ++row)
+    for (int first = 0; first < num_outputs; first += kCacheLine / sizeof(float))
+      __builtin_prefetch(output[row] + first, 1, 2);
+
   alignas(kCacheLine) float totals[kMaxBandRows * kPanelRows];
   std::memset(totals, 0, num_rows * kPanelRows * sizeof(float));
   with_format(args.matrix.format, [&](auto format) {
@@ -100,19 +120,21 @@ inline void matmul(const MatmulArgs& args, int band, int first_place, int num_pl
     sum_panel<kHalfPanel>(format, args, band, num_rows, first_place, totals);
   });
 
-  const bool gated = args.matrix.gated;
-  const Activation activation = args.activation;
-  for (int lane = 0; lane < (gated ? kHalfPanel : num_places); lane += kLanes) {
-    const int place = first_place + lane;
-    const Floats bias = args.bias ? load(args.bias + place) : Floats{};
-    const Floats up_bias = args.bias && gated ? load(args.bias + place + kHalfPanel) : Floats{};
-    const RowsView output{args.output[first_row] + (gated ? first_place / 2 + lane : place), args.output.width};
-    for (int row = 0; row < num_rows; ++row) {
-      const float* total = totals + row * kPanelRows + place % kPanelRows;
-      const Floats value = activate(activation, load(total) + bias);
-      store(output[row], gated ? value * up_factor(activation, load(total + kHalfPanel) + up_bias) : value);
-    }
+  float* results = totals + first_place % kPanelRows;
+  for (int lane = 0; lane < num_outputs; lane += kLanes) {
+    const float* bias = args.bias ? args.bias + first_place + lane : nullptr;
+    // The usual case gets a loop of its own, without branches.
+    if (gated && args.activation == Activation::silu)
+      activate_rows<true>(Activation::silu, bias, num_rows, results + lane);
+    else if (gated)
+      activate_rows<true>(args.activation, bias, num_rows, results + lane);
+    else if (bias || args.activation != Activation::none)
+      activate_rows<false>(args.activation, bias, num_rows, results + lane);
   }
+  for (int row = 0; row < num_rows; ++row)
+    unroll<kPanelRows / kLanes>([&](auto v) TREADLE_LAMBDA {
+      if (v * kLanes < num_outputs) store(output[row] + v * kLanes, load(results + row * kPanelRows + v * kLanes));
+    });
 }
 
 }  // namespace treadle::TREADLE_ISA

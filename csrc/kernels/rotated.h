@@ -28,6 +28,9 @@ struct Rotated {
 
   static TREADLE_INLINE void stage_block(const float* values, int count, Input* staged, size_t stride) {
     alignas(kCacheLine) float rotated[kRotatedInputs];
+    // The next row follows this one, and is seldom in the core's own cache.
+    for (int index = 0; index < count; index += kCacheLine / sizeof(float))
+      __builtin_prefetch(values + 2 * kRotatedInputs + index);
     hadamard(values, count, rotated);
     const float scale = int8_scale(rotated, count);
     const int32_t sum = round_to_scale(rotated, count, scale, [&](unsigned index, Ints codes) TREADLE_LAMBDA {
@@ -60,39 +63,49 @@ struct Rotated {
     const int num_tiles = ceil_div(num_rows, kLongSumRows) * (kPlaces / kTilePlaces);
     Prefetcher prefetcher{block.data + kFarAhead,
                           ceil_div(kBytes + kHeaderBytes / kHeaderGroups, kCacheLine * num_tiles)};
-    const auto multiply_with = [&](auto codes) TREADLE_LAMBDA {
-      for (int place = first_place; place < first_place + kPlaces; place += kTilePlaces)
-        for_tiles<kLongSumRows>(num_rows, [&](int row, auto rows) TREADLE_LAMBDA {
-          multiply_tile<rows, kVectors>(block, codes, row, place, totals, prefetcher);
+    for (int place = first_place; place < first_place + kPlaces; place += kTilePlaces) {
+      const auto multiply_from = [&](int first_row, auto codes) TREADLE_LAMBDA {
+        for_tiles<kLongSumRows>(num_rows - first_row, [&](int row, auto rows) TREADLE_LAMBDA {
+          multiply_tile<rows, kVectors>(block, codes, first_row + row, place, totals, prefetcher);
         });
-    };
-    if constexpr (!kHasLevels) {
-      multiply_with(Bytes{block.data + kHeaderBytes});
-    } else if (num_rows <= kLongSumRows) {
-      multiply_with(Levels{block.data});
-    } else {
-      // Looking the levels up once serves all the tiles.
-      alignas(kCacheLine) std::byte levels[kHeaderGroups][kSteps][kStepBytes];
-      for (int group = 0; group < block.num_groups; ++group)
-        for (int place = first_place; place < first_place + kPlaces; place += kLanes)
-          unroll<kSteps>([&](auto step) TREADLE_LAMBDA {
-            store(levels[group][step] + 4 * place, read_levels(block.data, group, step, place));
-          });
-      multiply_with(Bytes{levels[0][0]});
+      };
+      if constexpr (!kHasLevels) {
+        multiply_from(0, Bytes{block.data + kHeaderBytes});
+      } else if (num_rows <= kLongSumRows) {
+        multiply_from(0, Levels{block.data});
+      } else {
+        alignas(kCacheLine) std::byte levels[kHeaderGroups * kSteps * kStepBytes];
+        multiply_tile<kLongSumRows, kVectors>(block, KeptLevels{block.data, levels}, 0, place, totals, prefetcher);
+        multiply_from(kLongSumRows, Bytes{levels});
+      }
     }
   }
 
  private:
-  // The two forms in which a tile finds its codes.
+  static constexpr size_t byte_offset(size_t group, int step, size_t place) {
+    return (group * kSteps + step) * kStepBytes + 4 * place;
+  }
+
+  // The forms in which a tile finds its codes.
   struct Bytes {
     const std::byte* steps;
     TREADLE_INLINE Words read(size_t group, int step, size_t place) const {
-      return load<Words>(steps + (group * kSteps + step) * kStepBytes + 4 * place);
+      return load<Words>(steps + byte_offset(group, step, place));
     }
   };
   struct Levels {
     const std::byte* block;
     TREADLE_INLINE Words read(int group, int step, int place) const { return read_levels(block, group, step, place); }
+  };
+  // The first of several tiles looks the levels up, and leaves them as Bytes for the others.
+  struct KeptLevels {
+    const std::byte* block;
+    std::byte* __restrict kept;
+    TREADLE_INLINE Words read(int group, int step, int place) const {
+      const Words levels = read_levels(block, group, step, place);
+      store(kept + byte_offset(group, step, place), levels);
+      return levels;
+    }
   };
 
   struct Prefetcher {

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cmath>
+#include <new>
 
 #include "hadamard.h"
 #include "int8.h"
@@ -26,11 +27,12 @@ class Int8Span {
       return [=](int index, Ints bytes) TREADLE_LAMBDA { store_int8(codes + first + index, bytes); };
     };
     hadamard(query, size, query);
-    QueryHeader header{.scale = int8_scale(query, size), .corrections = {}};
-    header.corrections[kCodes] = int8_correction(round_to_scale(query, size, header.scale, put_from(0)));
+    const float scale = int8_scale(query, size);
+    auto& header = *new (staged) QueryHeader;
+    header.scale = scale;
+    header.corrections[kCodes] = int8_correction(round_to_scale(query, size, scale, put_from(0)));
     if (cache.residual_bytes() > 0)
-      header.corrections[kResiduals] = int8_correction(round_residuals(query, size, header.scale, put_from(size)));
-    store(staged, header);
+      header.corrections[kResiduals] = int8_correction(round_residuals(query, size, scale, put_from(size)));
   }
 
   static void write(const CacheView& cache, int slot, int head, float* key, float* value) {
@@ -129,7 +131,9 @@ class Int8Span {
   };
   using Weights = uint8_t[kSpanSize];
 
-  static QueryHeader header_of(const Query& query) { return load<QueryHeader>(query.vector); }
+  static const QueryHeader& header_of(const Query& query) {
+    return *reinterpret_cast<const QueryHeader*>(query.vector);
+  }
 
   // Rounds what round_to_scale left over, in the same way. It overwrites the values.
   template <class Put>

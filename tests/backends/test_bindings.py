@@ -136,7 +136,8 @@ def test_plans_and_storage_made_at_random_raise_or_run():
             (_native.Cache(_native.CacheFormat.f32, 32, 1, 1).copy, HOSTILE, HOSTILE, HOSTILE),
             (_native.Cache, list(_native.CacheFormat), HOSTILE, HOSTILE, HOSTILE),
         ]
-        ending = [(plan.take_rows, buffers, buffers)] * 6 + calls[4:6] + [(plan.sample, buffers)]
+        ending = [(plan.start_tail, [[], [0], [1, 0], [-1], [99]]), *calls]
+        ending += [(plan.take_rows, buffers, buffers)] * 6 + calls[4:6] + [(plan.sample, buffers)]
         for call, *choices in generator.choices(calls, k=40) + ending:
             with contextlib.suppress(*REFUSALS):
                 call(*map(pick, choices))

@@ -1,9 +1,10 @@
 """The multiply-adds that `treadle bench --profile` holds against the machine's peak."""
 
+import numpy as np
 import pytest
 
 from tests.checkpoint.gguf_files import write_llama
-from tests.support import TINY_VOCAB, all_logits, random_ids, save_tiny_model
+from tests.support import TINY_VOCAB, all_logits, ints, random_ids, save_tiny_model, step_inputs
 from treadle import EngineArgs, InferEngine
 from treadle.bench import local
 from treadle.bench.workloads import Workload
@@ -51,3 +52,19 @@ def test_a_file_of_mixed_types_is_held_against_the_peak_of_the_commonest(tiny_fo
     result = engine.run(Workload([(random_ids(40, seed=2), 1)]))
     reached, peak = result.peaks["G multiply-adds/s in matmul"]
     assert (reached * 1e9 * result.profile["matmul"], peak) == (pytest.approx(before), 4)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("logit_rows", [[], [39], [0, 7, 8, 30, 31, 39], [9, 3], [5, 5]], ids=str)
+def test_only_logit_rows_go_through_the_end_of_the_last_layer(tmp_path, ranks, logit_rows):
+    save_tiny_model(tmp_path, "qwen3", **SIZES, intermediate_size=96)
+    engine = InferEngine.from_pretrained(tmp_path, tensor_parallel_size=ranks)
+    expected = all_logits(engine, random_ids(40))[logit_rows]
+    whole = engine.multiply_adds().total()
+    inputs = step_inputs([(random_ids(40), 0, range(3))])
+    inputs.logit_rows = ints(logit_rows)
+    np.testing.assert_array_equal(engine.forward(inputs), expected)
+    # Rows that are out of order stay where they are.
+    dropped = 40 - len(logit_rows) if logit_rows == sorted(set(logit_rows)) else 0
+    spared = dropped * (64 * 4 * 32 + 3 * 64 * 96) + (40 - len(logit_rows)) * HEAD
+    assert engine.multiply_adds().total() - whole == whole - spared

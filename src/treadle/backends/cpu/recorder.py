@@ -23,6 +23,9 @@ from treadle.ops import (
 )
 from treadle.weights import Weight
 
+# The plan's methods whose result for a row depends on neither the other rows nor that row's place in the batch.
+_ROW_BY_ROW = {"add_norm", "linear", "experts", "all_reduce", "add", "multiply_rows", "scale", "take_columns"}
+
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
@@ -198,7 +201,10 @@ class Recorder:
         last_use = {symbol: index for index, call in enumerate(self._calls) for symbol in call.symbols}
         buffers: dict[Symbol, int] = {}
         free_by_width: defaultdict[int, list[int]] = defaultdict(list)
+        tail_start = self._find_tail()
         for index, call in enumerate(self._calls):
+            if index == tail_start:
+                self._plan.start_tail([buffer for symbol, buffer in buffers.items() if last_use[symbol] >= index])
             symbols = call.symbols
             ending = [each for each in symbols if last_use[each] == index and each not in self._read_by_head]
             for symbol in symbols:
@@ -211,6 +217,19 @@ class Recorder:
             call.method(*(buffers[each] if isinstance(each, Symbol) else each for each in call.arguments))
             for symbol in ending:
                 free_by_width[symbol.width].append(buffers[symbol])
+
+    def _find_tail(self) -> int | None:
+        """The index of the first of the calls before the head that treat each row alone, if there is a head.
+
+        Only the logit rows need those calls, which spares a prompt most of its last layer.
+        """
+        names = [call.method.__name__ for call in self._calls]
+        if "take_rows" not in names:
+            return None
+        start = names.index("take_rows")
+        while start > 0 and names[start - 1] in _ROW_BY_ROW:
+            start -= 1
+        return start
 
     def _add_call(self, method: Callable[..., None], *arguments: Any) -> None:
         self._calls.append(_Call(method, arguments, {}))
