@@ -125,7 +125,7 @@ class Plan {
   void drop_rows_without_logits(const Batch& batch);
   NormArgs args_of(const Norm& norm) const;
   // Both choose `args.staged`. If there is a norm, it makes the input.
-  void multiply_few_rows(const MatmulArgs& args, const NormArgs* norm);
+  void multiply_few_rows(MatmulArgs args, const NormArgs* norm);
   void multiply_many_rows(MatmulArgs args, const NormArgs* norm);
   void count_product(const MatrixView& weights, int num_rows) {
     multiply_adds_[weights.format] += int64_t(num_rows) * weights.rows() * weights.inputs;

@@ -1,8 +1,7 @@
 // The calls of matrix products, and of the norms that mostly come just before them.
-#include <cstring>
-
 #include "plan.h"
 #include "require.h"
+#include "wait.h"
 
 namespace treadle {
 namespace {
@@ -19,10 +18,23 @@ struct ProductItems {
     count = bands * per_band;
   }
 
+  int first_place(int item) const { return item % per_band * num_places; }
+
   void compute(const Kernels& kernels, const MatmulArgs& args, int item) const {
-    kernels.matmul(args, item / per_band, item % per_band * num_places, num_places);
+    kernels.matmul(args, item / per_band, first_place(item), num_places);
   }
 };
+
+void norm_and_stage(const Kernels& kernels, const NormArgs* norm, const MatmulArgs& args, int row) {
+  if (norm) kernels.add_norm(*norm, row);
+  kernels.stage(args, row);
+}
+
+// The kernel prefetches about this far ahead, so it never asks early for the weights before that.
+void prefetch_start(const std::byte* panel) {
+  constexpr int kBytes = 12288, kLineBytes = 64;
+  for (int offset = 0; offset < kBytes; offset += kLineBytes) __builtin_prefetch(panel + offset, 0, 2);
+}
 
 }  // namespace
 
@@ -35,11 +47,6 @@ struct Plan::Norm {
   bool centered;
   int output, sum;
   bool is_left_to_product = false;
-
-  // A product can norm its own input, unless it overwrites an operand of the norm.
-  bool can_be_left_to(int product_input, int product_output) const {
-    return product_input == output && product_output != input && product_output != residual && product_output != sum;
-  }
 };
 
 NormArgs Plan::args_of(const Norm& norm) const {
@@ -85,7 +92,8 @@ void Plan::linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std:
   require(input != output && outputs == width(output) && (!bias || bias->fits(outputs, matrices[0]->view().gated)),
           "a matrix does not fit its operands");
 
-  const auto norm = latest_norm_ && latest_norm_->can_be_left_to(input, output) ? latest_norm_ : nullptr;
+  // A product makes the norm that comes just before it, so that each row is staged while it is in the cache.
+  const auto norm = latest_norm_ && latest_norm_->output == input ? latest_norm_ : nullptr;
   record({input, output}, [=, this](const Step&, Rows rows) {
     const NormArgs norm_args = norm ? args_of(*norm) : NormArgs{};
     for (int first = 0; const auto& matrix : matrices) {
@@ -111,33 +119,22 @@ void Plan::linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std:
   if (norm) norm->is_left_to_product = true;
 }
 
-// Each thread norms and stages the rows for itself.
-void Plan::multiply_few_rows(const MatmulArgs& args, const NormArgs* norm) {
+// Staging a few rows takes about as long as a barrier, so it is not shared out. The first thread to arrive does it
+// within the product's job, while the others learn of the job and fetch their first weights. If each staged for itself,
+// it would have to fetch the rows from the other cores, and they are larger before they are staged.
+void Plan::multiply_few_rows(MatmulArgs args, const NormArgs* norm) {
   const Kernels& kernels = device_->kernels;
-  // A room has the staged rows, the normed ones and the sums.
-  const size_t normed_offset = staged_bytes(args.input, args.num_rows);
-  rooms_.start_job(normed_offset + args.input.bytes(2 * args.num_rows));
-  const auto staged_for = [&](int thread) {
-    MatmulArgs own = args;
-    own.staged = rooms_.of(thread);
-    if (norm) own.input.data = reinterpret_cast<float*>(own.staged + normed_offset);
-    if (!rooms_.turn_to(0, thread)) return own;
-    if (norm) {
-      NormArgs own_norm = *norm;
-      own_norm.output = own.input;
-      own_norm.sum.data = own.input[args.num_rows];
-      for (int row = 0; row < args.num_rows; ++row) kernels.add_norm(own_norm, row);
-    }
-    for (int row = 0; row < args.num_rows; ++row) kernels.stage(own, row);
-    return own;
+  staged_.reserve(staged_bytes(args.input, args.num_rows));
+  args.staged = staged_.data();
+  const auto stage = [&] {
+    for (int row = 0; row < args.num_rows; ++row) norm_and_stage(kernels, norm, args, row);
   };
   const ProductItems items(args.matrix, 1, device_->pool.size());
-  parallel(kMatmul, items.count, [&](int item, int thread) { items.compute(kernels, staged_for(thread), item); });
-  if (!norm) return;
-  // The norm's results may take the place of its operands, which the threads have been reading until now.
-  const RowsView results = staged_for(0).input;
-  std::memcpy(norm->sum.data, results[args.num_rows], results.bytes(args.num_rows));
-  std::memcpy(norm->output.data, results.data, results.bytes(args.num_rows));
+  Once staging;
+  parallel(kMatmul, items.count, [&](int item, int) {
+    staging.run_or_wait(stage, [&] { prefetch_start(args.matrix.panel(items.first_place(item) / kPanelRows)); });
+    items.compute(kernels, args, item);
+  });
 }
 
 void Plan::multiply_many_rows(MatmulArgs args, const NormArgs* norm) {
@@ -149,10 +146,7 @@ void Plan::multiply_many_rows(MatmulArgs args, const NormArgs* norm) {
   staged_.reserve(staged_bytes(args.input, bands * args.band_rows));
   args.staged = staged_.data();
   // Neighbouring rows share cache lines once they are staged, so an item always has several.
-  for_rows(args.num_rows, kItemRows, [&](int row) {
-    if (norm) kernels.add_norm(*norm, row);
-    kernels.stage(args, row);
-  });
+  for_rows(args.num_rows, kItemRows, [&](int row) { norm_and_stage(kernels, norm, args, row); });
   const ProductItems items(args.matrix, bands, device_->pool.size());
   parallel(kMatmul, items.count, [&](int item, int) { items.compute(kernels, args, item); });
 }

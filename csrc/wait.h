@@ -44,4 +44,27 @@ class Signal {
   std::condition_variable wake_;
 };
 
+// A short piece of work that several threads need. Unlike with std::call_once, those that wait for it spin first.
+class alignas(128) Once {
+ public:
+  // Returns when the work is done. A thread that finds another at it calls `meanwhile` before it waits.
+  template <class Work, class Meanwhile>
+  void run_or_wait(const Work& work, const Meanwhile& meanwhile) {
+    if (is_done_) return;
+    if (is_begun_.exchange(true)) {
+      meanwhile();
+      return done_.wait(kSpin, [&] { return is_done_.load(); });
+    }
+    work();
+    is_done_ = true;
+    done_.notify();
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kSpin{200};
+
+  std::atomic<bool> is_begun_{false}, is_done_{false};
+  Signal done_;
+};
+
 }  // namespace treadle

@@ -9,6 +9,7 @@
 #include "pool.h"
 #include "require.h"
 #include "team.h"
+#include "wait.h"
 
 using namespace treadle;
 
@@ -64,6 +65,23 @@ void check_first_items(int num_threads) {
     require(first_item[thread] == 3 * thread, "a thread did not start on its own neighbouring items");
 }
 
+// Now and then the work takes so long that the others fall asleep.
+void run_once_in_each_job(int num_threads) {
+  Pool pool(num_threads);
+  int times_done = 0;
+  for (int job = 1; job <= 300; ++job) {
+    const auto work = [&] {
+      if (job % 10 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      ++times_done;
+    };
+    Once once;
+    pool.run(3 * num_threads, [&](int, int) {
+      once.run_or_wait(work, [] {});
+      require(times_done == job, "an item began before the work that it needs, or that was done twice");
+    });
+  }
+}
+
 void run_more_items_than_a_job_holds() {
   Pool pool(3);
   std::vector<int> times_done(2 * UINT16_MAX + 1);
@@ -99,6 +117,7 @@ int main() {
   for (int size : {2, 8, 19}) {
     for (int free_thread : {0, size / 2, size - 1}) run_with_stalled_threads(size, free_thread);
     check_first_items(size);
+    run_once_in_each_job(size);
   }
   run_more_items_than_a_job_holds();
   Team team(3);
