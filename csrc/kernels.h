@@ -22,7 +22,7 @@ struct PackArgs {
 };
 
 // A product takes its input rows a band at a time. A band is small enough that its sums stay in the first-level cache.
-constexpr int kMaxBandRows = 64;
+constexpr int kMaxBandRows = 128;
 // To stage an input is to convert it to what the weights' format multiplies with. No format needs more room than this.
 constexpr int kStagedBytesPerInput = 4;
 constexpr size_t staged_bytes(RowsView input, int num_rows) {

@@ -13,7 +13,7 @@ namespace {
 
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
 // The head runs on this many logit rows at a time, which bounds the buffer of logits. Each run reads its weights again.
-constexpr int kHeadRows = kMaxBandRows;
+constexpr int kHeadRows = 64;
 
 }  // namespace
 

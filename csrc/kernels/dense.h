@@ -11,6 +11,9 @@ namespace treadle::TREADLE_ISA {
 // Weights hold this many registers, which leaves room for sums on every ISA.
 constexpr int kSteps = 8;
 
+// Rows in flight together: enough independent sums to hide the latency of a multiply-add.
+constexpr int kMatmulRows = 4;
+
 // A product with few rows is bound by memory, so it prefetches into the second-level cache, which allows more reads in
 // flight. With many rows there is time to prefetch into the first. The distances are in bytes.
 constexpr int kFarAhead = 12288, kNearAhead = 6144;

@@ -6,9 +6,6 @@
 
 namespace treadle::TREADLE_ISA {
 
-// Rows in flight together: enough independent sums to hide the latency of a multiply-add.
-constexpr int kMatmulRows = 4;
-
 template <int kBytes>
 TREADLE_INLINE void prefetch_weights(const std::byte* group, int num_rows) {
   constexpr int kFewRows = 24, kLines = ceil_div(kBytes, kCacheLine);

@@ -136,19 +136,24 @@ struct Quantised {
 
   template <int R, int V>
   static TREADLE_INLINE void multiply(const Weights* weights, const Input* inputs, float* totals) {
-    unroll<kParts>([&](auto part) TREADLE_LAMBDA {
-      Ints sums[R][V];
-      sum_part<part>(sums, weights, inputs);
-      for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA {
-        const Ints sum = Dot::finish(sums[r][v], inputs[r].starts[part]);
-        Floats total = load(totals + r * kPanelRows + v * kLanes);
-        if constexpr (kHasOffset) total = fma(weights[v].offsets, splat(inputs[r].scaled_sum), total);
+    // Each part has sums of its own, so fewer rows fit in the registers.
+    if constexpr (R * kParts > kMatmulRows) {
+      multiply<R / 2, V>(weights, inputs, totals);
+      return multiply<R - R / 2, V>(weights, inputs + R / 2, totals + R / 2 * kPanelRows);
+    }
+    Ints sums[kParts][R][V];
+    unroll<kParts>([&](auto part) TREADLE_LAMBDA { sum_part<part>(sums[part], weights, inputs); });
+    for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA {
+      Floats total = load(totals + r * kPanelRows + v * kLanes);
+      if constexpr (kHasOffset) total = fma(weights[v].offsets, splat(inputs[r].scaled_sum), total);
+      unroll<kParts>([&](auto part) TREADLE_LAMBDA {
+        const Ints sum = Dot::finish(sums[part][r][v], inputs[r].starts[part]);
         if constexpr (kScalesByExponent)
           total = fma(Floats(sum) - inputs[r].origin, weights[v].scales[part], total);
         else
           total = fma(to_floats(sum), weights[v].scales[part] * inputs[r].scale, total);
-        store(totals + r * kPanelRows + v * kLanes, total);
       });
+      store(totals + r * kPanelRows + v * kLanes, total);
     });
   }
 };
