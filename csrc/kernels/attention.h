@@ -82,6 +82,12 @@ void run_task(const AttentionArgs& args, const AttentionTask& task, int kv_head,
       return args.partial(task.rows[index], task.span, first_head + head);
     });
   }
+  // Other threads wrote the queries, and the rows lie too far apart for a hardware prefetcher.
+  const size_t group_bytes = sizeof(float) * group * args.cache.head_size;
+  for (int index = 0; index < task.num_rows; ++index) {
+    prefetch_far(args.query(task.rows[index], first_head), group_bytes);
+    prefetch_far(args.output[task.rows[index]] + first_head * args.cache.head_size, group_bytes);
+  }
   const int accumulator_size = args.accumulator_size();
   const auto total = [&](int index, int head) { return scratch + size_t(index * group + head) * accumulator_size; };
   const auto next = [&](int index, int head) { return total(kMaxTaskRows + index, head); };

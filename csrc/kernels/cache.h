@@ -46,7 +46,7 @@ inline void rotate_and_cache(const AttentionArgs& args, int row) {
   const auto copy_padded = [&](float* head, const float* projected) TREADLE_LAMBDA {
     int index = 0;
     for (; index + kLanes <= size; index += kLanes) {
-      __builtin_prefetch(projected + args.qkv.stride() + index, 0, 2);
+      prefetch_far(projected + args.qkv.stride() + index);  // for the next row
       store(head + index, load(projected + index));
     }
     for (; index < args.cache.padded_head_size(); ++index) head[index] = index < size ? projected[index] : 0;

@@ -10,6 +10,12 @@ namespace treadle::TREADLE_ISA {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int kCacheLine = 64;
 
+// Into the second-level cache, which allows more reads in flight than the first.
+TREADLE_INLINE void prefetch_far(const void* first, size_t bytes = kCacheLine) {
+  for (size_t offset = 0; offset < bytes; offset += kCacheLine)
+    __builtin_prefetch(static_cast<const std::byte*>(first) + offset, 0, 2);
+}
+
 // Where either is NaN, these give `b`.
 constexpr auto max = [](auto a, auto b) TREADLE_LAMBDA { return a > b ? a : b; };
 constexpr auto min = [](auto a, auto b) TREADLE_LAMBDA { return a < b ? a : b; };

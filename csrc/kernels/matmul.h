@@ -106,9 +106,7 @@ inline void matmul(const MatmulArgs& args, int band, int first_place, int num_pl
   const int num_outputs = gated ? kHalfPanel : num_places;
   const RowsView output{args.output[first_row] + (gated ? first_place / 2 : first_place), args.output.width};
   // The outputs of different rows lie far apart, where no hardware prefetcher looks.
-  for (int row = 0; row < num_rows; ++row)
-    for (int first = 0; first < num_outputs; first += kCacheLine / sizeof(float))
-      __builtin_prefetch(output[row] + first, 1, 2);
+  for (int row = 0; row < num_rows; ++row) prefetch_far(output[row], num_outputs * sizeof(float));
 
   alignas(kCacheLine) float totals[kMaxBandRows * kPanelRows];
   std::memset(totals, 0, num_rows * kPanelRows * sizeof(float));

@@ -28,7 +28,7 @@ struct Rotated {
 
   static TREADLE_INLINE void stage_block(const float* values, int count, Input* staged, size_t stride) {
     alignas(kCacheLine) float rotated[kRotatedInputs];
-    // The next row follows this one, and is seldom in the core's own cache.
+    // A later block, perhaps of the next row. Another core may well have written it.
     for (int index = 0; index < count; index += kCacheLine / sizeof(float))
       __builtin_prefetch(values + 2 * kRotatedInputs + index);
     hadamard(values, count, rotated);
@@ -121,8 +121,7 @@ struct Rotated {
     for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA { sums[r][v] = splat(inputs[r].start); });
     const std::byte* ahead = prefetcher.next;
     for (unsigned group = 0; group < unsigned(block.num_groups); ++group) {
-      for (int line = 0; line < prefetcher.lines_per_group; ++line, ahead += kCacheLine)
-        __builtin_prefetch(ahead, 0, 2);
+      for (int line = 0; line < prefetcher.lines_per_group; ++line, ahead += kCacheLine) prefetch_far(ahead);
       add_group(sums, inputs + group * block.stride,
                 [&](int v, int step) TREADLE_LAMBDA { return codes.read(group, step, size_t(place) + v * kLanes); });
     }

@@ -65,10 +65,13 @@ class Int8Span {
 
   Int8Span(const CacheView& cache, const int* tiles, int count, int head)
       : size_(cache.padded_head_size()), planes_(cache, tiles, count, head) {
+    // The passes prefetch neither the scales nor their own first planes.
     for (int tile = 0; tile < count; ++tile) {
       __builtin_prefetch(planes_.keys(tile) + cache.tile_elements());
       __builtin_prefetch(planes_.values(tile) + cache.tile_elements());
     }
+    for (int plane = 0; plane < min(kPlanesAhead, 2 * count); ++plane)
+      prefetch_far(planes_.keys(plane), cache.tile_elements());
     Floats largest{};
     for (int position = 0; position < round_up(count * kTileSize, kTilePositions); position += kLanes) {
       // The positions of a register tile may run past the span's. Those repeat its last tile, and no query sees them.
@@ -111,6 +114,7 @@ class Int8Span {
   // A register tile is kQueryTile queries by this many vectors.
   static constexpr int kTileVectors = 2;
   static constexpr int kTilePositions = kTileVectors * kLanes;
+  static constexpr int kPlanesAhead = 8;
   // A residual is at most half a step of its code, so it has this many steps to one of those.
   static constexpr float kResidualSteps = 2 * kInt8Limit;
   // Rounding to bytes gives a score a standard error of about this, times both scales and the root of the head's size.
@@ -162,7 +166,7 @@ class Int8Span {
     for (size_t dimension = 0; dimension < size_t(size_); dimension += 16) {
       const auto keys_at = [&](int v, int step) TREADLE_LAMBDA {
         const size_t offset = (dimension + 4 * step) * kTileSize;
-        if (v * kLanes % kTileSize == 0) __builtin_prefetch(ahead[v] + offset);
+        if (v * kLanes % kTileSize == 0) prefetch_far(ahead[v] + offset);
         return load<Words>(keys[v] + offset);
       };
       add_dots<CodeDot<8>, 4>(sums, keys_at, [&](int q, int step) TREADLE_LAMBDA {
@@ -231,7 +235,7 @@ class Int8Span {
       const std::byte *values = planes_.values(tile), *ahead = planes_.ahead_of_values(tile);
       const auto values_at = [&](int v, int step) TREADLE_LAMBDA {
         const size_t offset = 4 * (size_t(step) * size_ + first_dimension + v * kLanes);
-        if (4 * v * kLanes % kCacheLine == 0) __builtin_prefetch(ahead + offset);
+        if (4 * v * kLanes % kCacheLine == 0) prefetch_far(ahead + offset);
         return load<Words>(values + offset);
       };
       add_dots<WeightDot, kTileSize / 4>(sums, values_at, [&](int q, int step) TREADLE_LAMBDA {
@@ -250,7 +254,7 @@ class Int8Span {
   };
 
   int size_;
-  Planes<std::byte, 8> planes_;
+  Planes<std::byte, kPlanesAhead> planes_;
   const std::byte* key_planes_[2][kSpanTiles];  // for each part
   alignas(kCacheLine) Scores key_scales_, log_value_scales_, inverse_value_scales_;
   float largest_key_scale_;
