@@ -7,11 +7,6 @@
 
 namespace treadle::TREADLE_ISA {
 
-template <class T>
-TREADLE_INLINE Ints load_widened(const std::byte* from) {
-  return __builtin_convertvector(load<typename VectorOf<T, kLanes>::type>(from), Ints);
-}
-
 // The least that is not below a positive value. It is infinite for NaN, which makes the sums NaN in their turn.
 TREADLE_INLINE float next_power_of_two(float value) {
   constexpr uint32_t kMantissa = 0x7fffff, kInfinityBits = 0x7f800000;
@@ -103,16 +98,17 @@ struct Quantised {
       unroll<kSteps>([&](auto s) TREADLE_LAMBDA { steps[s] = Dot::prepare(read_codes<s>(group, place)); });
       const std::byte* stored = group + kCodeBytes;
       if constexpr (kHasOffset) {
-        const Ints pairs = load_widened<uint16_t>(stored + 2 * place);
+        const Ints pairs = Ints(load_uint16(stored + 2 * place));
         scales[0] = load_f16(header + 2 * place) * to_floats(pairs & 0xff);
         offsets = scales[0] * float(kZeroPoint) - load_f16(header + 2 * (kPanelRows + place)) * to_floats(pairs >> 8);
       } else if constexpr (kFormat == Format::q6k) {
-        const Ints pairs = load_widened<int16_t>(stored + 2 * place);
-        scales[0] = load_f16(header + 2 * place) * to_floats(Ints(Words(pairs) << 24) >> 24);
-        scales[1] = load_f16(header + 2 * place) * to_floats(pairs >> 8);
+        const Words pairs = load_uint16(stored + 2 * place);
+        scales[0] = load_f16(header + 2 * place) * to_floats(Ints(pairs << 24) >> 24);
+        scales[1] = load_f16(header + 2 * place) * to_floats(Ints(pairs << 16) >> 24);
       } else if constexpr (kFormat == Format::mxfp4) {
         // The byte becomes a float32's exponent. The half undoes the doubling in kFp4Codes.
-        scales[0] = Floats(load_widened<uint8_t>(stored + place) << 23) * 0.5f;
+        const auto exponents = load<VectorOf<uint8_t, kLanes>::type>(stored + place);
+        scales[0] = Floats(__builtin_convertvector(exponents, Words) << 23) * 0.5f;
       } else {
         scales[0] = load_f16(stored + 2 * place);
       }
