@@ -36,8 +36,7 @@ struct MatmulArgs {
   Activation activation;
   RowsView input, output;
   int num_rows, band_rows;
-  std::byte* staged;                // the input as the format wants it: [band][group of inputs][row]
-  const int* input_rows = nullptr;  // which rows of the input to take, if not the first
+  std::byte* staged;  // the input as the format wants it: [band][group of inputs][row]
 };
 
 // One of the experts that a row goes through, and the weight of its output.

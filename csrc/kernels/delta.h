@@ -36,7 +36,7 @@ inline void convolve_head(const DeltaArgs& args, int head, int first_row, float*
       const float* later_input = inputs[row + tokens.count];
       float* vector = outputs[row];
       for (int index = 0; index < outputs.width; index += kLanes) {
-        fetch_early(later_input + index);
+        prefetch_far(later_input + index);
         store(vector + index, activate(Activation::silu, load(vector + index)));
       }
     }
@@ -79,8 +79,8 @@ inline void write_outputs(const DeltaArgs& args, int head, int first_row, const 
     const float* later_gate = gate + tokens.count * args.projected.stride();
     const float* later_output = output + tokens.count * args.output.stride();
     for (int index = 0; index < size; index += kLanes) {
-      fetch_early(later_gate + index);
-      fetch_early(later_output + index);
+      prefetch_far(later_gate + index);
+      prefetch_far(later_output + index);
       store(output + index, load(recalled + index) * scales[token] * load(norm + index) *
                                 activate(Activation::silu, load(gate + index)));
     }

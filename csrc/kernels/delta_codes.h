@@ -124,7 +124,7 @@ class CodeMatrix {
       unroll<kVectors>([&](auto v) TREADLE_LAMBDA {
         const Ints rounded = pair_of(sums[v][0] >> kFractionBits, sums[v][1] >> kFractionBits);
         store(codes + v * kLanes, rounded);
-        if constexpr (v * kLanes % 16 == 0) fetch_early(codes + v * kLanes + fetch_distance);
+        if constexpr (v * kLanes % 16 == 0) prefetch_far(codes + v * kLanes + fetch_distance);
         squares[v] = dot_shorts(squares[v], rounded, rounded);
       });
     }

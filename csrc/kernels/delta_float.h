@@ -50,7 +50,7 @@ class FloatDeltaMatrix {
       unroll<kVectors>([&](auto v) TREADLE_LAMBDA {
         float* stored = columns + index * kDeltaStrip + v * kLanes;
         // A decoding step waits for memory, and the next strip follows this one.
-        if constexpr (v * kLanes % 16 == 0) fetch_early(stored + size * kDeltaStrip);
+        if constexpr (v * kLanes % 16 == 0) prefetch_far(stored + size * kDeltaStrip);
         store(stored, fma(change[v], element, load(stored) * decay));
       });
     }

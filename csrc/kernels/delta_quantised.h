@@ -19,7 +19,7 @@ class QuantisedDeltaMatrix {
     // These arrive during the convolution.
     const int end = layout.pending_offset(pending_.backlog.count + 1);
     for (int offset = layout.scales_offset(); offset < end; offset += kCacheLine / sizeof(float))
-      fetch_early(state + offset);
+      prefetch_far(state + offset);
   }
 
   int room() const { return kMaxPending - pending_.backlog.count; }

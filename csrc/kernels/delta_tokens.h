@@ -15,9 +15,6 @@ struct DeltaTokens {
   float betas[round_up(kMaxPending, kLanes)];  // how strongly each value is written to the matrix
 };
 
-// Into the second-level cache.
-TREADLE_INLINE void fetch_early(const void* address) { __builtin_prefetch(address, 0, 2); }
-
 TREADLE_INLINE float dot(const float* first, const float* second, int size) {
   return ordered_sum(size, [&](int index) TREADLE_LAMBDA { return load(first + index) * load(second + index); });
 }

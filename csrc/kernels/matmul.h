@@ -39,7 +39,7 @@ void stage_row(Rotated<kFormat>, const float* values, int count, typename F::Inp
 }
 
 inline void stage(const MatmulArgs& args, int row) {
-  const float* values = args.input[args.input_rows ? args.input_rows[row] : row];
+  const float* values = args.input[row];
   with_format(args.matrix.format, [&]<class F>(F format) {
     auto* staged = staged_band<F>(args, row / args.band_rows) + row % args.band_rows;
     stage_row(format, values, args.input.stride(), staged, args.band_rows);
