@@ -29,6 +29,10 @@ constexpr size_t staged_bytes(RowsView input, int num_rows) {
   return size_t(num_rows) * input.stride() * kStagedBytesPerInput;
 }
 
+// A product with few rows is bound by memory, so it prefetches into the second-level cache, which allows more reads in
+// flight. With many rows there is time to prefetch into the first. The distances are in bytes.
+constexpr int kFarAhead = 12288, kNearAhead = 6144;
+
 // output = activation(input times the matrix + bias)
 struct MatmulArgs {
   MatrixView matrix;

@@ -102,7 +102,7 @@ class Plan {
 
  private:
   using Clock = std::chrono::steady_clock;
-  // The most rows in a work item of a small op. A step with no more than this keeps such ops on one thread.
+  // The most rows in a work item of a small op or of staging. A step with no more keeps that work on one thread.
   static constexpr int kItemRows = 4;
 
   enum Kind { kMatmul, kAttention, kRecurrence, kSmallOps, kSampling, kNumKinds };

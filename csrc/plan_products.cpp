@@ -30,10 +30,10 @@ void norm_and_stage(const Kernels& kernels, const NormArgs* norm, const MatmulAr
   kernels.stage(args, row);
 }
 
-// The kernel prefetches about this far ahead, so it never asks early for the weights before that.
+// The kernel prefetches kFarAhead, so it never asks early for the weights before that.
 void prefetch_start(const std::byte* panel) {
-  constexpr int kBytes = 12288, kLineBytes = 64;
-  for (int offset = 0; offset < kBytes; offset += kLineBytes) __builtin_prefetch(panel + offset, 0, 2);
+  constexpr int kLineBytes = 64;
+  for (int offset = 0; offset < kFarAhead; offset += kLineBytes) __builtin_prefetch(panel + offset, 0, 2);
 }
 
 }  // namespace

@@ -15,6 +15,7 @@ TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps
 TREADLE_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Floats(mask)); }
 TREADLE_INLINE Floats load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 TREADLE_INLINE void store_f16(void* to, Floats value) { store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+TREADLE_INLINE Words load_uint16(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
 TREADLE_INLINE void store_int8(void* to, Ints value) {
   const __m256i halves = _mm256_shuffle_epi8(__m256i(value), _mm256_set1_epi32(0x0c080400));
   _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));

@@ -18,6 +18,9 @@ TREADLE_INLINE Floats load_f16(const void* from) { return _mm512_maskz_cvtph_ps(
 TREADLE_INLINE void store_f16(void* to, Floats value) {
   store(to, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
 }
+TREADLE_INLINE Words load_uint16(const void* from) {
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)));
+}
 TREADLE_INLINE void store_int8(void* to, Ints value) { store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(value))); }
 TREADLE_INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), __m512i(indices)));

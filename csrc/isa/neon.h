@@ -16,6 +16,7 @@ TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a,
 TREADLE_INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)); }
 TREADLE_INLINE Floats load_f16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 TREADLE_INLINE void store_f16(void* to, Floats value) { store(to, vcvt_f16_f32(value)); }
+TREADLE_INLINE Words load_uint16(const void* from) { return vmovl_u16(load<uint16x4_t>(from)); }
 TREADLE_INLINE void store_int8(void* to, Ints value) {
   const int16x4_t shorts = vmovn_s32(value);
   store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));

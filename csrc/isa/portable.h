@@ -22,8 +22,12 @@ TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) {
 
 TREADLE_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
+TREADLE_INLINE Words load_uint16(const void* from) {
+  return __builtin_convertvector(load<VectorOf<uint16_t, kLanes>::type>(from), Words);
+}
+
 TREADLE_INLINE Floats load_f16(const void* from) {
-  const Words half = __builtin_convertvector(load<VectorOf<uint16_t, kLanes>::type>(from), Words);
+  const Words half = load_uint16(from);
   const Words magnitude = (half & 0x7fff) << 13;
   // The product moves the exponent's bias, and normalises subnormals on the way.
   const Words finite = Words(Floats(magnitude) * 0x1p112f);

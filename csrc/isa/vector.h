@@ -45,6 +45,19 @@ TREADLE_INLINE Ints lane_indices() {
   return load<Ints>(kIndices);
 }
 
+// Lane i of the result is lane source(i) of the two vectors, counted through both.
+template <class V, class Source>
+TREADLE_INLINE V shuffle(V first, V second, Source) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) TREADLE_LAMBDA {
+#ifdef __clang__
+    return __builtin_shufflevector(first, second, Source{}(Lane)...);
+#else
+    using Indices = decltype(first < second);
+    return __builtin_shuffle(first, second, Indices{Source{}(Lane)...});
+#endif
+  }(std::make_integer_sequence<int, sizeof(V) / sizeof(first[0])>{});
+}
+
 // Calls body(0) ... body(N - 1) with constant indices, so that small arrays live in registers.
 template <int N, class Body>
 TREADLE_INLINE void unroll(Body&& body) {

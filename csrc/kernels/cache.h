@@ -27,8 +27,7 @@ TREADLE_INLINE void rotate(float* __restrict head, const float* __restrict rotat
 }
 
 // RMSNorm of a head that is padded with zeros. The weight may be null.
-TREADLE_INLINE void normalise(const AttentionArgs& args, const float* weight, float* head) {
-  const int size = args.cache.head_size;
+TREADLE_INLINE void normalise(const AttentionArgs& args, const float* weight, float* head, int size) {
   const float squares =
       ordered_sum(size, [&](int index) TREADLE_LAMBDA { return load(head + index) * load(head + index); });
   const float scale = 1 / __builtin_sqrtf(squares / size + args.options.norm_epsilon);
@@ -36,40 +35,53 @@ TREADLE_INLINE void normalise(const AttentionArgs& args, const float* weight, fl
     head[index] = weight ? head[index] * scale * (weight[index] + args.options.norm_offset) : head[index] * scale;
 }
 
-inline void rotate_and_cache(const AttentionArgs& args, int row) {
-  const int size = args.cache.head_size, half = args.rotation.width / 2, kv_width = args.cache.heads * size;
+// If kHeadSize is not 0, it is the heads' size, and rope turns all of it. A head can then stay in registers.
+template <class Span, int kHeadSize = 0>
+__attribute__((flatten)) void prepare_row(const AttentionArgs& args, int row) {
+  CacheView cache = args.cache;
+  if (kHeadSize > 0) cache.head_size = kHeadSize;
+  const int size = cache.head_size, half = (kHeadSize > 0 ? size : args.rotation.width) / 2,
+            kv_width = cache.heads * size;
   const float *qkv = args.qkv[row], *rotation = args.rotation[row];
   const float periods = args.positions[row] / args.options.query_scaling_period;
   const float scale =
       args.options.query_scaling ? args.scale * (1 + args.options.query_scaling * log(1 + periods)) : args.scale;
-  alignas(kCacheLine) float query[kMaxHeadSize], key[kMaxHeadSize], value[kMaxHeadSize];
+  constexpr int kRoom = kHeadSize > 0 ? kHeadSize : kMaxHeadSize;
+  alignas(kCacheLine) float query[kRoom], key[kRoom], value[kRoom];
   const auto copy_padded = [&](float* head, const float* projected) TREADLE_LAMBDA {
     int index = 0;
     for (; index + kLanes <= size; index += kLanes) {
       prefetch_far(projected + args.qkv.stride() + index);  // for the next row
       store(head + index, load(projected + index));
     }
-    for (; index < args.cache.padded_head_size(); ++index) head[index] = index < size ? projected[index] : 0;
+    for (; index < cache.padded_head_size(); ++index) head[index] = index < size ? projected[index] : 0;
   };
 
   for (int head = 0; head < args.heads; ++head) {
     copy_padded(query, qkv + head * args.query_stride());
-    if (args.query_norm) normalise(args, args.query_norm, query);
+    if (args.query_norm) normalise(args, args.query_norm, query, size);
     for (int index = 0; index < size; index += kLanes) store(query + index, load(query + index) * scale);
     rotate(query, rotation, half);
-    with_span_type(args.cache, [&]<class Span>() { Span::stage_query(args.cache, query, args.query(row, head)); });
+    Span::stage_query(cache, query, args.query(row, head));
   }
   // Without keys the layer reads another's cache. Without values, the keys' projection serves for both.
   const int first_key = args.heads * args.query_stride(), first_value = args.qkv.width - kv_width;
   for (int head = 0; head < args.cache.heads && first_key < args.qkv.width; ++head) {
     copy_padded(key, qkv + first_key + head * size);
     copy_padded(value, qkv + first_value + head * size);
-    if (args.options.value_norm) normalise(args, nullptr, value);
-    if (args.key_norm) normalise(args, args.key_norm, key);
+    if (args.options.value_norm) normalise(args, nullptr, value, size);
+    if (args.key_norm) normalise(args, args.key_norm, key, size);
     rotate(key, rotation, half);
-    with_span_type(args.cache, [&]<class Span>() { Span::write(args.cache, args.slots[row], head, key, value); });
+    Span::write(cache, args.slots[row], head, key, value);
   }
   for (int index = args.output.width; index < args.output.stride(); ++index) args.output[row][index] = 0;
+}
+
+inline void rotate_and_cache(const AttentionArgs& args, int row) {
+  const bool is_usual = args.cache.is_integer() && args.rotation.width == args.cache.head_size;
+  if (is_usual && args.cache.head_size == 64) return prepare_row<Int8Span, 64>(args, row);
+  if (is_usual && args.cache.head_size == 128) return prepare_row<Int8Span, 128>(args, row);
+  with_span_type(args.cache, [&]<class Span>() { prepare_row<Span>(args, row); });
 }
 
 }  // namespace treadle::TREADLE_ISA

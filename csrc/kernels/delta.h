@@ -43,10 +43,14 @@ inline void convolve_head(const DeltaArgs& args, int head, int first_row, float*
   }
 }
 
-inline void normalise(RowsView vectors, int count) {
+// A vector that is not finite makes its token's beta NaN. So it reaches the output even through integers.
+inline void scale_to_unit_length(RowsView vectors, int count, float* betas) {
   float scales[kMaxPending];
-  for (int row = 0; row < count; ++row)
-    scales[row] = 1 / __builtin_sqrtf(dot(vectors[row], vectors[row], vectors.width) + 1e-6f);
+  for (int row = 0; row < count; ++row) {
+    const float squares = dot(vectors[row], vectors[row], vectors.width);
+    scales[row] = 1 / __builtin_sqrtf(squares + 1e-6f);
+    if (!(squares < kInfinity)) betas[row] = std::numeric_limits<float>::quiet_NaN();
+  }
   for (int row = 0; row < count; ++row)
     for (int index = 0; index < vectors.width; index += kLanes)
       store(vectors[row] + index, load(vectors[row] + index) * scales[row]);
@@ -99,8 +103,8 @@ inline void gated_delta(const DeltaArgs& args, int sequence, int head, float* sc
         tokens.count = min(matrix.room(), end_row - row);
         read_gates(args, head, row, tokens);
         convolve_head(args, head, row, state, tokens);
-        normalise(tokens.queries, tokens.count);
-        normalise(tokens.keys, tokens.count);
+        scale_to_unit_length(tokens.queries, tokens.count, tokens.betas);
+        scale_to_unit_length(tokens.keys, tokens.count, tokens.betas);
         matrix.advance(tokens);
         write_outputs(args, head, row, tokens);
       }

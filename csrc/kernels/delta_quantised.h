@@ -73,7 +73,7 @@ class QuantisedDeltaMatrix {
       }
       for (int p : {0, 1})
         change_weights_[2 * token + p][place] =
-            reduce(overlaps[p], add) * (backlog.decays[place] / (kFixedOne * kFixedOne));
+            int32_t(reduce(Words(overlaps[p]), add)) * (backlog.decays[place] / (kFixedOne * kFixedOne));
     }
   }
 
@@ -103,7 +103,7 @@ class QuantisedDeltaMatrix {
       });
       // The token's own query sees its change, and so do the later tokens.
       unroll<2 * T>([&](auto p) TREADLE_LAMBDA {
-        if constexpr (p > 2 * t) add_change(first_place + t, p);
+        if (p > 2 * t) add_change(first_place + t, p);
       });
       unroll<kVectors>([&](auto v) TREADLE_LAMBDA { store(values + v * kLanes, sums[2 * t + 1][v]); });
     });

@@ -14,10 +14,6 @@ constexpr int kSteps = 8;
 // Rows in flight together: enough independent sums to hide the latency of a multiply-add.
 constexpr int kMatmulRows = 4;
 
-// A product with few rows is bound by memory, so it prefetches into the second-level cache, which allows more reads in
-// flight. With many rows there is time to prefetch into the first. The distances are in bytes.
-constexpr int kFarAhead = 12288, kNearAhead = 6144;
-
 // sums[row][vector] = step(sums[row][vector], weights of the vector, input word of the row), for Count steps.
 template <int First = 0, int Count = kSteps, int R, int V, class Sum, class Weights, class Input, class Step>
 TREADLE_INLINE void run_steps(Sum (&sums)[R][V], const Weights* weights, const Input* inputs, Step step) {

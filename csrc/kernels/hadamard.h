@@ -25,10 +25,8 @@ alignas(kCacheLine) constexpr auto kHadamardFactors = [] {
 // Each pair of lanes that lie kDistance apart becomes its sum and its difference.
 template <int kDistance>
 TREADLE_INLINE Floats butterfly(Floats value) {
-  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) TREADLE_LAMBDA {
-    const Floats signs{(Lane & kDistance ? -1.0f : 1.0f)...};
-    return fma(value, signs, __builtin_shufflevector(value, value, (Lane ^ kDistance)...));
-  }(std::make_integer_sequence<int, kLanes>{});
+  const Floats signs = (lane_indices() & kDistance) != 0 ? splat(-1.0f) : splat(1.0f);
+  return fma(value, signs, shuffle(value, value, [](int lane) { return lane ^ kDistance; }));
 }
 
 // The stages go from the nearest pairs to the farthest, whether those lie in one vector or in two.

@@ -6,10 +6,8 @@
 namespace treadle::TREADLE_ISA {
 
 constexpr int kInt8Limit = 127;
-// A vector's operand is stored as unsigned codes, which exceed its values by this.
-constexpr int kInt8ZeroPoint = 128;
 
-// Turns four signed bytes into codes.
+// Turns four signed bytes into unsigned codes, which are greater by 128.
 constexpr uint32_t add_zero_point(uint32_t bytes) { return bytes ^ 0x80808080; }
 
 // The step between neighbouring codes, if the largest of the values is to get the largest code. A NaN among the values
@@ -28,12 +26,17 @@ TREADLE_INLINE int32_t round_to_scale(const float* values, int count, float scal
     sums += Words(codes);
     put(index, codes);
   }
-  // The codes of NaNs are arbitrary, and must not overflow what is made of the sum.
+  // The codes of NaNs are arbitrary, and must not overflow what is made of the sum. True sums fit in these 20 bits.
+  static_assert(max(kMaxHeadSize, kRotatedInputs) * kInt8Limit < 1 << 19);
   return int32_t(reduce(sums, add) << 12) >> 12;
 }
 
-// What a sum of CodeDot<8> starts from, so that the zero point leaves no trace. `sum` is that of the signed operand.
-TREADLE_INLINE int32_t int8_correction(int32_t sum) { return CodeDot<8>::kNeedsCorrection ? -kInt8ZeroPoint * sum : 0; }
+// What a sum of CodeDot<Bits> starts from, so that the codes' zero point leaves no trace. `sum` is that of the signed
+// operand.
+template <int Bits>
+TREADLE_INLINE int32_t zero_point_correction(int32_t sum) {
+  return CodeDot<Bits>::kNeedsCorrection ? -(1 << (Bits - 1)) * sum : 0;
+}
 
 // Adds Steps steps to a tile of sums. In each, the lanes of codes_at(v, step) multiply word_at(r, step), byte by byte.
 template <class Dot, int Steps, int R, int V, class CodesAt, class WordAt>

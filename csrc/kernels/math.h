@@ -77,14 +77,6 @@ TREADLE_INLINE Words round_to_bf16(Floats value) {
   return value != value ? Words{} + kQuietNan : flushed;
 }
 
-// GCC makes one instruction of this shuffle, and four of a conversion.
-TREADLE_INLINE Words load_uint16(const void* from) {
-  using Shorts = VectorOf<uint16_t, kLanes>::type;
-  return [&]<int... Half>(std::integer_sequence<int, Half...>) TREADLE_LAMBDA {
-    return Words(__builtin_shufflevector(load<Shorts>(from), Shorts{}, (Half / 2 + Half % 2 * kLanes)...));
-  }(std::make_integer_sequence<int, 2 * kLanes>{});
-}
-
 TREADLE_INLINE Floats load_bf16(const void* from) { return Floats(load_uint16(from) << 16); }
 
 constexpr float kMaxF16 = 65504;

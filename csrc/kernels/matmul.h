@@ -46,13 +46,14 @@ inline void stage(const MatmulArgs& args, int row) {
   });
 }
 
-// Adds the products for kPlaces outputs of a panel to totals[row][place in the panel]. A group's weights stay in
+// Puts the products for kPlaces outputs of a panel in totals[row][place in the panel]. A group's weights stay in
 // registers for all the rows, so unpacking them costs little.
 template <int kPlaces, class F>
 void sum_panel(F, const MatmulArgs& args, int band, int num_rows, int first_place, float* __restrict totals) {
   constexpr int kVectors = min(kMatmulVectors, kPlaces / kLanes);
   const std::byte* group = args.matrix.panel(first_place / kPanelRows);
   const std::byte* header = nullptr;
+  std::memset(totals, 0, num_rows * kPanelRows * sizeof(float));
   const auto* inputs = staged_band<F>(args, band);
   const int band_rows = args.band_rows, offset = kPlaces == kPanelRows ? 0 : first_place % kPanelRows;
   for (int index = 0, end = staged_groups<F>(args); index < end; ++index, group += F::kBytes, inputs += band_rows) {
@@ -80,7 +81,8 @@ void sum_panel(Rotated<kFormat>, const MatmulArgs& args, int band, int num_rows,
   const std::byte* block = args.matrix.panel(first_place / kPanelRows);
   const auto* inputs = staged_band<F>(args, band);
   for (int left = args.matrix.groups(); left > 0; left -= kHeaderGroups) {
-    F::template multiply<kPlaces>({block, min(left, kHeaderGroups), inputs, size_t(args.band_rows)}, num_rows,
+    const bool is_first = left == args.matrix.groups();
+    F::template multiply<kPlaces>({block, min(left, kHeaderGroups), inputs, size_t(args.band_rows), is_first}, num_rows,
                                   first_place % kPanelRows, totals);
     block += F::kHeaderBytes + kHeaderGroups * F::kBytes;
     inputs += kHeaderGroups * args.band_rows;
@@ -109,7 +111,6 @@ inline void matmul(const MatmulArgs& args, int band, int first_place, int num_pl
   for (int row = 0; row < num_rows; ++row) prefetch_far(output[row], num_outputs * sizeof(float));
 
   alignas(kCacheLine) float totals[kMaxBandRows * kPanelRows];
-  std::memset(totals, 0, num_rows * kPanelRows * sizeof(float));
   with_format(args.matrix.format, [&](auto format) {
     if (num_places == kPanelRows) return sum_panel<kPanelRows>(format, args, band, num_rows, first_place, totals);
     sum_panel<kHalfPanel>(format, args, band, num_rows, first_place, totals);

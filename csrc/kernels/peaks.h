@@ -35,7 +35,7 @@ int64_t repeat_steps(int rounds, int products_per_lane, Step step) {
   return int64_t(rounds) * kChains * kLanes * products_per_lane;
 }
 
-// Returns how many multiply-adds it did, with the instruction that the format's products use.
+// Returns how many multiply-adds it did, with the fastest instructions for codes or floats of the format's kind.
 inline int64_t multiply_at_peak(Format format, int rounds) {
   const Ints weights = lane_indices();
   if (traits(format).bits == 8)

@@ -14,7 +14,7 @@ namespace treadle::TREADLE_ISA {
 constexpr int kLevelBits = 6;
 constexpr uint8_t kLevels[16] = {1, 10, 15, 19, 23, 26, 28, 30, 32, 34, 36, 39, 42, 46, 50, 57};
 constexpr float kLevelsRms = 9.8f;
-constexpr int kLevelsZeroPoint = 32;
+constexpr int kLevelsZeroPoint = 1 << (kLevelBits - 1);
 // A level's mirror image is level ^ kMirror.
 constexpr uint8_t kMirror = 63;
 

@@ -7,7 +7,8 @@
 
 namespace treadle::TREADLE_ISA {
 
-// The least that is not below a positive value. It is infinite for NaN, which makes the sums NaN in their turn.
+// The least power of two that is not below a positive value. It is infinite for NaN, which makes the sums NaN in their
+// turn.
 TREADLE_INLINE float next_power_of_two(float value) {
   constexpr uint32_t kMantissa = 0x7fffff, kInfinityBits = 0x7f800000;
   return std::bit_cast<float>(min(std::bit_cast<uint32_t>(value) + kMantissa, kInfinityBits) & ~kMantissa);
@@ -39,7 +40,7 @@ struct Quantised {
   static constexpr bool kScalesByExponent = kCodeBits < 8;
 
   // An integer sum starts from the bits of the float `origin`, whose last bit is worth the inputs' scale. Its final
-  // bits, read as a float, are therefore origin + scale * sum.
+  // bits, read as a float, are therefore origin + scale * sum. Inputs beyond 2e33 overflow the origin, and give NaN.
   struct ExponentInput {
     int32_t words[kSteps];
     float origin;
@@ -69,7 +70,7 @@ struct Quantised {
       const int32_t sum =
           round_to_scale(values + part * kPartSize, kPartSize, scale,
                          [&](int index, Ints codes) TREADLE_LAMBDA { store_int8(words + index / 4, codes); });
-      staged->starts[part] = uint32_t(origin_bits) - (Dot::kNeedsCorrection ? kZeroPoint * uint32_t(sum) : 0);
+      staged->starts[part] = uint32_t(origin_bits) + zero_point_correction<kCodeBits>(sum);
       if constexpr (kHasOffset) staged->scaled_sum = sum * scale;
     }
   }

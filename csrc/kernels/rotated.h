@@ -16,8 +16,10 @@ struct Rotated {
   static constexpr int kBytes = group_bytes(kFormat);
   static constexpr int kHeaderBytes = header_bytes(kFormat);
   static constexpr bool kHasLevels = kFormat == Format::q4;
-  static constexpr int kZeroPoint = kHasLevels ? kLevelsZeroPoint : kInt8ZeroPoint;
-  using Dot = CodeDot<kHasLevels ? kLevelBits : 8>;
+  static constexpr int kCodeBits = kHasLevels ? kLevelBits : 8;
+  static constexpr int kZeroPoint = 1 << (kCodeBits - 1);
+  static_assert(kCodeBits > 4, "AVX2's sums of 4-bit codes hold only one group");
+  using Dot = CodeDot<kCodeBits>;
 
   // Only the first group of a block has its scale and the start of its sums.
   struct Input {
@@ -37,7 +39,7 @@ struct Rotated {
       store_int8(staged[index / kGroupSize * stride].words + index % kGroupSize / 4, codes);
     });
     staged->scale = scale;
-    staged->start = Dot::kNeedsCorrection ? -kZeroPoint * sum : 0;
+    staged->start = zero_point_correction<kCodeBits>(sum);
   }
 
   static TREADLE_INLINE Floats read_scales(const std::byte* block, int place) { return load_bf16(block + 2 * place); }
@@ -53,6 +55,7 @@ struct Rotated {
     int num_groups;
     const Input* inputs;
     size_t stride;  // from one group's inputs to the next group's
+    bool is_first;  // so the totals hold nothing yet
   };
 
   // Adds the block's products to totals[row][place in the panel], for kPlaces places.
@@ -82,6 +85,8 @@ struct Rotated {
   }
 
  private:
+  alignas(kCacheLine) static constexpr float kZeros[kLongSumRows * kPanelRows] = {};
+
   static constexpr size_t byte_offset(size_t group, int step, size_t place) {
     return (group * kSteps + step) * kStepBytes + 4 * place;
   }
@@ -129,9 +134,10 @@ struct Rotated {
     Floats scales[V];
     for (int v = 0; v < V; ++v) scales[v] = read_scales(block.data, place + v * kLanes);
     totals += first_row * kPanelRows + place;
+    const float* earlier = block.is_first ? kZeros : totals;
     for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA {
-      float* total = totals + r * kPanelRows + v * kLanes;
-      store(total, fma(to_floats(sums[r][v]), scales[v] * inputs[r].scale, load(total)));
+      const int index = r * kPanelRows + v * kLanes;
+      store(totals + index, fma(to_floats(sums[r][v]), scales[v] * inputs[r].scale, load(earlier + index)));
     });
   }
 

@@ -33,6 +33,7 @@ class Planes {
     for (int index = 0; index < kAhead; ++index) planes_[2 * count + index] = planes_[index];
   }
 
+  const Element* in_order(int index) const { return planes_[index]; }
   const Element* keys(int tile) const { return planes_[tile]; }
   const Element* values(int tile) const { return planes_[num_tiles_ + tile]; }
   const Element* ahead_of_keys(int tile) const { return keys(tile + kAhead); }

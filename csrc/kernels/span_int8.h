@@ -30,9 +30,9 @@ class Int8Span {
     const float scale = int8_scale(query, size);
     auto& header = *new (staged) QueryHeader;
     header.scale = scale;
-    header.corrections[kCodes] = int8_correction(round_to_scale(query, size, scale, put_from(0)));
+    header.corrections[kCodes] = zero_point_correction<8>(round_to_scale(query, size, scale, put_from(0)));
     if (cache.residual_bytes() > 0)
-      header.corrections[kResiduals] = int8_correction(round_residuals(query, size, scale, put_from(size)));
+      header.corrections[kResiduals] = zero_point_correction<8>(round_residuals(query, size, scale, put_from(size)));
   }
 
   static void write(const CacheView& cache, int slot, int head, float* key, float* value) {
@@ -65,13 +65,13 @@ class Int8Span {
 
   Int8Span(const CacheView& cache, const int* tiles, int count, int head)
       : size_(cache.padded_head_size()), planes_(cache, tiles, count, head) {
-    // The passes prefetch neither the scales nor their own first planes.
+    // The passes prefetch planes as they go. This prefetches what they miss: the scales, and the first planes.
     for (int tile = 0; tile < count; ++tile) {
       __builtin_prefetch(planes_.keys(tile) + cache.tile_elements());
       __builtin_prefetch(planes_.values(tile) + cache.tile_elements());
     }
     for (int plane = 0; plane < min(kPlanesAhead, 2 * count); ++plane)
-      prefetch_far(planes_.keys(plane), cache.tile_elements());
+      prefetch_far(planes_.in_order(plane), cache.tile_elements());
     Floats largest{};
     for (int position = 0; position < round_up(count * kTileSize, kTilePositions); position += kLanes) {
       // The positions of a register tile may run past the span's. Those repeat its last tile, and no query sees them.
@@ -121,8 +121,16 @@ class Int8Span {
   static constexpr float kScoreErrorPerScale = 20;
   // A score whose error would be greater is refined. SmolLM2 has few such, and refining all would gain it 0.0002 of KL.
   static constexpr float kMaxScoreError = 0.1f;
-  // The byte that the greatest weight of a span becomes.
-  static constexpr float kWeightLimit = 255;
+  // What the greatest weight of a span becomes. It leaves room in a byte for the dither.
+  static constexpr float kWeightLimit = 254;
+  // Added to the weights of a tile before they are rounded. Without it, many weights that are small and alike would all
+  // round the same way, and their errors would add up. Neighbours differ much, so that a few average out.
+  static constexpr auto kDither = [] {
+    std::array<float, kTileSize> offsets{};
+    for (int position = 0; position < kTileSize; ++position)
+      offsets[position] = (position * 7 % kTileSize + 0.5f) / kTileSize - 0.5f;
+    return offsets;
+  }();
   // Keeps the inverses of values' scales, and their sums, far from overflow.
   static constexpr float kLeastValueScale = 1e-12f;
 
@@ -217,11 +225,12 @@ class Int8Span {
   TREADLE_INLINE void exponentiate(const float* scores, const Query& query, int num_tiles, Weights& weights) const {
     float* statistics = query.accumulator + size_;
     const float top = statistics[0];
-    statistics[1] = (1 / kWeightLimit) * ordered_sum(query.visible, [&](int index) TREADLE_LAMBDA {
-                      const Floats weight = rough_exp(load(scores + index) - top, kWeightLimit);
-                      store_int8(weights + index, Ints(weight + kRounder));
-                      return weight * load(inverse_value_scales_ + index);
-                    });
+    statistics[1] =
+        (1 / kWeightLimit) * ordered_sum(query.visible, [&](int index) TREADLE_LAMBDA {
+          const Floats weight = rough_exp(load(scores + index) - top, kWeightLimit);
+          store_int8(weights + index, Ints(weight + load(kDither.data() + unsigned(index) % kTileSize) + kRounder));
+          return weight * load(inverse_value_scales_ + index);
+        });
     for (int tile = ceil_div(query.visible, kTileSize); tile < num_tiles; ++tile)
       std::memset(weights + tile * kTileSize, 0, kTileSize);
   }

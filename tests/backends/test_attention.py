@@ -78,6 +78,8 @@ every_shape = pytest.mark.parametrize(
         ((1, 1, 2, 2), 1),
         ((6, 2, 20, 12), 531),
         ((7, 1, 80, 0), 270),
+        ((3, 1, 64, 64), 40),
+        ((2, 2, 128, 128), 40),
         ((2, 1, 16, 8, 1), 40),
         ((4, 2, 20, 20, 45, True), 531),
         ((1, 1, 16, 0, 300), 800),
@@ -137,7 +139,7 @@ def test_huge_channels_in_the_keys_ruin_plain_bytes_but_not_those_with_residuals
 
 @every_isa
 @pytest.mark.parametrize("factor", [0, 1e-6, 1e12])
-def test_integer_attention_takes_values_of_any_size(isa, factor):
+def test_integer_attention_takes_values_from_zero_to_huge(isa, factor):
     spec = make_spec(2, 1, 32, 0)
     qkv = random_qkv(spec, 300)
     qkv[:, -32:] *= factor
@@ -145,6 +147,18 @@ def test_integer_attention_takes_values_of_any_size(isa, factor):
     expected = plain_attention(spec, qkv, "f32")
     result = in_chunks(make_backend(isa, spec, qkv, "q8r"), [300], range(19))
     assert np.linalg.norm(result - expected) <= BYTES_TOLERANCE * np.linalg.norm(expected)
+
+
+@every_isa
+@pytest.mark.parametrize("gap", [4.0, 5.1, 6.2, 6.3, 7.0, 9.0, 1e4])
+def test_many_small_weights_that_are_alike_keep_their_share(isa, gap):
+    spec = make_spec(1, 1, 16, 0)
+    # The first key scores `gap` above all the others, and every value is the same.
+    qkv = np.zeros((256, 48), np.float32)
+    qkv[:, 0], qkv[0, 16], qkv[:, 32:] = 4, gap, normal(16)
+    result = in_chunks(make_backend(isa, spec, qkv, "q8r"), [256], range(16))
+    # The dither has 16 levels, so each of 255 weights is off by up to 1/32 of the 254 steps.
+    assert worst_relative_error(result, qkv[:, 32:]) < 0.04
 
 
 @every_isa

@@ -96,6 +96,16 @@ def test_extreme_values_neither_saturate_nor_leak(isa, weight_format):
 
 
 @every_isa
+@pytest.mark.parametrize("weight_format", ["q8", "q4"])
+def test_the_largest_rotated_codes_saturate_no_integer_sum(isa, weight_format):
+    # These are what the rotation will give. A run among zeros gets q4's outermost levels.
+    rotated = np.float32([np.ones(256), np.sign(normal(256)), np.arange(256) < 16])
+    x = np.float32(np.vstack([rotated, -rotated]) @ rotation(256).T)
+    harness, weights = product(isa, x, x, weight_format)
+    assert_is_product(harness.run(), x, weights, weight_format)
+
+
+@every_isa
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("gated", [False, True])
 def test_bias_activation_and_gate(isa, activation, gated):
@@ -130,13 +140,14 @@ def test_unquantised_weights_round_as_numpy_does_and_survive_whole(isa, weight_f
 @every_isa
 @pytest.mark.parametrize(("weight_format", "error"), [("q8", 0.0075), ("q4", 0.072)])
 @pytest.mark.parametrize("width", [45, 300, 960])
-def test_huge_inputs_and_weights_cost_a_rotated_product_no_accuracy(isa, weight_format, error, width):
+def test_a_rotation_keeps_huge_values_from_rounding_their_neighbours_away(isa, weight_format, error, width):
     x, matrix = normal(40, width), normal(64, width) ** 3
     # One scale for a block would round all the other inputs to zero.
     x[:, 7] = 300
     matrix[:, 7] = 0
     harness, weights = product(isa, x, matrix, weight_format)
     assert np.linalg.norm(weights - matrix) < error * np.linalg.norm(matrix)
+    # Against the weights as they are kept, so this is the inputs' error alone.
     expected = x.astype(float) @ weights.T
     assert np.linalg.norm(harness.run() - expected) < 0.15 * np.linalg.norm(x[:, 8:] @ matrix[:, 8:].T)
 

@@ -230,3 +230,16 @@ def test_codes_do_not_overflow_when_every_token_writes_the_same():
 def test_a_bad_slot_is_refused(make, sequence):
     with pytest.raises(ValueError, match="state slot"):
         run(make(ISAS[-1], 2), sequence)
+
+
+@every_isa
+@pytest.mark.parametrize("kv_format", ["f16", "q8r"])
+@pytest.mark.parametrize("part", ["queries", "keys", "values"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_the_delta_rule_does_not_hide_what_is_not_finite(isa, kv_format, part, bad):
+    layer = DeltaLayer()
+    layer.taps[:] = abs(layer.taps)
+    getattr(layer, part)[20, 0] = bad
+    result = run_whole(layer.harness(isa, 2, kv_format))
+    assert np.isfinite(result[:20]).all()
+    assert not np.isfinite(result[20]).all()

@@ -35,8 +35,8 @@ def product_with(isa, type_name, rows, data, skipped=(0, 0), **options):
 @pytest.mark.parametrize("skipped", [(0, 0), (96, 32), (480, 256)], ids=str)
 def test_values_are_kept_and_the_product_matches_numpy(isa, type_name, skipped):
     data, rows = random_blocks(type_name, 45, 768), normal(7, 768 - sum(skipped))
-    # Inputs at their limits, which must saturate no integer sum.
-    rows[:2] = [[1], [-1]]
+    # Inputs that get the largest codes, also under a scale that is a power of two.
+    rows[:2] = [[126.75], [-126.75]]
     expected = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])[:, skipped[0] : 768 - skipped[1]]
     harness, found = product_with(isa, type_name, rows, data, skipped)
     # With a minimum, the same value is reached by another rounding.
@@ -46,6 +46,21 @@ def test_values_are_kept_and_the_product_matches_numpy(isa, type_name, skipped):
     inputs, doubts = rounded_to_bytes(rows, 32, power_of_two=type_name != "Q8_0")
     bound = 32 * 2.0**-24 * np.abs(inputs).sum(axis=1, keepdims=True) * np.abs(expected).mean(axis=1)
     assert (np.abs(harness.run() - inputs @ expected.T) <= bound + doubts @ np.abs(expected.T)).all()
+
+
+@every_isa
+@every_type
+def test_the_largest_codes_saturate_no_integer_sum(isa, type_name):
+    data, rows = random_blocks(type_name, 2, 256), np.full((2, 256), [[126.75], [-126.75]], np.float32)
+    # The scales lie at one end of a block, and all between is codes.
+    blocks = data.reshape(2, -1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]][1])
+    first, end = {"Q4_K": (16, None), "Q5_K": (16, None), "Q6_K": (0, 192), "MXFP4": (1, None)}.get(
+        type_name, (2, None)
+    )
+    blocks[0, :, first:end], blocks[1, :, first:end] = 0xFF, 0x77 if type_name == "MXFP4" else 0x7F
+    harness, weights = product_with(isa, type_name, rows, data)
+    inputs, _ = rounded_to_bytes(rows, 32, power_of_two=type_name != "Q8_0")
+    np.testing.assert_allclose(harness.run(), inputs @ weights.T, atol=1e-5 * 127 * np.abs(weights).sum(axis=1).max())
 
 
 @every_type

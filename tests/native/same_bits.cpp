@@ -13,8 +13,8 @@ using namespace treadle;
 
 namespace {
 
-constexpr int kWidth = 72, kInner = 100, kHeads = 6, kKvHeads = 2, kHeadSize = 20, kVocabulary = 211, kSlots = 320;
-constexpr DeltaShape kDeltaShape{1, 2, 32, 32, false};
+constexpr int kWidth = 72, kInner = 300, kHeads = 6, kKvHeads = 2, kHeadSize = 20, kVocabulary = 211, kSlots = 320;
+constexpr DeltaShape kDeltaShape{1, 2, 32, 64, false};
 
 // The standard library's distributions differ between implementations.
 struct Numbers {
@@ -87,13 +87,13 @@ void record(Plan& plan, Device& device, Format format) {
     made->pack(device, 0, numbers.take(3 * channels, 1).data(), Format::f32, channels, 3, 3, 1);
     return made;
   };
-  const int convolved = plan.add_buffer(32), recalled = plan.add_buffer(64);
+  const int convolved = plan.add_buffer(32), recalled = plan.add_buffer(128);
   const int tripled = linear(normed, kWidth, 96, Activation::tanh), gates = linear(normed, kWidth, 4);
   const auto short_taps = taps(32);
   plan.gated_convolution(tripled, short_taps, vector(32), 0, convolved);
-  const DeltaWeights delta{taps(128), vector(2), vector(2), vector(32), 1e-6f};
-  plan.gated_delta(linear(convolved, 32, 192), gates, kDeltaShape, delta, 1, recalled);
-  plan.add(sum, linear(recalled, 64, kWidth), sum);
+  const DeltaWeights delta{taps(192), vector(2), vector(2), vector(64), 1e-6f};
+  plan.gated_delta(linear(convolved, 32, 320), gates, kDeltaShape, delta, 1, recalled);
+  plan.add(sum, linear(recalled, 128, kWidth), sum);
   plan.take_rows(linear(linear(sum, kWidth, kInner, Activation::silu), kInner, kWidth, Activation::gelu_tanh), kept);
   plan.sample(linear(kept, kWidth, kVocabulary));
 }

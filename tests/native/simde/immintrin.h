@@ -8,6 +8,7 @@
 // Debian's SIMDe lacks the conversions below, and does not fuse. The kernels use them with every lane set.
 typedef _Float16 SimdeHalves __attribute__((vector_size(32)));
 typedef int8_t SimdeBytes __attribute__((vector_size(16)));
+typedef uint16_t SimdeShorts __attribute__((vector_size(32)));
 typedef int32_t SimdeInts __attribute__((vector_size(64)));
 #undef _mm512_fmadd_ps
 
@@ -21,4 +22,5 @@ inline __m512 _mm512_maskz_cvtph_ps(int, __m256i halves) {
 }
 
 #define _mm512_maskz_cvtepi32_epi8(mask, ints) __builtin_convertvector(SimdeInts(ints), SimdeBytes)
+#define _mm512_maskz_cvtepu16_epi32(mask, shorts) __builtin_convertvector(SimdeShorts(shorts), SimdeInts)
 #define _mm512_maskz_cvtps_ph(mask, floats, rounding) __builtin_convertvector(floats, SimdeHalves)
