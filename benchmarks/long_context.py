@@ -1,4 +1,4 @@
-"""What eviction and the 8-bit cache save, and what they cost. See docs/performance.md.
+"""What eviction and the integer caches save, and what they cost. See docs/performance.md.
 
 python -m benchmarks.long_context --text wiki.test.raw
 """
@@ -46,29 +46,29 @@ def perplexities(llm: LLM, text_ids: list[int]) -> None:
         print(f"perplexity with {name}: {math.exp(-fmean(scores)):.3f}", flush=True)
 
 
-def int8_speed(llm: LLM, text_ids: list[int]) -> None:
-    """The two engines take turns at every step."""
+def cache_speeds(llm: LLM, text_ids: list[int]) -> None:
+    """An engine for each kind of cache. They take turns at every step."""
     args = llm.llm_engine.args
-    engines = [type(llm.llm_engine)(args.replace(kv_cache_dtype=each)) for each in ("float16", "int8")]
-    print(*(engine.infer_engine.describe() for engine in engines), sep="\n")
+    engines = {dtype: type(llm.llm_engine)(args.replace(kv_cache_dtype=dtype)) for dtype in ("float16", "auto", "int8")}
+    print(*(engine.infer_engine.describe() for engine in engines.values()), sep="\n")
     for turn in range(3):
-        prompt, seconds = {"prompt_token_ids": text_ids[turn * 4096 :][:4096]}, [[], []]
-        for engine in engines:
+        prompt = {"prompt_token_ids": text_ids[turn * 4096 :][:4096]}
+        seconds: dict[str, list[float]] = {dtype: [] for dtype in engines}
+        for engine in engines.values():
             engine.add_request("long", prompt, SamplingParams(max_tokens=129, ignore_eos=True))
-        while engines[0].has_unfinished_requests():
-            for engine, steps in zip(engines, seconds, strict=True):
+        while engines["float16"].has_unfinished_requests():
+            for dtype, engine in engines.items():
                 start = time.perf_counter()
                 engine.core.step()
-                steps.append(time.perf_counter() - start)
-        (wide_prompt, wide), (narrow_prompt, narrow) = ((sum(each[:-128]), median(each[-128:])) for each in seconds)
-        print(
-            f"int8 over float16: prompt {wide_prompt / narrow_prompt:.2f}x, decode {wide / narrow:.2f}x",
-            flush=True,
-        )
+                seconds[dtype].append(time.perf_counter() - start)
+        for dtype in ("auto", "int8"):
+            prompt_ratio = sum(seconds["float16"][:-128]) / sum(seconds[dtype][:-128])
+            decode_ratio = median(seconds["float16"][-128:]) / median(seconds[dtype][-128:])
+            print(f"{dtype} over float16: prompt {prompt_ratio:.2f}x, decode {decode_ratio:.2f}x", flush=True)
 
 
 if __name__ == "__main__":
-    measures = {each.__name__: each for each in (steady_speed, perplexities, int8_speed)}
+    measures = {each.__name__: each for each in (steady_speed, perplexities, cache_speeds)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--text", type=Path, required=True)

@@ -1,4 +1,4 @@
-"""Saves a model of a real size with random weights, since speed does not depend on their values.
+"""Saves a model of a real size with random weights, for timing.
 
     python -m benchmarks.random_models FOLDER
     python -m benchmarks.random_models --shape 4B 4B-Q4_K_M.gguf

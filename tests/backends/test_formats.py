@@ -42,7 +42,11 @@ def test_floats_are_packed_only_into_the_formats_that_say_so(name):
     ones = np.ones((2, GROUP_SIZE), np.float32)
     if FORMATS[name].from_floats:
         matrix.pack(device, 0, ones, _native.Format.f32)
-        assert np.mean(matrix.unpack(device)) == pytest.approx(1, abs=2**-8)
+        if FORMATS[name].stored_type:
+            np.testing.assert_array_equal(matrix.unpack(device), ones)
+        else:
+            # After a rotation, only the mean of equal values is kept.
+            assert np.mean(matrix.unpack(device)) == pytest.approx(1, abs=2**-8)
     else:
         with pytest.raises(ValueError, match="cannot be quantised"):
             matrix.pack(device, 0, ones, _native.Format.f32)
@@ -89,6 +93,7 @@ def test_unlike_sources_are_packed_apart_where_they_can_be():
     assert parts_of(["Q4_K", "Q4_K", "Q6_K"]) == [Part("q4k", 128), Part("q6k", 64)]
     assert parts_of(["Q4_K", "Q6_K"], rows=48) == [Part("q8_0", 96)]
     assert parts_of(["Q4_K", "Q6_K"], gated=True) == [Part("q8_0", 128)]
+    assert parts_of(["Q4_0", "Q6_K"], "q4", gated=True) == [Part("q4", 128)]
     assert parts_of(["F16", "BF16"], gated=True) == [Part("f32", 128)]
 
 
@@ -102,7 +107,7 @@ def test_each_expert_is_a_part():
     [
         (["BF16"], None, "f16"),
         (["BF16"], "q8", "q8r"),
-        (["Q4_K", "Q4_K", "F16"], None, "q8r"),
+        (["F16", "F16", "Q4_K", "Q5_K", "Q6_K"], None, "q8r"),
         (["Q4_K", "F16", "F16"], None, "f16"),
         (["Q4_K"], "f32", "f16"),
     ],
@@ -111,3 +116,11 @@ def test_attention_is_in_integers_if_most_of_the_layers_are_quantised(types, ask
     stored_types = {f"tensor {index}": stored_type for index, stored_type in enumerate(types)}
     weights = [Weight((Source(name, (64,)),), 256) for name in stored_types]
     assert choose_cache_format(weights, choose_formats(weights, stored_types, asked, is_native=True)) == expected
+
+
+@pytest.mark.parametrize(("asked", "expected"), [("q8", "q8_0"), ("q4", "q4")])
+def test_what_asking_would_give_is_what_it_gives(asked, expected):
+    weights = [Weight((Source("tensor", (64,)),), 256)]
+    loaded, reloaded = (choose_formats(weights, {"tensor": "Q8_0"}, each, is_native=True) for each in (None, asked))
+    assert loaded.if_asked_for(asked, weights) == reloaded
+    assert reloaded.parts(weights[0]) == [Part(expected, 64)]

@@ -5,7 +5,6 @@ import pytest
 EXPECTED_REASONS = {
     "there is no GPU",
     "there are too few GPUs",
-    # The test is run for every ISA and torch device, and torch has no such cache.
 }
 
 

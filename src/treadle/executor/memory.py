@@ -22,7 +22,6 @@ from treadle.executor.capabilities import Capabilities
 from treadle.executor.demand import Demand
 from treadle.executor.footprint import RankFootprint, new_stack_bytes, total_weight_bytes
 from treadle.quant.choice import Formats
-from treadle.quant.formats import FOUR_BIT_FORMATS
 
 # The interpreter, the tokenizer, requests, and a slice of a tensor on its way in.
 _PROCESS_BYTES = 400 << 20
@@ -232,10 +231,8 @@ class CachePlanner:
 
     def _advice_on_quantising(self, ranks: Ranks, room_for_weights: int) -> str:
         weights = [weight for rank in ranks for weight in rank.stage.weights]
-        # Tensors that are stored in four bits stay as they are, whatever is asked for.
-        kept = {name: stored for name, stored in self.formats.stored.items() if stored in FOUR_BIT_FORMATS}
         for name in ("q8", "q4"):
-            if self.backend.weight_bytes(weights, Formats(name, kept)) <= room_for_weights:
+            if self.backend.weight_bytes(weights, self.formats.if_asked_for(name, weights)) <= room_for_weights:
                 return f"it would fit with -q {name}"
         return "it would not fit with -q q4 either"
 

@@ -46,6 +46,16 @@ class Formats:
         # The share is quantised afresh from floats. Whoever asked for four bits still gets them.
         return default if default in FOUR_BIT_FORMATS else _FALLBACK
 
+    def if_asked_for(self, asked: WeightFormat, weights: list[Weight]) -> "Formats":
+        """The formats with `asked` as the default. Quantising twice loses more than once, so it must save bits."""
+        stored = {
+            source.name: kept
+            for weight in weights
+            for source in weight.sources
+            if (kept := self.stored.get(source.name)) and FORMATS[kept].bits <= FORMATS[_format_for(weight, asked)].bits
+        }
+        return Formats(asked, stored)
+
     def parts(self, weight: Weight) -> list[Part]:
         """A weight is packed as one part for each expert, or one for each run of sources with the same format."""
         runs = [
@@ -68,37 +78,31 @@ def choose_formats(
         return Formats(asked or _dense_format_for(stored_types.values()))
     if asked is not None and asked in DENSE_FORMATS:
         return Formats(asked)
-    stored: dict[str, MatrixFormat] = {}
-    for weight in weights:
-        for source in weight.sources:
-            if source.name not in stored_types:
-                continue
-            kept = KEPT_AS.get(stored_types[source.name], _FALLBACK)
-            # Quantising twice loses more than once, so it is done only where it saves room.
-            if asked is None or FORMATS[kept].bits <= FORMATS[_format_for(weight, asked)].bits:
-                stored[source.name] = kept
-    return Formats(asked or _commonest_dense_format(stored_types.values()), stored)
+    stored = {name: KEPT_AS.get(stored_type, _FALLBACK) for name, stored_type in stored_types.items()}
+    as_stored = Formats(_commonest_dense_format(stored_types.values()), stored)
+    return as_stored.if_asked_for(asked, weights) if asked else as_stored
 
 
 def choose_cache_format(weights: list[Weight], formats: Formats) -> CacheFormat:
     """Attention in integers errs less than quantised layers do, but more than dense ones."""
-    layer_formats = _layer_formats(weights, formats)
-    return "q8r" if layer_formats and FORMATS[layer_formats[0]].is_quantised else "f16"
+    sizes = _layer_sizes(weights, formats)
+    quantised = sum(size for name, size in sizes.items() if FORMATS[name].is_quantised)
+    return "q8r" if 2 * quantised > sizes.total() else "f16"
 
 
 def name_formats(weights: list[Weight], formats: Formats) -> str:
-    """As in "q4k+q6k"."""
-    return "+".join(_layer_formats(weights, formats))
+    """The formats of the layers' matrices, the commonest first, as in "q4k+q6k"."""
+    return "+".join(name for name, _ in _layer_sizes(weights, formats).most_common())
 
 
-def _layer_formats(weights: list[Weight], formats: Formats) -> list[MatrixFormat]:
-    """The formats of the layers' matrices, the commonest first."""
+def _layer_sizes(weights: list[Weight], formats: Formats) -> Counter[MatrixFormat]:
+    """How many values of the layers' matrices are in each format."""
     sizes: Counter[MatrixFormat] = Counter()
     for weight in weights:
         if weight.is_layer_matrix:
             for source in weight.sources:
                 sizes[formats.of(weight, source)] += weight.num_values // len(weight.sources)
-    return [name for name, _ in sizes.most_common()]
+    return sizes
 
 
 def _format_for(weight: Weight, asked: WeightFormat) -> WeightFormat:
@@ -111,7 +115,10 @@ def _format_for(weight: Weight, asked: WeightFormat) -> WeightFormat:
 def _common_format(formats: set[MatrixFormat]) -> MatrixFormat:
     if len(formats) == 1:
         return next(iter(formats))
-    return "f32" if formats.issubset(DENSE_FORMATS) else _FALLBACK
+    if formats.issubset(DENSE_FORMATS):
+        return "f32"
+    # Only the user can have asked for this one.
+    return "q4" if "q4" in formats else _FALLBACK
 
 
 def _dense_format_for(stored_types: Iterable[str]) -> WeightFormat:
