@@ -21,7 +21,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.chart import draw_chart
-from benchmarks.servers import TREADLE, resident_bytes, running
+from benchmarks.servers import NO_SPECULATION, TREADLE, flags_for_no_speculation, resident_bytes, running
 from treadle import EngineArgs
 from treadle.api.loading import load_tokenizer
 from treadle.bench.remote import RemoteServer
@@ -30,7 +30,7 @@ from treadle.executor.machine import usable_cores
 
 # Ours, then llama.cpp's and OpenVINO's nearest.
 FORMATS = {"q8": ("Q8_0", "int8"), "q4": ("Q4_0", "int4"), "bf16": ("BF16", None)}
-# The slots and the context that suit llama.cpp best. Treadle runs every workload on its defaults.
+# The slots and the context that suit llama.cpp best. Treadle runs every workload on its defaults, less speculation.
 LLAMA_SLOTS = {"batch": (16, 16384), "serve": (8, 8192)}
 QUICK_WORKLOADS = ("decode", "prefill", "deep")
 # Less work of the same kinds, for models of a real size.
@@ -97,13 +97,13 @@ def started(options: argparse.Namespace, weight_format: str, name: str) -> Itera
         ours = [options.model, *(() if weight_format == "bf16" else ("-q", weight_format))]
     slots, context = (SHORTENED_LLAMA_SLOTS if options.short else LLAMA_SLOTS).get(name, (1, 8192))
     llama_flags = "-t", usable_cores(), "-fa", "on", "-np", slots, "-c", context
-    starters = {"Treadle": over_http(TREADLE, "serve", *ours)}
+    starters = {"Treadle": over_http(TREADLE, "serve", *ours, *NO_SPECULATION)}
     if options.llama_server:
         starters["llama.cpp"] = over_http(options.llama_server, "-m", gguf_file, *llama_flags)
     if options.openvino_python and exported:
         starters["OpenVINO"] = openvino(options.openvino_python, f"{stem}-{exported}")
     if options.baseline:
-        starters["baseline"] = over_http(options.baseline, "serve", *ours)
+        starters["baseline"] = over_http(options.baseline, "serve", *ours, *flags_for_no_speculation(options.baseline))
     with contextlib.ExitStack() as stack:
         yield {label: stack.enter_context(starter) for label, starter in starters.items()}
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.servers import TREADLE, resident_bytes, running
+from benchmarks.servers import NO_SPECULATION, TREADLE, resident_bytes, running
 from treadle import LLM, SamplingParams
 from treadle.bench.remote import RemoteServer
 from treadle.bench.workloads import Workload, token_source
@@ -42,7 +42,8 @@ def in_process(name: str, size: int) -> tuple[float, int]:
 
 def over_http(size: int) -> tuple[float, int]:
     with running(
-        [TREADLE, "serve", MODEL, "-q", "q8", "--hf-overrides", json.dumps(OVERRIDES)], stderr=subprocess.DEVNULL
+        [TREADLE, "serve", MODEL, "-q", "q8", "--hf-overrides", json.dumps(OVERRIDES), *NO_SPECULATION],
+        stderr=subprocess.DEVNULL,
     ) as server:
         remote = RemoteServer(server.url)
         remote.run(Workload([(take(8), 8)], 1))

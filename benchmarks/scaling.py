@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 
-from benchmarks.servers import TREADLE, running
+from benchmarks.servers import NO_SPECULATION, TREADLE, running
 from treadle import EngineArgs
 from treadle.bench.local import LocalEngine
 from treadle.bench.remote import RemoteServer
@@ -49,7 +49,8 @@ def main() -> None:
 
     against_plain("two ranks over one", LocalEngine(args.replace(tensor_parallel_size=2)).run)
     against_plain("beside a busy process over alone", partial(beside_a_busy_process, plain))
-    with running([TREADLE, "serve", args.model, *(("-q", args.quantization) if args.quantization else ())]) as server:
+    format_flags = ("-q", args.quantization) if args.quantization else ()
+    with running([TREADLE, "serve", args.model, *format_flags, *NO_SPECULATION]) as server:
         against_plain("over HTTP over in process", RemoteServer(server.url, stream=False).run)
 
 

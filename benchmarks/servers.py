@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 TREADLE = Path(sys.executable).with_name("treadle")
+# Answers of a fixed length tend to loop, and lookup would race through those.
+NO_SPECULATION = ("--speculative-config", '{"method": "none"}')
 
 
 class Running(NamedTuple):
@@ -38,6 +40,13 @@ def running(command: Sequence[object], **options: Any) -> Iterator[Running]:
             yield Running(url, process, time.perf_counter() - start)
         finally:
             process.kill()
+
+
+def flags_for_no_speculation(treadle: Path) -> tuple[str, ...]:
+    """For any installation. One that refuses the method "none" is from before speculation was a default."""
+    # The flags are checked first, and then the command ends for want of a prompt.
+    refusal = subprocess.run([treadle, "generate", "any", *NO_SPECULATION], capture_output=True, text=True).stderr
+    return () if "method='none'" in refusal else NO_SPECULATION
 
 
 def _is_healthy(url: str) -> bool:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from benchmarks import compare
-from benchmarks.servers import running
+from benchmarks.servers import NO_SPECULATION, flags_for_no_speculation, running
 from tests.support import ROOT, TREADLE, random_ids, save_tiny_model
 from treadle.bench.workloads import Workload
 
@@ -42,3 +42,11 @@ def test_the_shortened_workloads_run_beside_another_treadle(tmp_path):
     results = list(map(json.loads, printed.splitlines()))
     assert [(each["workload"], each["turns"]) for each in results] == [("long", 1), ("deep", 3), ("batch", 1)]
     assert all(each["ratio_median_least_most"].keys() == {"baseline"} for each in results)
+
+
+def test_an_installation_that_refuses_the_method_none_is_not_given_it(tmp_path):
+    older = tmp_path / "treadle"
+    older.write_text("#!/bin/sh\necho \"error: method='none' is not supported; choose from 'ngram'\" >&2\nexit 1\n")
+    older.chmod(0o755)
+    assert flags_for_no_speculation(older) == ()
+    assert flags_for_no_speculation(TREADLE) == NO_SPECULATION

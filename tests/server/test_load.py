@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from benchmarks import soak
-from benchmarks.servers import running
+from benchmarks.servers import NO_SPECULATION, running
 from tests.support import SMOL, TREADLE, assert_no_block_is_held, run_cli, wait_until
 from treadle.tasks import sampling
 
@@ -120,7 +120,7 @@ def test_a_dead_engine_turns_health_red_and_ends_the_process(tiny_folder):
 
 
 def test_sigterm_lets_short_answers_finish_and_ends_long_ones_with_an_error(smol):
-    with running([TREADLE, "serve", SMOL, "-q", "q8", "--shutdown-timeout", 5]) as server:
+    with running([TREADLE, "serve", SMOL, "-q", "q8", "--shutdown-timeout", 5, *NO_SPECULATION]) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
         short, long = (
             client.completions.create(

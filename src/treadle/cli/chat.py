@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from treadle.api.llm_engine import LLMEngine
+from treadle.cli.default_speculation import with_default_speculation
 from treadle.cli.streaming import chat_prompt, params_from_flags, print_answer, print_summary, refuse_logprobs
 from treadle.config import EngineArgs
 from treadle.errors import InvalidRequestError
@@ -24,7 +25,7 @@ def chat(
     refuse_logprobs(sampling)
     if sampling.get("echo"):
         raise InvalidRequestError("--echo cannot be used in a chat")
-    engine = LLMEngine(args)
+    engine = LLMEngine(with_default_speculation(args))
     params = params_from_flags(engine, sampling)
     opening = [{"role": "system", "content": system}] if system else []
     # A model that cannot chat should say so before the user has typed anything.

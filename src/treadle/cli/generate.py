@@ -7,6 +7,7 @@ import typer
 
 from treadle.api.llm_engine import LLMEngine
 from treadle.cli.bulk import run_bulk
+from treadle.cli.default_speculation import with_default_speculation
 from treadle.cli.streaming import chat_prompt, params_from_flags, print_answer, print_summary, refuse_logprobs
 from treadle.config import EngineArgs
 from treadle.errors import InvalidRequestError
@@ -21,6 +22,7 @@ def generate(
     output: Annotated[Path | None, typer.Option(help="Where their results go. A rerun continues it.")] = None,
 ) -> None:
     """Continue one prompt, or run a file of requests."""
+    args = with_default_speculation(args)
     if input and output and prompt is None and not chat:
         raise typer.Exit(run_bulk(args, sampling, input, output))
     if input or output or prompt is None:

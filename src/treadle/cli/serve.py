@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from treadle.api.async_llm import AsyncLLM
+from treadle.cli.default_speculation import with_default_speculation
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError, EngineStateError
 from treadle.server.settings import ServerSettings
@@ -52,7 +53,7 @@ def serve(
         connection_timeout=connection_timeout,
     )
     with bind(host, port) as listener:
-        llm = AsyncLLM(args)
+        llm = AsyncLLM(with_default_speculation(args))
         Server(Service(llm, settings)).run([listener])
     llm.shutdown()
     if llm.errored:

@@ -75,7 +75,9 @@ class EngineArgs:
     max_grammar_memory_bytes: int | str = _option("256M", "The memory in which a request's grammar has to compile.")
     max_grammar_mask_seconds: float = _option(1.0, "The CPU time that a request's masks may take beyond the usual.")
     reasoning_parser: str | None = _option(None, "How reasoning is marked, if the chat template does not show it.")
-    speculative_config: dict[str, Any] | None = _option(None, 'Such as {"method": "ngram"}, or {"model": NAME}.')
+    speculative_config: dict[str, Any] | None = _option(
+        None, '{"method": "ngram"}, which generate, chat and serve default to; {"model": NAME}; or {"method": "none"}.'
+    )
     cache_eviction: CacheEvictionConfig | dict[str, Any] | None = _option(
         None, "Caps each sequence's cache, at a loss; {} takes the defaults."
     )
@@ -175,7 +177,8 @@ class EngineArgs:
         return SchedulerConfig(self.max_num_batched_tokens, self.max_num_seqs, self.enable_chunked_prefill)
 
     def speculation(self) -> SpeculativeConfig | None:
-        return parse_nested("speculative_config", SpeculativeConfig, self.speculative_config)
+        config = parse_nested("speculative_config", SpeculativeConfig, self.speculative_config)
+        return None if config is None or config.method == "none" else config
 
 
 AsyncEngineArgs = EngineArgs

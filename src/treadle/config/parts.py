@@ -143,7 +143,7 @@ class SchedulerConfig:
 class SpeculativeConfig:
     """`EngineArgs.speculative_config`, checked. Without a `method`, a `model` is a draft model."""
 
-    method: Literal["ngram", "draft_model", None] = None
+    method: Literal["none", "ngram", "draft_model", None] = None
     # An upper limit. The engine drafts fewer if more would not save time.
     num_speculative_tokens: int = 16
     prompt_lookup_min: int = 1
@@ -159,6 +159,9 @@ class SpeculativeConfig:
             raise ConfigError(f"num_speculative_tokens is at most {_MAX_DRAFT_TOKENS}")
         if not self.prompt_lookup_min <= self.prompt_lookup_max <= _MAX_LOOKUP:
             raise ConfigError(f"prompt_lookup_max must be from prompt_lookup_min to {_MAX_LOOKUP}")
+        # This turns speculation off whatever else is given, so that one key does it.
+        if self.method == "none":
+            return
         uses_ngrams = self.method == "ngram"
         if (uses_ngrams and self.model) or not (uses_ngrams or self.model):
             raise ConfigError("speculative_config needs either the method 'ngram' or a model to draft with")
