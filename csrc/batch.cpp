@@ -55,6 +55,26 @@ Batch::Batch(BatchArrays arrays) : BatchArrays(std::move(arrays)) {
       num_eviction_scores += past + new_rows;
     }
   }
+  check_drafts();
+}
+
+void Batch::check_drafts() {
+  require(draft_places.empty() || int(draft_places.size()) == num_rows(), "every token needs a draft place, or none");
+  for (size_t sequence = 0; sequence < past_lengths.size() && !draft_places.empty(); ++sequence) {
+    for (int row = row_offsets[sequence]; row < row_offsets[sequence + 1]; ++row) {
+      require(draft_places[row] >= -1 && draft_places[row] < kDraftPlaces, "a draft place is out of range");
+      require(is_draft(row) || row == row_offsets[sequence] || !is_draft(row - 1), "drafts end their sequence");
+      if (is_draft(row)) draft_rows.push_back(row);
+    }
+  }
+  std::ranges::sort(kept_drafts, {}, &KeptDrafts::slot);
+  require(std::ranges::adjacent_find(kept_drafts, {}, &KeptDrafts::slot) == kept_drafts.end(),
+          "a state slot keeps drafts twice");
+  for (const auto& [slot, first_place, count] : kept_drafts) {
+    require(slot >= 0, "a state slot is outside the cache");
+    require(first_place >= 0 && count > 0 && count <= kDraftPlaces - first_place, "a draft place is out of range");
+    states_needed = std::max(states_needed, int64_t(slot) + 1);
+  }
 }
 
 Paging::Paging(const BatchArrays& batch, int window, int wanted_tasks) : slots(batch.slots), window_(window) {

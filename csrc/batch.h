@@ -8,6 +8,11 @@
 
 namespace treadle {
 
+// Drafts of an earlier step that were right, and the slot that is to take them in.
+struct KeptDrafts {
+  int slot, first_place, count;
+};
+
 // Private copies of the caller's arrays, so that nothing can change them once they are checked.
 struct BatchArrays {
   std::vector<int> token_ids, positions, slots;  // for each row
@@ -18,6 +23,8 @@ struct BatchArrays {
   std::vector<int> window_tables = {};  // like block_tables, if layers with a window have blocks of their own
   bool wants_eviction_scores = false;
   std::vector<int> past_state_slots = {}, state_slots = {};  // for each sequence and each row, if layers are recurrent
+  std::vector<int> draft_places = {};                        // for each row, or none; -1 is a row that is no draft
+  std::vector<KeptDrafts> kept_drafts = {};
 };
 
 // Where a step's keys and values lie, and its attention tasks, for the layers with one size of window (0 for none).
@@ -57,14 +64,17 @@ class Batch : public BatchArrays {
   const Paging& paging(int window, int wanted_tasks) const {
     return pagings_.try_emplace({window, wanted_tasks}, *this, window, wanted_tasks).first->second;
   }
-  SequenceSlots sequence_slots() const { return {row_offsets.data(), past_state_slots.data(), state_slots.data()}; }
+  bool is_draft(int row) const { return !draft_places.empty() && draft_places[row] >= 0; }
 
   int64_t states_needed = 0;  // one past the highest state slot
+  std::vector<int> draft_rows;
   // If they are wanted, every position of every sequence has an eviction score.
   size_t num_eviction_scores = 0;
   std::vector<size_t> first_eviction_score;  // for each row, where those of its sequence start
 
  private:
+  void check_drafts();
+
   mutable std::map<std::pair<int, int>, Paging> pagings_;
 };
 

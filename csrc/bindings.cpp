@@ -57,6 +57,15 @@ std::vector<int> copy_unless_none(nb::handle object, const char* name) {
   return object.attr(name).is_none() ? std::vector<int>() : copy_field<int, Dimensions>(object, name);
 }
 
+std::vector<KeptDrafts> read_kept_drafts(nb::handle inputs) {
+  std::vector<KeptDrafts> kept;
+  if (inputs.attr("kept_drafts").is_none()) return kept;
+  const auto array = array_field<int, 2>(inputs, "kept_drafts");
+  require(array.shape(1) == 3, "kept_drafts is not an array of the right shape");
+  for (size_t row = 0; row < array.shape(0); ++row) kept.push_back({array(row, 0), array(row, 1), array(row, 2)});
+  return kept;
+}
+
 BatchArrays read_batch(nb::handle inputs, int block_size) {
   return {
       .token_ids = copy_field<int>(inputs, "input_ids"),
@@ -72,6 +81,8 @@ BatchArrays read_batch(nb::handle inputs, int block_size) {
       .wants_eviction_scores = nb::cast<bool>(inputs.attr("tally_attention")),
       .past_state_slots = copy_unless_none(inputs, "past_state_slots"),
       .state_slots = copy_unless_none(inputs, "state_slots"),
+      .draft_places = copy_unless_none(inputs, "draft_places"),
+      .kept_drafts = read_kept_drafts(inputs),
   };
 }
 

@@ -118,11 +118,17 @@ struct AttentionArgs {
   }
 };
 
-// Where recurrent layers read and write each sequence's state.
-struct SequenceSlots {
-  const int* row_offsets;  // where each sequence's rows start
-  const int* past_slots;   // for each sequence, the slot that it starts from, or -1 for zeros
-  const int* slots;        // for each row, the slot that holds the state after it
+// What a recurrent layer reads and writes for each token. Only the delta rule has gates.
+struct RecurrentRows {
+  RowsView input, gates, output;
+};
+
+// Consecutive tokens of one sequence, which advance one part of its state: a strip of channels, or a head.
+struct StateRun {
+  int part;
+  float* state;  // that part alone
+  RecurrentRows rows;
+  int first_row, end_row;
 };
 
 constexpr int kMaxTaps = 8;
@@ -131,11 +137,8 @@ constexpr int kConvolutionStrip = 128;
 
 // The input is B, C and x side by side, and the output C * conv(B * x).
 struct ConvolutionArgs {
-  SequenceSlots sequences;
-  StateView state;
   MatrixView taps;
   const float* bias;  // may be null
-  RowsView input, output;
 };
 
 // The heads of a layer of the gated delta rule. treadle.ops.DeltaSpec describes them.
@@ -163,17 +166,15 @@ struct DeltaShape {
 // the cache's sets.
 constexpr int kProbeStride = kMaxHeadSize / 2 + 80;
 
-// One layer of the gated delta rule over all the rows of a step.
+// One layer of the gated delta rule.
 struct DeltaArgs {
-  SequenceSlots sequences;
-  StateView state;
   DeltaShape shape;
+  bool quantised;
   MatrixView taps;
   const float *log_rates, *step_bias, *norm;
   float epsilon;
-  RowsView projected, gates, output;
 
-  constexpr DeltaHeadLayout layout() const { return shape.head_layout(taps.inputs, state.quantised); }
+  constexpr DeltaHeadLayout layout() const { return shape.head_layout(taps.inputs, quantised); }
   // The queries, keys and values of the tokens at hand, and then the first two again as codes.
   constexpr size_t scratch_floats() const { return kMaxPending * (layout().channels() + 2 * kProbeStride); }
 };
@@ -218,8 +219,8 @@ struct Kernels {
   void (*attend)(const AttentionArgs&, const AttentionTask&, int kv_head, float* scratch);
   void (*merge_spans)(const AttentionArgs&, int row, int kv_head);
   void (*add_eviction_scores)(const AttentionArgs&, const AttentionTask&, int kv_head, int64_t* eviction_scores);
-  void (*gated_convolution)(const ConvolutionArgs&, int sequence, int first_channel);
-  void (*gated_delta)(const DeltaArgs&, int sequence, int head, float* scratch);
+  void (*gated_convolution)(const ConvolutionArgs&, const StateRun&);
+  void (*gated_delta)(const DeltaArgs&, const StateRun&, float* scratch);
   void (*route)(const float* logits, int num_experts, int top_k, bool normalise, ExpertChoice*);
   void (*sample)(const SampleArgs&, float* logits, int width, float* scratch);
   void (*read_memory)(const std::byte* data, size_t bytes);

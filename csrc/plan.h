@@ -134,6 +134,9 @@ class Plan {
   template <class StageBand>
   void multiply_routed(const Routing& routing, const std::vector<Projection>& projections, Activation activation,
                        RowsView input, RowsView output, const StageBand& stage_band);
+  struct Recurrence;
+  template <class Advance>
+  void recur(const Batch& batch, const Recurrence& layer, const Advance& advance);
   const Paging& paging_for(const Step& step, const CacheView& cache) const;
   void clear_eviction_scores(size_t count);
   float* thread_scratch(size_t floats_each);

@@ -15,6 +15,9 @@ struct StateView {
   constexpr float* operator[](int slot) const { return data + slot * slot_floats; }
 };
 
+// A draft leaves the states as they are. Each layer remembers its inputs, in one of this many places.
+constexpr int kDraftPlaces = 64;
+
 // A convolution's window is the last taps - 1 inputs: [group of channels][input, oldest first][channel].
 constexpr int kWindowGroup = 16;
 

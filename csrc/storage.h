@@ -99,12 +99,17 @@ class State {
 
   StateView view() const { return {pages_.data<float>(), slot_floats_, quantised_}; }
   int num_slots() const { return num_slots_; }
+  // Room for what the layer remembers of drafts. It costs nothing until it is used.
+  float* drafts(size_t floats_each) {
+    if (const size_t bytes = kDraftPlaces * floats_each * sizeof(float); bytes > drafts_.size()) drafts_ = Pages(bytes);
+    return drafts_.data<float>();
+  }
 
  private:
   int num_slots_;
   size_t slot_floats_;
   bool quantised_;
-  Pages pages_;
+  Pages pages_, drafts_;
 };
 
 }  // namespace treadle

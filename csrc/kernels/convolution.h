@@ -1,7 +1,7 @@
 // Short causal convolutions, in which each channel has taps of its own.
 #pragma once
 
-#include "state_slots.h"
+#include "math.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -37,24 +37,21 @@ TREADLE_INLINE void convolve(const MatrixView& weights, Rest&&... rest) {
   });
 }
 
-inline void gated_convolution(const ConvolutionArgs& args, int sequence, int first_channel) {
+inline void gated_convolution(const ConvolutionArgs& args, const StateRun& run) {
   // Few enough for the hardware's prefetchers to follow them all.
   constexpr int kRowsAtOnce = 4;
-  const int channels = args.taps.outputs, num_past = args.taps.inputs - 1;
+  const int channels = args.taps.outputs, first_channel = run.part * kConvolutionStrip;
   const int count = min(kConvolutionStrip, channels - first_channel);
-  const auto advance = [&](float* windows, int first_row, int end_row) {
-    for (int first = first_row; first < end_row; first += kRowsAtOnce) {
-      const RowsView inputs{args.input[first] + first_channel, args.input.width};
-      const RowsView outputs{args.output[first] + first_channel, args.output.width};
-      convolve(
-          args.taps, args.bias, first_channel, count, windows, min(kRowsAtOnce, end_row - first),
-          [&](int row, int index)
-              TREADLE_LAMBDA { return load(inputs[row] + index) * load(inputs[row] + 2 * channels + index); },
-          [&](int row, int index, Floats sum)
-              TREADLE_LAMBDA { store(outputs[row] + index, sum * load(inputs[row] + channels + index)); });
-    }
-  };
-  for_slots(args.sequences, sequence, args.state, first_channel * num_past, count * num_past, advance);
+  for (int first = run.first_row; first < run.end_row; first += kRowsAtOnce) {
+    const RowsView inputs{run.rows.input[first] + first_channel, run.rows.input.width};
+    const RowsView outputs{run.rows.output[first] + first_channel, run.rows.output.width};
+    convolve(
+        args.taps, args.bias, first_channel, count, run.state, min(kRowsAtOnce, run.end_row - first),
+        [&](int row, int index)
+            TREADLE_LAMBDA { return load(inputs[row] + index) * load(inputs[row] + 2 * channels + index); },
+        [&](int row, int index, Floats sum)
+            TREADLE_LAMBDA { store(outputs[row] + index, sum * load(inputs[row] + channels + index)); });
+  }
 }
 
 }  // namespace treadle::TREADLE_ISA

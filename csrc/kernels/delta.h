@@ -17,8 +17,10 @@ TREADLE_INLINE Floats softplus(Floats x) {
 }
 
 // Gives the tokens their queries, keys and values.
-inline void convolve_head(const DeltaArgs& args, int head, int first_row, float* windows, const DeltaTokens& tokens) {
+inline void convolve_head(const DeltaArgs& args, const StateRun& run, int first_row, const DeltaTokens& tokens) {
   const DeltaShape& shape = args.shape;
+  const int head = run.part;
+  float* windows = run.state;
   const struct {
     RowsView vectors;
     int first_channel;
@@ -26,7 +28,7 @@ inline void convolve_head(const DeltaArgs& args, int head, int first_row, float*
                {tokens.keys, shape.key_channel(head)},
                {tokens.values, shape.value_channel(head)}};
   for (const auto& part : parts) {
-    const RowsView inputs{args.projected[first_row] + part.first_channel, args.projected.width}, outputs = part.vectors;
+    const RowsView inputs{run.rows.input[first_row] + part.first_channel, run.rows.input.width}, outputs = part.vectors;
     convolve(
         args.taps, nullptr, part.first_channel, outputs.width, windows, tokens.count,
         [&](int row, int index) TREADLE_LAMBDA { return load(inputs[row] + index); },
@@ -57,10 +59,11 @@ inline void scale_to_unit_length(RowsView vectors, int count, float* betas) {
 }
 
 // Gives the tokens their decays and betas.
-inline void read_gates(const DeltaArgs& args, int head, int first_row, DeltaTokens& tokens) {
+inline void read_gates(const DeltaArgs& args, const StateRun& run, int first_row, DeltaTokens& tokens) {
+  const int head = run.part;
   for (int token = 0; token < tokens.count; ++token) {
-    tokens.betas[token] = args.gates[first_row + token][head];
-    tokens.decays[token] = args.gates[first_row + token][args.shape.value_heads + head];
+    tokens.betas[token] = run.rows.gates[first_row + token][head];
+    tokens.decays[token] = run.rows.gates[first_row + token][args.shape.value_heads + head];
   }
   const float rate = exp(min(kMaxExponent, args.log_rates[head]));
   for (int token = 0; token < tokens.count; token += kLanes) {
@@ -70,18 +73,18 @@ inline void read_gates(const DeltaArgs& args, int head, int first_row, DeltaToke
 }
 
 // Normalises what was recalled, and gates it. The queries' factor of 1 / sqrt(key_size) comes in here.
-inline void write_outputs(const DeltaArgs& args, int head, int first_row, const DeltaTokens& tokens) {
-  const int size = args.shape.value_size, key_size = args.shape.key_size;
+inline void write_outputs(const DeltaArgs& args, const StateRun& run, int first_row, const DeltaTokens& tokens) {
+  const int head = run.part, size = args.shape.value_size, key_size = args.shape.key_size;
   float scales[kMaxPending];
   for (int token = 0; token < tokens.count; ++token)
     scales[token] =
         1 / __builtin_sqrtf(dot(tokens.values[token], tokens.values[token], size) / size + args.epsilon * key_size);
   for (int token = 0; token < tokens.count; ++token) {
     const float *recalled = tokens.values[token], *norm = args.norm;
-    const float* gate = args.projected[first_row + token] + args.shape.gate_channel(head);
-    float* output = args.output[first_row + token] + head * size;
-    const float* later_gate = gate + tokens.count * args.projected.stride();
-    const float* later_output = output + tokens.count * args.output.stride();
+    const float* gate = run.rows.input[first_row + token] + args.shape.gate_channel(head);
+    float* output = run.rows.output[first_row + token] + head * size;
+    const float* later_gate = gate + tokens.count * run.rows.input.stride();
+    const float* later_output = output + tokens.count * run.rows.output.stride();
     for (int index = 0; index < size; index += kLanes) {
       prefetch_far(later_gate + index);
       prefetch_far(later_output + index);
@@ -91,30 +94,27 @@ inline void write_outputs(const DeltaArgs& args, int head, int first_row, const 
   }
 }
 
-inline void gated_delta(const DeltaArgs& args, int sequence, int head, float* scratch) {
+inline void gated_delta(const DeltaArgs& args, const StateRun& run, float* scratch) {
   const DeltaHeadLayout layout = args.layout();
   DeltaTokens tokens{};
   tokens.queries = {scratch, layout.key_size};
   tokens.keys = {tokens.queries[kMaxPending], layout.key_size};
   tokens.values = {tokens.keys[kMaxPending], layout.value_size};
-  const auto advance = [&](float* state, int first_row, int end_row) {
-    const auto run = [&](auto matrix) {
-      for (int row = first_row; row < end_row; row += tokens.count) {
-        tokens.count = min(matrix.room(), end_row - row);
-        read_gates(args, head, row, tokens);
-        convolve_head(args, head, row, state, tokens);
-        scale_to_unit_length(tokens.queries, tokens.count, tokens.betas);
-        scale_to_unit_length(tokens.keys, tokens.count, tokens.betas);
-        matrix.advance(tokens);
-        write_outputs(args, head, row, tokens);
-      }
-    };
-    if (layout.quantised)
-      run(QuantisedDeltaMatrix(layout, state, tokens.values[kMaxPending]));
-    else
-      run(FloatDeltaMatrix(layout, state));
+  const auto advance = [&](auto matrix) {
+    for (int row = run.first_row; row < run.end_row; row += tokens.count) {
+      tokens.count = min(matrix.room(), run.end_row - row);
+      read_gates(args, run, row, tokens);
+      convolve_head(args, run, row, tokens);
+      scale_to_unit_length(tokens.queries, tokens.count, tokens.betas);
+      scale_to_unit_length(tokens.keys, tokens.count, tokens.betas);
+      matrix.advance(tokens);
+      write_outputs(args, run, row, tokens);
+    }
   };
-  for_slots(args.sequences, sequence, args.state, head * layout.size(), layout.size(), advance);
+  if (layout.quantised)
+    advance(QuantisedDeltaMatrix(layout, run.state, tokens.values[kMaxPending]));
+  else
+    advance(FloatDeltaMatrix(layout, run.state));
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -22,6 +22,8 @@ SWIGLU_LIMIT = 7.0
 SWIGLU_SLOPE = 1.702
 # The `AttentionSpec.query_scaling` that leaves queries as they are.
 NO_QUERY_SCALING = (0.0, 1)
+# Recurrent layers remember the inputs of this many drafts, so a step of a model that has some takes no more.
+DRAFT_PLACES = 64
 
 # A back end's activations, one row for each token. Models pass them on and never look inside.
 Rows = TypeVar("Rows")
@@ -104,6 +106,11 @@ class ConvolutionSpec:
         num_taps = self.taps.inputs or 1
         return self.taps.rows * (num_taps - 1)
 
+    @property
+    def input_floats(self) -> int:
+        """The size of one token's inputs."""
+        return 3 * self.taps.rows
+
 
 @dataclass(frozen=True, eq=False)
 class DeltaSpec:
@@ -126,6 +133,11 @@ class DeltaSpec:
     def state_floats(self) -> int:
         """The size of one sequence's state: the convolution's, then a matrix for each value head."""
         return ConvolutionSpec(self.taps).state_floats + self.value_heads * self.key_size * self.value_size
+
+    @property
+    def input_floats(self) -> int:
+        """The size of one token's inputs: what is projected, then the gates."""
+        return self.taps.rows + self.value_heads * (self.value_size + 2)
 
 
 StateSpec = ConvolutionSpec | DeltaSpec
@@ -281,6 +293,11 @@ class ModelInputs:
     # after each new token. A single sequence may leave them None, and then has slot 0.
     past_state_slots: Ints | None = None
     state_slots: Ints | None = None
+    # Drafts are a sequence's last tokens, and change no slot. For each token: the place at which recurrent layers
+    # remember its inputs, or -1 if it is no draft. None is a step without drafts.
+    draft_places: Ints | None = None
+    # The remembered drafts that were right, as rows of (slot, first place, count). The slots take them in first.
+    kept_drafts: Ints | None = None
 
 
 # `id` is -1 where no token qualifies. `logprob` and `rank` are the model's own. `score` is only for candidates: the

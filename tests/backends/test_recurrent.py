@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import pytest
 from tests.backends.harness import ISAS, Harness, declare, every_isa, normal
 from tests.support import ints, step_inputs
 from treadle import CacheConfig
-from treadle.ops import ConvolutionSpec, DeltaSpec, Norm
+from treadle.executor.inputs import check_bounds
+from treadle.ops import DRAFT_PLACES, ConvolutionSpec, DeltaSpec, Norm
 
 LENGTH = 50
 
@@ -87,9 +89,10 @@ def quantised_delta_rule(isa, num_threads):
     return DeltaLayer().harness(isa, num_threads, "q8r")
 
 
-def run(harness, *sequences):
+def run(harness, *sequences, **fields):
     """Each sequence is its rows, the slot that it starts from, and a slot for each row."""
-    inputs = step_inputs([(rows, 0, range(256)) for rows, _, _ in sequences])
+    arrays = {name: ints(values) for name, values in fields.items()}
+    inputs = step_inputs([(rows, 0, range(256)) for rows, _, _ in sequences], **arrays)
     slots = ints([slot for _, _, own in sequences for slot in own])
     return harness.backend.forward(
         replace(inputs, past_state_slots=ints([past for _, past, _ in sequences]), state_slots=slots)
@@ -119,6 +122,32 @@ def test_any_chunks_slots_threads_and_isa_give_the_same(make, isa):
     rows = [0, *range(20), *range(20, 50), 9, 10, 11, 9, 1, 2, *range(17)]
     actual = np.vstack([first, second, third])
     np.testing.assert_allclose(actual, expected[rows], atol=0 if isa in ISAS else 1e-4, rtol=0, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("make", "isa"),
+    [*product([convolution, delta_rule], [*ISAS, "cpu"]), *product([quantised_delta_rule], ISAS)],
+)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_state_goes_on_from_any_number_of_its_drafts(make, isa, seed):
+    """Three sequences go through the same rows, each at its own pace. Their wrong drafts are other rows."""
+    expected, harness, rng = run_whole(make("portable", 1)), make(isa, 3), np.random.default_rng(seed)
+    positions, kept = {1: 0, 4: 0, 6: 0}, []
+    while unfinished := [slot for slot, position in positions.items() if position < LENGTH]:
+        sequences, places, right_rows, now_kept = [], [], [], []
+        for slot in rng.permutation(unfinished)[: rng.integers(1, 4)]:
+            start, first_place = positions[slot], 21 * len(sequences)
+            right = range(LENGTH)[start : start + 1 + rng.choice([0, 1, 2, 5, 17])]
+            rows = [*right, *rng.integers(LENGTH, size=rng.integers(4))]
+            sequences.append((rows, slot if start else -1, [slot] * len(rows)))
+            right_rows += enumerate(right, len(places))
+            places += [-1, *range(first_place, first_place + len(rows) - 1)]
+            now_kept += [(slot, first_place, len(right) - 1)] * (len(right) > 1)
+            positions[slot] = right.stop
+        actual = run(harness, *sequences, draft_places=places, kept_drafts=np.reshape(kept, (-1, 3)))
+        own, theirs = np.transpose(right_rows)
+        np.testing.assert_allclose(actual[own], expected[theirs], atol=0 if isa in ISAS else 1e-4, rtol=0)
+        kept = now_kept
 
 
 @every_isa
@@ -230,6 +259,40 @@ def test_codes_do_not_overflow_when_every_token_writes_the_same():
 def test_a_bad_slot_is_refused(make, sequence):
     with pytest.raises(ValueError, match="state slot"):
         run(make(ISAS[-1], 2), sequence)
+
+
+@pytest.mark.parametrize("checker", ["native", "python"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"draft_places": [-1, DRAFT_PLACES]},
+        {"draft_places": [-2, 0]},
+        {"draft_places": [0, -1]},
+        {"draft_places": [0]},
+        {"kept_drafts": [(8, 0, 1)]},
+        {"kept_drafts": [(-1, 0, 1)]},
+        {"kept_drafts": [(0, -1, 2)]},
+        {"kept_drafts": [(0, 0, 0)]},
+        {"kept_drafts": [(0, DRAFT_PLACES - 1, 2)]},
+        {"kept_drafts": [(0, 2**31 - 1, 2**31 - 1)]},
+        {"kept_drafts": [(0, 0, 1), (0, 1, 1)]},
+        {"kept_drafts": [(0, 0)]},
+    ],
+    ids=str,
+)
+def test_bad_drafts_are_refused(checker, fields):
+    arrays = {name: ints(values) for name, values in fields.items()}
+    inputs = step_inputs([(range(2), 0, [0])], past_state_slots=ints([-1]), state_slots=ints([0, 0]), **arrays)
+    model, cache = SimpleNamespace(vocab_size=9, max_positions=9), CacheConfig(num_blocks=1, num_state_slots=8)
+    checks = {
+        "native": convolution(ISAS[-1], 2).backend.forward,
+        "python": lambda inputs: check_bounds(inputs, model, cache, None),
+    }
+    checks[checker](
+        replace(inputs, draft_places=ints([-1, DRAFT_PLACES - 1]), kept_drafts=ints([(7, 0, DRAFT_PLACES)]))
+    )
+    with pytest.raises(ValueError, match=r"draft|state slot"):
+        checks[checker](inputs)
 
 
 @every_isa

@@ -83,6 +83,35 @@ def test_snapshots_stay_within_their_slots_and_the_oldest_go_first(hybrid):
         generate_one(llm, "a", SamplingParams(n=2))
 
 
+@pytest.mark.usefixtures("eager_drafts")
+def test_drafts_take_no_slot_and_no_right_one_is_computed_twice(hybrid, like):
+    llm, earlier = hybrid(num_state_slots=2, speculative_config={"method": "ngram"}), random_ids(40)
+    generate_one(llm, ids_prompt(earlier), greedy(1))
+    # With few tokens to choose from, lookup is often right, and often wrong.
+    prompt, params = random_ids(9, seed=1), greedy(90, allowed_token_ids=[5, 6, 7], logprobs=0)
+    before = llm.llm_engine.stats.num_computed_tokens
+    result, stats = generate_one(llm, ids_prompt(prompt), params), llm.llm_engine.stats
+    num_wrong = stats.num_draft_tokens - stats.num_accepted_tokens
+    assert min(num_wrong, stats.num_accepted_tokens) > 10
+    assert stats.num_computed_tokens - before == 9 + 89 + num_wrong
+    assert result.outputs == like(generate_one(hybrid(), ids_prompt(prompt), params).outputs)
+    assert generate_one(llm, ids_prompt([*earlier, 5]), greedy(1)).num_cached_tokens == 40
+
+
+@pytest.mark.usefixtures("eager_drafts")
+def test_an_answer_that_ends_within_its_drafts_leaves_a_snapshot_at_its_end(hybrid, like):
+    llm, prompt = hybrid(speculative_config={"method": "ngram"}), [9, 8] + [5] * 30
+    params = greedy(30, logit_bias={5: 100}, stop=llm.get_tokenizer().decode([5] * 6))
+    generate_one(llm, "b", greedy(2))
+    answer = generate_one(llm, ids_prompt(prompt), params).outputs[0].token_ids
+    stats = llm.llm_engine.stats
+    assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
+    longer = ids_prompt(prompt + answer + random_ids(5))
+    result = generate_one(llm, longer, greedy(logprobs=0))
+    assert result.num_cached_tokens == 32 + 5
+    assert result.outputs == like(generate_one(hybrid(), longer, greedy(logprobs=0)).outputs)
+
+
 def test_the_slots_count_towards_the_caches_memory(folder):
     engine = LLM(folder, kv_cache_memory_bytes="2M").llm_engine.infer_engine
     assert engine.cache_config.num_state_slots > 4

@@ -15,6 +15,7 @@ from treadle.cache.manager import CacheManager
 from treadle.cache.recurrent import NO_SLOT
 from treadle.engine.batch import Batch
 from treadle.engine.scheduler import Scheduler
+from treadle.ops import DRAFT_PLACES
 from treadle.sequence import PriorityKey, Sequence, SequenceGroup
 
 TURN_END, NUM_TOKENS = 0, 6
@@ -33,6 +34,8 @@ class FakeModel:
         # By whether the layer has a window, then by slot: (position, value).
         self.kv = {False: {}, True: {}}
         self.states = {}
+        # By place, for the drafts of the last step only: the state that each goes on from, and the one after it.
+        self.drafts = {}
 
     def run(self, copies, inputs, expected):
         """`expected` has, for each sequence, the value of each of its positions."""
@@ -71,7 +74,15 @@ class FakeModel:
             self._run_states(inputs, rows, expected)
 
     def _run_states(self, inputs, rows, expected):
+        for slot, first_place, count in [] if inputs.kept_drafts is None else inputs.kept_drafts.tolist():
+            for place in range(first_place, first_place + count):
+                assert place in self.drafts
+                before, after = self.drafts.pop(place)
+                assert self.states[slot] == before
+                self.states[slot] = after
+        self.drafts = {}
         reads, writes = inputs.past_state_slots.tolist(), inputs.state_slots.tolist()
+        places = [-1] * len(writes) if inputs.draft_places is None else inputs.draft_places.tolist()
         for index, values in enumerate(expected):
             start = inputs.position_ids[rows[index][0]]
             assert reads[index] == NO_SLOT if start == 0 else self.states[reads[index]] == values[start - 1]
@@ -80,8 +91,14 @@ class FakeModel:
             assert not others & {writes[row] for row in rows[index]}
         for index, values in enumerate(expected):
             for row in rows[index]:
+                position = inputs.position_ids[row]
                 assert 0 <= writes[row] < self.layout.num_state_slots
-                self.states[writes[row]] = values[inputs.position_ids[row]]
+                if places[row] < 0:
+                    self.states[writes[row]] = values[position]
+                else:
+                    assert places[row] not in self.drafts
+                    assert places[row] < DRAFT_PLACES
+                    self.drafts[places[row]] = values[position - 1], values[position]
 
 
 def check_pool(pool, holders):
@@ -176,6 +193,9 @@ class Simulation:
             if cancel_in_flight:
                 self.end(cancel_in_flight)
             self.model.run(schedule.copies, inputs, expected)
+            if inputs.kept_drafts is not None:
+                absent = {*inputs.kept_drafts[:, 0]} - {*inputs.past_state_slots}
+                self.seen["drafts kept for a sequence that is not in the step"] += len(absent)
             if inputs.tally_attention:
                 batch.add_attention(np.array([self.rng.randrange(99) for _ in range(inputs.cu_seqlens[-1])]))
             for group, sequences, _ in schedule.groups:
@@ -253,4 +273,6 @@ class Simulation:
         sequence.token_ids.extend([*drafts[:num_accepted], self.rng.randrange(NUM_TOKENS)])
         if drafts:
             sequence.cache.keep_drafts(num_accepted)
+            assert sequence.num_uncomputed == 1
             self.seen.update(accepted=num_accepted, rejected=len(drafts) - num_accepted)
+            self.seen["drafts that were partly right"] += 0 < num_accepted < len(drafts)

@@ -59,9 +59,10 @@ def test_speculation_changes_no_result(tmp_path, model_type, method):
     check_mixes(functools.partial(LLM, tmp_path), model_type + method, 30, speculative_config=speculation)
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2"])
 @pytest.mark.usefixtures("eager_drafts")
-def test_speculation_changes_no_result_with_quantised_states(tmp_path):
-    save_tiny_model(tmp_path, "qwen3_5_text")
+def test_speculation_changes_no_result_with_quantised_hybrid_models(tmp_path, model_type):
+    save_tiny_model(tmp_path, model_type)
     speculation = {"model": str(tmp_path), "quantization": "q4"}
     check_mixes(functools.partial(LLM, tmp_path, quantization="q8"), "states", 16, speculative_config=speculation)
 
@@ -70,6 +71,14 @@ def test_speculation_changes_no_result_with_quantised_states(tmp_path):
 @pytest.mark.usefixtures("eager_drafts")
 def test_on_torch_speculation_gives_the_same_tokens(tiny, like):
     check_mixes(tiny, "torch drafts", 10, like, speculative_config={"method": "ngram"})
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.usefixtures("eager_drafts")
+def test_on_torch_speculation_gives_the_same_tokens_with_states(tmp_path, engine_options, like):
+    save_tiny_model(tmp_path, "lfm2")
+    make = functools.partial(LLM, tmp_path, **engine_options)
+    check_mixes(make, "torch drafts", 8, like, speculative_config={"method": "ngram"})
 
 
 @pytest.mark.usefixtures("eager_drafts")

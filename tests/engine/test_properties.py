@@ -10,6 +10,7 @@ from tests.engine.simulation import NUM_TOKENS, Job, Simulation
 from treadle.cache import blocks, pool, recurrent, windowed
 from treadle.cache_layout import CacheLayout
 from treadle.config import CacheEvictionConfig, SchedulerConfig
+from treadle.ops import DRAFT_PLACES
 
 NUM_SEEDS, MAX_STEPS = 60, 3000
 KINDS = [
@@ -101,11 +102,13 @@ def test_every_step_reads_the_right_values_and_leaves_the_pools_whole(kinds):
         except Exception as error:
             error.add_note(f"with the seed {seed}")
             raise
-    wanted = {"prefix hits", "accepted", "rejected"}
+    wanted = {"prefix hits", "accepted", "rejected", "drafts that were partly right"}
     if "static" not in kinds:
         wanted |= {"preemptions", "copies", "beams that wait"}
     if "static" in kinds or "state" in kinds:
         wanted.add("hits within a block")
+    if "state" in kinds:
+        wanted.add("drafts kept for a sequence that is not in the step")
     if "evicting" in kinds:
         wanted.add("evictions")
     assert all(seen[event] >= 10 for event in wanted), seen
@@ -118,6 +121,16 @@ def test_a_stalled_request_gives_up_its_slot_but_not_its_place():
     for first.is_stalled in (False, True, True, False):
         served += [each.group for each in simulation.step().groups]
     assert served == [first, second, second, first]
+
+
+def test_a_step_of_a_hybrid_model_takes_as_many_drafts_as_it_can_remember_without_a_free_slot():
+    layout = CacheLayout(block_size=4, num_blocks=999, num_state_slots=40)
+    simulation = Simulation(random.Random(0), layout, SchedulerConfig())
+    for _ in range(40):
+        simulation.add(Job([1], 30))
+    simulation.step()
+    assert simulation.cache_manager.usage == 1
+    assert [simulation.step(with_drafts=True).num_tokens for _ in range(3)] == [40 + DRAFT_PLACES] * 3
 
 
 def hog(rng):
@@ -188,7 +201,8 @@ FAULTS = {
     "no copy on write": ("full", blocks.BlockTable, "_copy_on_write", lambda self: []),
     "a key that outlives its values": ("full state", pool.Pool, "unregister", lambda self, entry: None),
     "a window that is rewound too far": ("full window", windowed.WindowTable, "can_rewind_to", lambda *_: True),
-    "a state kept after a wrong draft": ("full state", recurrent.StateTable, "num_keepable_drafts", lambda _, n: n),
+    "a state that misses its right drafts": ("full state", recurrent.StateTable, "keep_drafts", lambda *_: None),
+    "drafts that share a place": ("full state", recurrent.StateTable, "hold_drafts", lambda *_: None),
     "a leaked slot": ("full state", recurrent.StateTable, "_release", lambda *_: None),
 }
 

@@ -8,7 +8,7 @@ from treadle.cache.full import FullTable, PrefixIds
 from treadle.cache.keys import CacheScope
 from treadle.cache.pool import Pool
 from treadle.cache.prefix import Prefix
-from treadle.cache.recurrent import Snapshots, StateTable
+from treadle.cache.recurrent import DraftLog, Snapshots, StateTable
 from treadle.cache.sequence_cache import SequenceCache
 from treadle.cache.static import StaticBuffer, StaticTable
 from treadle.cache.token_ids import SequenceIds
@@ -35,6 +35,7 @@ class CacheManager:
         self._prefix_ids = PrefixIds(self._full_pool)
         self._static_buffer = StaticBuffer() if is_static else None
         self._snapshots = Snapshots(turn_ends)
+        self._draft_log = DraftLog()
 
     @property
     def usage(self) -> float:
@@ -45,7 +46,7 @@ class CacheManager:
         """Empty tables for the sequence that owns this array of tokens."""
         prefix = Prefix(token_ids, scope, self.layout.block_size)
         window = WindowTable(self._window_pool, prefix, self.layout.window) if self._window_pool else None
-        state = StateTable(self._state_pool, prefix, self._snapshots) if self._state_pool else None
+        state = StateTable(self._state_pool, prefix, self._snapshots, self._draft_log) if self._state_pool else None
         return SequenceCache(self._full_table(prefix, evicts), window, state)
 
     def can_hold(self, wanted: Sequence[tuple[SequenceCache, int]], takeable: Sequence[SequenceCache]) -> bool:

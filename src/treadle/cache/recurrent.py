@@ -9,15 +9,19 @@ before it. Snapshots are left in three places:
 - where a sequence ends or is preempted.
 
 A step can read a state from one slot and write it to another, so a snapshot costs no copy.
+
+Drafts take no slot. A step leaves the state as it was before them, and remembers their inputs. The next step, whichever
+sequences it has, begins by advancing the state over those that were right.
 """
 
 from collections.abc import Set
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 from treadle.cache.pool import Pool
 from treadle.cache.prefix import Prefix
 from treadle.cache.table import UNLIMITED, BlockCopy, Table
+from treadle.ops import DRAFT_PLACES
 
 NO_SLOT = -1
 # After the last turn, a chat template writes only the header of the answer, which has at most this many tokens.
@@ -36,11 +40,36 @@ class Snapshots:
     leaders: "set[StateTable]" = field(default_factory=set)
 
 
-class StateTable(Table):
-    """The slots of one sequence: one between steps, and up to three during a step."""
+class KeptDrafts(NamedTuple):
+    """Drafts that were right, and the slot that has yet to take them in."""
 
-    def __init__(self, pool: Pool, prefix: Prefix, snapshots: Snapshots) -> None:
+    slot: int
+    first_place: int
+    num_drafts: int
+
+
+@dataclass
+class DraftLog:
+    """The accounts of what recurrent layers remember of drafts. All the state tables of one engine share it."""
+
+    # The places that the step being scheduled has given out.
+    num_places: int = 0
+    # Since the last step.
+    kept: list[KeptDrafts] = field(default_factory=list)
+
+    def start_step(self) -> list[KeptDrafts]:
+        """Returns what the step has to take in first. Its own drafts then overwrite what was remembered."""
+        kept, self.kept = self.kept, []
+        self.num_places = 0
+        return kept
+
+
+class StateTable(Table):
+    """The slots of one sequence: one between steps, and up to two during a step."""
+
+    def __init__(self, pool: Pool, prefix: Prefix, snapshots: Snapshots, draft_log: DraftLog) -> None:
         super().__init__(pool, prefix)
+        self.draft_log = draft_log
         self._snapshots = snapshots
         self._clear()
 
@@ -49,9 +78,8 @@ class StateTable(Table):
         self.slot = NO_SLOT
         # The state that the step in flight starts from. Between steps it is `slot`.
         self.past_slot = NO_SLOT
-        # The state after all the drafts of the step in flight.
-        self.draft_slot = NO_SLOT
-        self.num_drafts = 0
+        # Where the step in flight remembers the sequence's first draft. The others follow it.
+        self.first_draft_place = 0
         # Where snapshots are due, or 0.
         self.branch_point = 0
         self.last_turn_end = 0
@@ -139,32 +167,26 @@ class StateTable(Table):
         return []
 
     def room_for_drafts(self) -> int:
-        return UNLIMITED if self.pool.num_free else 0
+        return DRAFT_PLACES - self.draft_log.num_places
 
     def hold_drafts(self, count: int) -> None:
-        self.draft_slot = self.pool.allocate()
-        self.num_drafts = count
+        self.first_draft_place = self.draft_log.num_places
+        self.draft_log.num_places += count
 
     def settle(self) -> None:
         self._end_step()
         if self.prefix.num_tokens in (self.branch_point, self.last_turn_end):
             self.is_snapshot = True
 
-    def num_keepable_drafts(self, num_accepted: int) -> int:
-        """There is a state only for after all of them. Otherwise the next step computes the accepted ones again."""
-        return num_accepted if num_accepted == self.num_drafts else 0
-
     def keep_drafts(self, end: int) -> None:
-        if end > self.prefix.num_tokens:
-            self._release(self.slot)
-            self.slot = self.past_slot = self.draft_slot
-        else:
-            self._release(self.draft_slot)
-        self.draft_slot = NO_SLOT
-        self.num_drafts = 0
+        # Snapshots are due only before a sequence's last token, so the step that had the drafts has left none.
+        assert self._owns_a_slot
+        assert self.pool.key_of(self.slot) is None
+        if count := end - self.prefix.num_tokens:
+            self.draft_log.kept.append(KeptDrafts(self.slot, self.first_draft_place, count))
 
     def fork(self, prefix: Prefix) -> Self:
-        child = type(self)(self.pool, prefix, self._snapshots)
+        child = type(self)(self.pool, prefix, self._snapshots, self.draft_log)
         child.slot = child.past_slot = self.slot
         child.is_fork = True
         if self.slot != NO_SLOT:
@@ -176,7 +198,6 @@ class StateTable(Table):
 
     def truncate(self, num_blocks: int) -> None:
         self._end_step()
-        self._release(self.draft_slot)
         self._release(self.slot)
         self._clear()
 

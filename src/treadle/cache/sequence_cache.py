@@ -93,7 +93,7 @@ class SequenceCache:
 
     def keep_drafts(self, num_accepted: int) -> None:
         """The first `num_accepted` drafts are now tokens of the sequence. The room of the others is given back."""
-        end = self.prefix.num_tokens + min([table.num_keepable_drafts(num_accepted) for table in self.tables])
+        end = self.prefix.num_tokens + num_accepted
         for table in self.tables:
             table.keep_drafts(end)
         self.prefix.num_tokens = end

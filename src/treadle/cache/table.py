@@ -81,10 +81,6 @@ class Table(ABC):
         """After the step, gives back what no later token needs."""
         return
 
-    def num_keepable_drafts(self, num_accepted: int) -> int:
-        """For how many of the accepted drafts it can keep what the step computed."""
-        return num_accepted
-
     @abstractmethod
     def keep_drafts(self, end: int) -> None:
         """The drafts up to `end` count as computed. The room of the others is given back."""

@@ -29,6 +29,7 @@ class Batch:
         self._positions: list[int] = []
         self._kv_slots: list[int] = []
         self._state_slots: list[int] = []
+        self._draft_places: list[int] = []
         # For each sequence. Lengths count only the tokens that are in the cache, so not those that were evicted.
         self._caches: list[SequenceCache] = []
         self._past_lengths: list[int] = []
@@ -50,14 +51,16 @@ class Batch:
         self._positions += range(start, start + len(token_ids))
         self._kv_slots += [blocks[place // size] * size + place % size for place in range(past_length, total_length)]
         if cache.state:
-            self._state_slots += [cache.state.slot] * (cache.num_tokens - start)
-            self._state_slots += [cache.state.draft_slot] * len(drafts)
+            first_place = cache.state.first_draft_place
+            self._state_slots += [cache.state.slot] * len(token_ids)
+            self._draft_places += [-1] * (cache.num_tokens - start)
+            self._draft_places += range(first_place, first_place + len(drafts))
         self._caches.append(cache)
         self._past_lengths.append(past_length)
         self._total_lengths.append(total_length)
 
     def build(self) -> ModelInputs:
-        """The arrays are copies, so the sequences may change while the model runs."""
+        """The step then has to be run. The arrays are copies, so the sequences may change meanwhile."""
         block_tables = [cache.full.blocks.tobytes() for cache in self._caches]
         width = max(map(len, block_tables))
         logit_rows, sampling = self.logit_rows.build()
@@ -76,9 +79,13 @@ class Batch:
         )
         if window_tables := [cache.window.blocks.tobytes() for cache in self._caches if cache.window]:
             inputs.window_block_tables = _padded(window_tables, width)
-        if past_state_slots := [cache.state.past_slot for cache in self._caches if cache.state]:
-            inputs.past_state_slots = np.array(past_state_slots, np.int32)
+        if states := [cache.state for cache in self._caches if cache.state]:
+            inputs.past_state_slots = np.array([state.past_slot for state in states], np.int32)
             inputs.state_slots = np.array(self._state_slots, np.int32)
+            if max(self._draft_places) >= 0:
+                inputs.draft_places = np.array(self._draft_places, np.int32)
+            if kept := states[0].draft_log.start_step():
+                inputs.kept_drafts = np.array(kept, np.int32)
         return inputs
 
     def add_attention(self, received: AttentionScores) -> None:

@@ -20,7 +20,7 @@ _MIN_SEQUENCES = 16
 # A window may begin in the middle of a block, and a last block that two sequences share has to be copied.
 _EXTRA_BLOCKS_PER_WINDOW = 2
 # Per sequence: its current state, the next one during a step, and snapshots after its prompt and its answer.
-# Drafts and further snapshots get a slot only if one is free, so none is planned for them.
+# Further snapshots get a slot only if one is free, so none is planned for them.
 STATES_PER_SEQUENCE = 4
 
 

@@ -8,6 +8,7 @@ from treadle.executor.cache_sizes import STATES_PER_SEQUENCE
 from treadle.executor.capabilities import Capabilities
 from treadle.executor.demand import Demand
 from treadle.models.model import Model, Stage
+from treadle.ops import DRAFT_PLACES
 from treadle.quant.choice import Formats
 
 # These estimate a step's activations: how many float32 buffers of a layer's widest output are live at once, how many
@@ -47,6 +48,7 @@ def activation_bytes(stage: Stage, tokens_per_step: int) -> int:
         if weight.role == "layer"
     )
     num_floats = _LIVE_BUFFERS * tokens_per_step * widest_output
+    num_floats += DRAFT_PLACES * sum(spec.input_floats for spec in stage.state_specs)
     if stage.is_last:
         num_floats += _LOGIT_ROWS * stage.model.vocab_size
     return num_floats * _FLOAT32_BYTES

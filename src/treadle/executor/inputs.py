@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.config import CacheConfig
 from treadle.models.model import Model
-from treadle.ops import ModelInputs, SamplingInputs
+from treadle.ops import DRAFT_PLACES, ModelInputs, SamplingInputs
 
 # The ids that one word of a mask covers.
 _MASK_BITS = 32
@@ -78,8 +78,28 @@ def check_bounds(inputs: ModelInputs, model: Model, cache: CacheConfig, window: 
     if cache.num_state_slots:
         _require_indices("state_slots", inputs.state_slots, cache.num_state_slots, num_rows)
         _require_indices("past_state_slots", inputs.past_state_slots, cache.num_state_slots, num_sequences, least=-1)
+        _check_drafts(inputs, cache.num_state_slots)
     if inputs.sampling:
         _check_sampling(inputs.sampling, np.size(np.asarray(inputs.logit_rows)), model.vocab_size)
+
+
+def _check_drafts(inputs: ModelInputs, num_slots: int) -> None:
+    if inputs.draft_places is not None:
+        _require_indices("draft_places", inputs.draft_places, DRAFT_PLACES, len(inputs.input_ids), least=-1)
+        is_draft = np.asarray(inputs.draft_places) >= 0
+        rows_after_drafts = 1 + np.flatnonzero(is_draft[:-1] & ~is_draft[1:])
+        if not np.isin(rows_after_drafts, inputs.input_offsets).all():
+            raise ValueError("drafts end their sequence")
+    if inputs.kept_drafts is not None:
+        if np.shape(inputs.kept_drafts)[1:] != (3,):
+            raise ValueError("kept_drafts is not an array of the right shape")
+        slots, first_places, counts = np.asarray(inputs.kept_drafts).T
+        _require_indices("kept_drafts", slots, num_slots)
+        _require_indices("kept_drafts", first_places, DRAFT_PLACES)
+        _require_indices("kept_drafts", counts, DRAFT_PLACES + 1, least=1)
+        _require_indices("kept_drafts", first_places + counts, DRAFT_PLACES + 1)
+        if len(set(slots)) < len(slots):
+            raise ValueError("a state slot keeps drafts twice")
 
 
 def _check_tables(name: str, inputs: ModelInputs, tables: Any, cache: CacheConfig, window: int | None) -> None:

@@ -48,6 +48,7 @@ class TorchBackend:
         ropes = {spec.rope for spec in network.attention_specs if spec.rope}
         self._frequencies = {rope: torch.tensor(rope.frequencies, dtype=torch.float32, device=device) for rope in ropes}
         self._caches: dict[AttentionSpec | StateSpec, torch.Tensor] = {}
+        self._remembered_drafts: dict[StateSpec, torch.Tensor] = {}
         self._block_size = 0
         self.mapped = mapped_table(network.weights)
 
@@ -88,6 +89,7 @@ class TorchBackend:
                 weights=self.weights,
                 frequencies=self._frequencies,
                 caches=self._caches,
+                remembered_drafts=self._remembered_drafts,
                 attend=self._attention.attend,
                 peers=self._peers,
                 mapped=self.mapped,
@@ -102,7 +104,7 @@ class TorchBackend:
         return _joined(ops.results)
 
     def close(self) -> None:
-        del self.weights, self._caches, self.mapped
+        del self.weights, self._caches, self._remembered_drafts, self.mapped
         release_memory(self._device)
 
     def profile(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from treadle.backends.mapped import MappedTable
 from treadle.backends.peers import Peers
-from treadle.backends.torch.recurrent import Recurrence, delta_factors
+from treadle.backends.torch.recurrent import Recurrence, RecurrentStep, delta_factors
 from treadle.backends.torch.sampler import RowSampler
 from treadle.backends.torch.step import Step
 from treadle.backends.torch.weights import TensorWeights
@@ -60,6 +60,7 @@ class TorchOps:
     weights: TensorWeights
     frequencies: Mapping[Rope, Tensor]
     caches: Mapping[AttentionSpec | StateSpec, Tensor]
+    remembered_drafts: dict[StateSpec, Tensor]
     attend: Callable[[Tensor, Tensor, AttentionSpec, Step, Tensor | None], Tensor]
     peers: Peers | None
     mapped: MappedTable | None
@@ -113,19 +114,25 @@ class TorchOps:
         return attended.flatten(1)
 
     def gated_convolution(self, rows: Tensor, spec: ConvolutionSpec) -> Tensor:
-        input_gate, output_gate, inputs = rows.chunk(3, 1)
-        convolved = self._recurrence.convolve(input_gate * inputs, self.weights[spec.taps], self.caches[spec])
-        if spec.bias:
-            convolved = convolved + self.weights[spec.bias]
-        return (output_gate * convolved).to(self.dtype)
+        def layer(recurrence: Recurrence, rows: Tensor) -> Tensor:
+            input_gate, output_gate, inputs = rows.chunk(3, 1)
+            convolved = recurrence.convolve(input_gate * inputs, self.weights[spec.taps], self.caches[spec])
+            if spec.bias:
+                convolved = convolved + self.weights[spec.bias]
+            return (output_gate * convolved).to(self.dtype)
+
+        return self._recurrent_step.run(spec, rows, layer)
 
     def gated_delta(self, projected: Tensor, gates: Tensor, spec: DeltaSpec) -> Tensor:
-        qkv, output_gates = projected.tensor_split([spec.taps.rows], 1)
-        convolution_state, matrices = self.caches[spec].tensor_split([ConvolutionSpec(spec.taps).state_floats], 1)
-        qkv = functional.silu(self._recurrence.convolve(qkv, self.weights[spec.taps], convolution_state))
-        strength, decay = delta_factors(gates, self.weights[spec.log_rates], self.weights[spec.step_bias])
-        recalled = self._recurrence.delta_rule(qkv, strength, decay, spec, matrices)
-        return self._normalise(recalled, spec.norm).flatten(1) * functional.silu(output_gates)
+        def layer(recurrence: Recurrence, rows: Tensor) -> Tensor:
+            qkv, output_gates, head_gates = rows.tensor_split([spec.taps.rows, projected.shape[1]], 1)
+            convolution_state, matrices = self.caches[spec].tensor_split([ConvolutionSpec(spec.taps).state_floats], 1)
+            qkv = functional.silu(recurrence.convolve(qkv, self.weights[spec.taps], convolution_state))
+            strength, decay = delta_factors(head_gates, self.weights[spec.log_rates], self.weights[spec.step_bias])
+            recalled = recurrence.delta_rule(qkv, strength, decay, spec, matrices)
+            return self._normalise(recalled, spec.norm).flatten(1) * functional.silu(output_gates)
+
+        return self._recurrent_step.run(spec, torch.cat([projected, gates], 1), layer)
 
     def experts(self, rows: Tensor, experts: Experts, for_router: Tensor | None = None) -> Tensor:
         logits = self.linear(rows if for_router is None else for_router, experts.router).float()
@@ -188,8 +195,8 @@ class TorchOps:
             self.results.append(logits.float().cpu().numpy())
 
     @cached_property
-    def _recurrence(self) -> Recurrence:
-        return Recurrence(self.step.inputs, self.step.tensors["input_ids"].device)
+    def _recurrent_step(self) -> RecurrentStep:
+        return RecurrentStep(self.step.inputs, self.remembered_drafts, self.step.tensors["input_ids"].device)
 
     def _prepare_queries(self, queries: Tensor, spec: AttentionSpec) -> Tensor:
         if spec.head_norms:

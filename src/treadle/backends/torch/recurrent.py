@@ -1,5 +1,6 @@
 """Recurrent layers on tensors. A state is [slot, floats] in float32, laid out as its layer likes."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from treadle.backends.torch.step import upload
-from treadle.ops import DeltaSpec, ModelInputs
+from treadle.ops import DRAFT_PLACES, DeltaSpec, Ints, ModelInputs, StateSpec
 
 Tensor = torch.Tensor
 
@@ -22,21 +23,21 @@ class Recurrence:
     rows, the longest first, so that those that reach a depth are always the first few.
     """
 
-    def __init__(self, inputs: ModelInputs, device: torch.device) -> None:
-        counts = np.diff(inputs.input_offsets)
+    def __init__(self, offsets: Ints, past_slots: Ints, slots: Ints, device: torch.device) -> None:
+        """The arrays are as in `ModelInputs`, but the state after a row whose slot is negative is not saved."""
+        counts = np.diff(offsets)
         order = np.argsort(-counts, kind="stable")
-        # For each row: its state slot, its sequence's place in that order, and its depth.
-        slots = np.asarray(inputs.state_slots)
+        # For each row: its sequence's place in that order, and its depth.
         places = np.repeat(np.argsort(order), counts)
-        depths = np.arange(len(slots)) - np.repeat(inputs.input_offsets[:-1], counts)
+        depths = np.arange(len(slots)) - np.repeat(offsets[:-1], counts)
         # The state after a row is saved, unless the sequence's next row would overwrite it.
         ends_sequence = np.append(depths[1:], 0) == 0
         leaves_slot = np.append(slots[1:], 0) != slots
-        saved_rows = np.flatnonzero(ends_sequence | leaves_slot)
+        saved_rows = np.flatnonzero((ends_sequence | leaves_slot) & (slots >= 0))
         saved_rows = saved_rows[np.argsort(depths[saved_rows], kind="stable")]
         arrays = {
-            "first_rows": inputs.input_offsets[order],
-            "past_slots": np.asarray(inputs.past_state_slots)[order],
+            "first_rows": offsets[order],
+            "past_slots": past_slots[order],
             "places": places,
             "depths": depths,
             "saved_rows": saved_rows,
@@ -92,6 +93,38 @@ class Recurrence:
         """A copy of each sequence's state before the step. A slot of -1 gives zeros."""
         slots = self._tensors["past_slots"]
         return torch.where(slots[:, None] >= 0, state[slots.clamp(min=0)], 0)
+
+
+class RecurrentStep:
+    """Takes recurrent layers through one step: first over the drafts that it keeps, and then over its own rows."""
+
+    def __init__(self, inputs: ModelInputs, remembered: dict[StateSpec, Tensor], device: torch.device) -> None:
+        """`remembered` outlives the step. It has each layer's inputs of drafts, as [place, floats]."""
+        self._remembered = remembered
+        slots = np.asarray(inputs.state_slots)
+        self._drafts = None
+        if inputs.draft_places is not None:
+            places = np.asarray(inputs.draft_places)
+            slots = np.where(places >= 0, -1, slots)
+            self._drafts = upload({"rows": np.flatnonzero(places >= 0), "places": places[places >= 0]}, device)
+        self._own = Recurrence(inputs.input_offsets, np.asarray(inputs.past_state_slots), slots, device)
+        self._kept = None
+        if inputs.kept_drafts is not None and len(inputs.kept_drafts):
+            kept_slots, first_places, counts = np.asarray(inputs.kept_drafts).T
+            offsets = np.append(0, np.cumsum(counts))
+            self._kept = Recurrence(offsets, kept_slots, np.repeat(kept_slots, counts), device)
+            places = np.arange(offsets[-1]) + np.repeat(first_places - offsets[:-1], counts)
+            self._kept_places = upload({"places": places}, device)["places"]
+
+    def run(self, spec: StateSpec, rows: Tensor, layer: Callable[[Recurrence, Tensor], Tensor]) -> Tensor:
+        """`layer` advances the states over some rows of inputs, and returns their outputs."""
+        if (self._kept or self._drafts) and spec not in self._remembered:
+            self._remembered[spec] = rows.new_zeros((DRAFT_PLACES, spec.input_floats))
+        if self._kept:
+            layer(self._kept, self._remembered[spec][self._kept_places])
+        if self._drafts:
+            self._remembered[spec][self._drafts["places"]] = rows[self._drafts["rows"]]
+        return layer(self._own, rows)
 
 
 def _for_each_value_head(rows: Tensor, spec: DeltaSpec) -> Tensor:

@@ -42,16 +42,14 @@ class Drafter(Protocol):
 
 
 def draft_candidates(tasks: Iterable[Task], max_drafts: int) -> list[Candidate]:
-    """The sequences that are generating, and that the coming step can bring up to their latest token."""
+    """The sequences that are generating, and have only their latest token to compute."""
     candidates = []
     for task in tasks:
         if not task.takes_drafts or len(task.live) > _MOST_SEQUENCES:
             continue
         for sequence in task.live:
-            # Beside its latest token, a hybrid model may have to compute the last step's accepted drafts again.
-            is_nearly_computed = sequence.num_uncomputed <= 1 + max_drafts
             # The step gives one token without any draft.
             num_useful = task.max_tokens - sequence.num_generated - 1
-            if sequence.num_generated and is_nearly_computed and num_useful > 0:
+            if sequence.num_generated and sequence.num_uncomputed == 1 and num_useful > 0:
                 candidates.append(Candidate(task.request, sequence, min(max_drafts, num_useful)))
     return candidates
