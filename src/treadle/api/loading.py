@@ -98,9 +98,7 @@ def load(args: EngineArgs) -> LoadedModel:
     if speculation and speculation.model:
         draft_request = _draft_request(args, speculation, request, tokenizer, vocab_size)
         executor, draft_executor = _load_with_draft_model(request, draft_request)
-        drafter = ModelDrafter(
-            draft_executor, vocab_size, speculation.num_speculative_tokens, args.max_num_batched_tokens
-        )
+        drafter = ModelDrafter(draft_executor, vocab_size, speculation, args.max_num_batched_tokens)
     else:
         executor = load_executor(InferEngine, request)
         drafter = NgramDrafter(speculation) if speculation else None

@@ -147,7 +147,7 @@ class SpeculativeConfig:
     # An upper limit. The engine drafts fewer if more would not save time.
     num_speculative_tokens: int = 16
     prompt_lookup_min: int = 1
-    prompt_lookup_max: int = 4
+    prompt_lookup_max: int = _MAX_LOOKUP
     model: str | None = None
     revision: str | None = None
     quantization: Literal["q8", "q4", None] = None

@@ -191,10 +191,11 @@ class EngineCore:
         if self._masks:
             self._prepare_masks()
         drafts = self._draft(self.drafter) if self.drafter else None
+        # The masks of drafts are part of what their rows cost.
+        start_clock = perf_counter()
         if drafts and self._masks:
             self._prepare_masks_of(drafts)
         start_time = time.time()
-        start_clock = perf_counter()
         with self.lock:
             schedule = self.scheduler.schedule(self._paced_tokens() if paced else None, drafts)
             self._count_preemptions(schedule)
@@ -319,6 +320,8 @@ class EngineCore:
         if self._tasks.get(task.request.request_id) is task:
             del self._tasks[task.request.request_id]
         task.status = status
+        if self.drafter:
+            self.drafter.note_end(task.request, task.results)
         if self.observer:
             self.observer.request_ended(task)
         self._news[task] = None

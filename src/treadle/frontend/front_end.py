@@ -117,7 +117,7 @@ class FrontEnd:
                 priority=priority,
                 arrival_number=arrival_number,
                 arrival_time=time.time(),
-                cache_scope=CacheScope(salt=prompt.cache_salt) if is_shared else CacheScope(private_to=arrival_number),
+                cache_scope=CacheScope(prompt.cache_salt, private_to=None if is_shared else arrival_number),
                 evicts=self._evicts(len(prompt.token_ids) + rules.max_tokens, params),
                 client=client,
             )

@@ -29,14 +29,17 @@ class Drafter(Protocol):
     max_drafts: int
 
     def propose(self, candidates: list[Candidate], budget: DraftBudget) -> Drafts:
-        """Returns the drafts that `budget.try_add` took. The scheduler may still drop some, for lack of room.
+        """Returns the drafts that `budget` took. The scheduler may still drop some, for lack of room.
 
         It is called before every step, without the engine's lock. Only a step adds tokens to a sequence, so those hold
         still meanwhile.
         """
 
+    def note_end(self, request: Request, sequences: list[Sequence]) -> None:
+        """A request has ended with these sequences. It is called under the engine's lock, even during `propose`."""
+
     def reset(self) -> None:
-        """Forgets every sequence."""
+        """Forgets every sequence, and every request that has ended."""
 
     def close(self) -> None: ...
 

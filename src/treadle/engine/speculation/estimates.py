@@ -1,76 +1,86 @@
 """What a step costs, and how often drafts are right. Both are learnt as the engine runs."""
 
-import math
+from collections import deque
+from statistics import median_low
 
-# How far one observation moves each estimate, as a share of the difference.
-_BASE_LEARNING_RATE = 1 / 4
-_ROWS_LEARNING_RATE = 1 / 2
-_ACCEPTANCE_LEARNING_RATE = 1 / 32
-# The first guess at `compute_bound_rows`, and its bounds.
-_FIRST_COMPUTE_BOUND_ROWS = 8.0
-_LEAST_COMPUTE_BOUND_ROWS = 2.0
-_MOST_COMPUTE_BOUND_ROWS = 256.0
-# So that a stalled step counts for little, an observed base is clipped to this many times the estimate, and the error
-# of a predicted ratio is clipped to this natural logarithm.
-_MOST_SLOWDOWN = 2
-_MOST_LOG_ERROR = 0.3
+from treadle.engine.speculation.row_costs import RowCosts
+
+# The median of this many steps passes over two stalls, and follows a lasting change from its third step on.
+_NUM_REMEMBERED = 5
+# Until it has been timed, a step of a draft model is taken to cost this share of a step of its target.
+_FIRST_DRAFTING_SHARE = 0.1
+# The least and the most steps for which a draft model rests before its times are forgotten.
+_LEAST_PATIENCE, _MOST_PATIENCE = 32, 4096
+# An acceptance rate's prior counts as this many guesses, and all that came before the latest as no more than so many.
+_PRIOR_GUESSES = 8
+_MOST_GUESSES = 64
 
 
 class StepCost:
-    """Predicts the seconds of a step from its number of rows.
+    """Predicts the seconds of a step from its number of rows. They are 0 until a step has been observed."""
 
-    A step reads all the weights, which takes `base_seconds` however few rows it has. Its arithmetic grows with the
-    rows, and takes as long as the reading at `compute_bound_rows`. The two overlap in part, so the prediction is a
-    smooth maximum of them: base_seconds * sqrt(1 + (rows / compute_bound_rows) ** 2).
+    def __init__(self) -> None:
+        self.one_row_seconds = 0.0
+        self._rows = RowCosts()
+        self._latest: deque[float] = deque(maxlen=_NUM_REMEMBERED)
+
+    def seconds(self, num_rows: int) -> float:
+        return self.one_row_seconds * self._rows.relative(num_rows)
+
+    def observe(self, num_rows: int, seconds: float) -> None:
+        self._rows.observe(num_rows, seconds)
+        self._latest.append(seconds / self._rows.relative(num_rows))
+        self.one_row_seconds = median_low(self._latest)
+
+
+class DraftingCost:
+    """Predicts the seconds of a draft model's step, as a share of its target's, so that it follows the machine's drift.
+
+    A model that seems slow is not run, and so is not timed either. Since it may only have been unlucky, its times are
+    forgotten after a rest. Each rest is twice as long as the last, so that trying one that is slow costs ever less.
     """
 
     def __init__(self) -> None:
-        # It is 0 until a step has been observed.
-        self._base_seconds = 0.0
-        self._compute_bound_rows = _FIRST_COMPUTE_BOUND_ROWS
-        self._previous_step: tuple[int, float] | None = None
+        self._rows = RowCosts()
+        self._target_seconds = 0.0
+        self._share = _FIRST_DRAFTING_SHARE
+        self._patience = _LEAST_PATIENCE
+        self._latest: deque[float] = deque(maxlen=_NUM_REMEMBERED)
+        self._forget()
 
-    def seconds(self, num_rows: int) -> float:
-        return self._base_seconds * self._relative_cost(num_rows)
+    def begin_step(self, target: StepCost) -> None:
+        """Before each step of the target, whether or not the draft model will run."""
+        self._target_seconds = target.one_row_seconds
+        self._num_steps_rested += 1
+        if self._num_steps_rested > self._patience:
+            self._patience = min(2 * self._patience, _MOST_PATIENCE)
+            self._forget()
+
+    def seconds(self, num_rows: float) -> float:
+        return self._share * self._target_seconds * self._rows.relative(num_rows)
 
     def observe(self, num_rows: int, seconds: float) -> None:
-        self._update_base(seconds / self._relative_cost(num_rows))
-        if self._previous_step:
-            self._update_compute_bound_rows(*self._previous_step, num_rows, seconds)
-        self._previous_step = num_rows, seconds
+        self._rows.observe(num_rows, seconds)
+        self._latest.append(seconds / self._rows.relative(num_rows) / self._target_seconds)
+        self._share = median_low(self._latest)
+        self._num_steps_rested = 0
+        self._patience = max(self._patience - 1, _LEAST_PATIENCE)
 
-    def _relative_cost(self, num_rows: int) -> float:
-        return math.hypot(1, num_rows / self._compute_bound_rows)
-
-    def _update_base(self, observed: float) -> None:
-        if not self._base_seconds:
-            self._base_seconds = observed
-            return
-        observed = min(observed, _MOST_SLOWDOWN * self._base_seconds)
-        self._base_seconds += _BASE_LEARNING_RATE * (observed - self._base_seconds)
-
-    def _update_compute_bound_rows(
-        self, rows_before: int, seconds_before: float, num_rows: int, seconds: float
-    ) -> None:
-        """One step of gradient descent on the ratio of two neighbouring steps' times.
-
-        The machine's speed drifts, but it is much the same for neighbours, so it cancels in their ratio.
-        """
-        predicted_ratio = self._relative_cost(num_rows) / self._relative_cost(rows_before)
-        log_error = math.log(seconds / seconds_before / predicted_ratio)
-        log_error = max(-_MOST_LOG_ERROR, min(_MOST_LOG_ERROR, log_error))
-        # The derivative of log(predicted_ratio) by log(compute_bound_rows). Steps of equal size teach nothing.
-        gradient = self._relative_cost(num_rows) ** -2 - self._relative_cost(rows_before) ** -2
-        updated = self._compute_bound_rows * math.exp(_ROWS_LEARNING_RATE * log_error * gradient)
-        self._compute_bound_rows = max(_LEAST_COMPUTE_BOUND_ROWS, min(_MOST_COMPUTE_BOUND_ROWS, updated))
+    def _forget(self) -> None:
+        self._share = _FIRST_DRAFTING_SHARE
+        # So that it takes three slow steps to outvote the guess.
+        self._latest.extend([self._share] * _NUM_REMEMBERED)
+        self._num_steps_rested = 0
 
 
 class AcceptanceRate:
-    """A moving average of how often guesses were right, given that those before them were."""
+    """How often guesses were right, given that those before them were: a mean at first, and then a moving one."""
 
     def __init__(self, prior: float) -> None:
         self.value = prior
+        self._num_guesses: float = _PRIOR_GUESSES
 
     def observe(self, outcome: float, weight: float = 1.0) -> None:
         """Moves the rate towards `outcome`. A guess that was right counts as 1, and one that was wrong as 0."""
-        self.value += weight * _ACCEPTANCE_LEARNING_RATE * (outcome - self.value)
+        self._num_guesses = min(self._num_guesses + weight, _MOST_GUESSES)
+        self.value += weight * (outcome - self.value) / self._num_guesses

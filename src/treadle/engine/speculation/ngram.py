@@ -1,84 +1,90 @@
-"""Drafts by prompt lookup. The longer the match, the likelier its next token, so the longer the draft."""
+"""Drafts by lookup. The longer the match, the likelier its next token, so the longer the draft."""
 
-import heapq
-import math
 from typing import NamedTuple
 
 from treadle.config import SpeculativeConfig
 from treadle.engine.speculation.budget import DraftBudget
 from treadle.engine.speculation.drafter import Candidate, Drafts
-from treadle.engine.speculation.estimates import AcceptanceRate
-from treadle.engine.speculation.lookup import LONG_MATCH, Lookup
+from treadle.engine.speculation.history import History, key_of
+from treadle.engine.speculation.lookup import Guess, Lookup, as_text
+from treadle.request import Request
 from treadle.sequence import Sequence
 
-# Matches of similar length share an acceptance rate. There are this many buckets for each doubling of the length.
-_BUCKETS_PER_DOUBLING = 2
-# Until something has been learnt, a match of this length is taken to be right half of the time.
-_EVEN_CHANCE_LENGTH = 3
+# A step looks at the sequences that had drafts in the last one, and at this many others, in turns. With more streams
+# than this, only a long copy is worth its rows, and that can wait a few steps.
+_NUM_IN_TURN = 8
+# Of a request's samples or beams, this many go into the history.
+_MOST_REMEMBERED = 4
 
 
-class _Guess(NamedTuple):
-    """A possible draft, with the chance that it and all of the sequence's drafts before it are right."""
-
-    sequence: Sequence
-    token_id: int
-    chance: float
+class _Followed(NamedTuple):
+    lookup: Lookup
+    history_key: bytes | None
 
 
-def _bucket_of(match_length: int) -> int:
-    return int(_BUCKETS_PER_DOUBLING * math.log2(min(match_length, LONG_MATCH)))
-
-
-def _prior(bucket: int) -> float:
-    shortest_match = math.pow(2, bucket / _BUCKETS_PER_DOUBLING)
-    return shortest_match / (shortest_match + _EVEN_CHANCE_LENGTH)
+def _weight_of_gains(first_chances: list[float]) -> float:
+    """Running ahead alone ends a batch no sooner, so such gains count half. If the others keep up, they count whole."""
+    if len(first_chances) == 1:
+        return 1.0
+    mean_of_others = (sum(first_chances) - max(first_chances)) / (len(first_chances) - 1)
+    return (1 + mean_of_others) / 2
 
 
 class NgramDrafter:
     """Guessing costs next to nothing here, so the only question is which guesses are worth a row of the step."""
 
-    def __init__(self, config: SpeculativeConfig) -> None:
+    def __init__(self, config: SpeculativeConfig, least_chance: float = 0.0) -> None:
+        """A sequence gets no drafts if its first is less likely than `least_chance`."""
         self.max_drafts = config.num_speculative_tokens
         self._ngram_sizes = range(config.prompt_lookup_min, config.prompt_lookup_max + 1)
-        self._rate_by_bucket = [AcceptanceRate(_prior(bucket)) for bucket in range(_bucket_of(LONG_MATCH) + 1)]
-        self._lookups: dict[Sequence, Lookup] = {}
+        self._least_chance = least_chance
+        self._turn = 0
+        self._history = History()
+        self._followed: dict[Sequence, _Followed] = {}
+        self._last_drafted: set[Sequence] = set()
 
     def propose(self, candidates: list[Candidate], budget: DraftBudget) -> Drafts:
-        self._lookups = {sequence: lookup for sequence, lookup in self._lookups.items() if not sequence.finish_reason}
-        # If not even a certain draft is worth its row, indexing the new tokens would be wasted.
-        if not budget.is_worthwhile(1.0):
+        self._followed = {sequence: each for sequence, each in self._followed.items() if not sequence.finish_reason}
+        by_sequence = {each.sequence: self._guesses(each) for each in self._take_turns(candidates)}
+        guesses = [(sequence, guess) for sequence, own in by_sequence.items() for guess in own]
+        self._last_drafted = set()
+        if not guesses:
             return {}
-        # The likeliest guesses of all sequences go first. A sequence's own stay in order, as their chances only fall.
-        guesses_by_sequence = [self._guesses(candidate) for candidate in candidates]
+        # The best guesses of all sequences go first. A sequence's own stay in order, as their gains only fall.
+        guesses.sort(key=lambda each: -each[1].gain)
+        weight = _weight_of_gains([own[0].gain if own else 0.0 for own in by_sequence.values()])
         drafts: Drafts = {}
-        for guess in heapq.merge(*guesses_by_sequence, key=lambda guess: -guess.chance):
-            if not budget.try_add(guess.chance):
-                break
-            drafts.setdefault(guess.sequence, []).append(guess.token_id)
+        for sequence, guess in guesses[: budget.add_best([weight * guess.gain for _, guess in guesses])]:
+            drafts.setdefault(sequence, []).append(guess.token_id)
+        self._last_drafted = set(drafts)
         return drafts
 
+    def note_end(self, request: Request, sequences: list[Sequence]) -> None:
+        if key := key_of(request.cache_scope.salt):
+            self._history.add(key, [as_text(each.token_ids[:]) for each in sequences[:_MOST_REMEMBERED]])
+
     def reset(self) -> None:
-        self._lookups = {}
+        self._history = History()
+        self._followed = {}
+        self._last_drafted = set()
 
     def close(self) -> None:
         self.reset()
 
-    def _guesses(self, candidate: Candidate) -> list[_Guess]:
-        sequence = candidate.sequence
-        if sequence not in self._lookups:
-            self._lookups[sequence] = Lookup(self._ngram_sizes)
-        lookup = self._lookups[sequence]
-        # A match is tested by the tokens that really came, so the rates are learnt even from guesses never drafted.
-        for outcome in lookup.advance(sequence.token_ids):
-            self._rate_by_bucket[_bucket_of(outcome.match_length)].observe(outcome.was_right)
-        if not lookup.match_length:
-            return []
+    def _take_turns(self, candidates: list[Candidate]) -> list[Candidate]:
+        if len(candidates) <= _NUM_IN_TURN:
+            return candidates
+        self._turn = (self._turn + _NUM_IN_TURN) % len(candidates)
+        in_order = candidates[self._turn :] + candidates[: self._turn]
+        return in_order[:_NUM_IN_TURN] + [
+            each for each in in_order[_NUM_IN_TURN:] if each.sequence in self._last_drafted
+        ]
 
-        guesses = []
-        chance = 1.0
-        token_ids = sequence.token_ids[lookup.source : lookup.source + candidate.max_drafts]
-        # Each guess that is right makes the match one token longer for the next.
-        for match_length, token_id in enumerate(token_ids, lookup.match_length):
-            chance *= self._rate_by_bucket[_bucket_of(match_length)].value
-            guesses.append(_Guess(sequence, token_id, chance))
-        return guesses
+    def _guesses(self, candidate: Candidate) -> list[Guess]:
+        request, sequence, max_drafts = candidate
+        if sequence not in self._followed:
+            self._followed[sequence] = _Followed(Lookup(self._ngram_sizes), key_of(request.cache_scope.salt))
+        lookup, history_key = self._followed[sequence]
+        lookup.advance(sequence.token_ids, self._history.text(history_key))
+        guesses = lookup.guesses(max_drafts)
+        return guesses if guesses and guesses[0].gain >= self._least_chance else []
