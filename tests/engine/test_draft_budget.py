@@ -10,6 +10,7 @@ from tests.support import TINY_VOCAB
 from treadle import EngineArgs, LLMEngine
 from treadle.engine.speculation.budget import DraftBudget
 from treadle.engine.speculation.estimates import StepCost
+from treadle.engine.speculation.lookup import Lookup
 
 
 def tokens_per_second(seconds_of, acceptance, num_streams, num_drafts):
@@ -108,3 +109,21 @@ def test_a_draft_model_that_is_slower_than_its_target_is_tried_ever_less(replay)
         counts.append(drafting.num_draft_steps)
     assert 0 < counts[0] < 20
     assert counts[-1] < 5
+
+
+def test_beside_quick_steps_lookup_rests_while_it_finds_nothing_and_wakes_for_a_copy(replay, monkeypatch):
+    looking, looks, advance = replay("ngram", "a sharp roofline"), [], Lookup.advance
+    looking.seconds_of = lambda rows: 0.002
+    monkeypatch.setattr(Lookup, "advance", lambda *arguments: looks.append(None) or advance(*arguments))
+    answer = [*range(3, 203)] * 2
+    looking.run([Script([2], answer, [(0, 0.0)] * len(answer))])
+    assert len(looks) < 70
+    assert looking.engine.stats.num_accepted_tokens > 170
+
+
+def test_a_step_looks_at_a_few_of_many_streams_and_comes_to_each(replay, monkeypatch):
+    looking, looks, advance = replay("ngram", "no arithmetic to spare"), [], Lookup.advance
+    monkeypatch.setattr(Lookup, "advance", lambda *arguments: looks.append(arguments[0]) or advance(*arguments))
+    looking.run([chat(seed, 20) for seed in range(40)])
+    assert len(looks) <= 8 * looking.engine.stats.num_steps
+    assert len(set(looks)) == 40

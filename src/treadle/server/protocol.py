@@ -48,7 +48,7 @@ class SamplingRequest(Body):
     model: str | None = None
     stream: bool | None = None
     cache_salt: str | None = Field(
-        default=None, description="Share cached prefixes only with requests of the same salt."
+        default=None, description="Share cached prefixes, and text to draft from, only with requests of the same salt."
     )
     priority: int | None = Field(default=None, description="Lower is sooner, under --scheduling-policy priority.")
     response_format: Json | None = Field(default=None, description="Of the type text, json_object or json_schema.")

@@ -29,15 +29,15 @@ class DraftBudget:
         self.cost = cost
         self._num_sequences = self._num_rows = num_rows
         self._max_rows = max_rows
-        self._step_seconds = cost.seconds(num_rows)
+        self.step_seconds = cost.seconds(num_rows)
         self._drafting_seconds = 0.0
 
     def seconds_saved(self, gain: float, extra_rows: int = 1, extra_seconds: float = 0.0) -> float:
         """By `extra_rows` more drafts, whose gains have this sum and which take `extra_seconds` to make."""
         if self._num_rows + extra_rows > self._max_rows:
             return -math.inf
-        seconds_per_sequence = (self._step_seconds + self._drafting_seconds) / self._num_sequences
-        seconds_added = self.cost.seconds(self._num_rows + extra_rows) - self._step_seconds + extra_seconds
+        seconds_per_sequence = (self.step_seconds + self._drafting_seconds) / self._num_sequences
+        seconds_added = self.cost.seconds(self._num_rows + extra_rows) - self.step_seconds + extra_seconds
         return gain * seconds_per_sequence - _MARGIN * seconds_added
 
     def is_worthwhile(self, gain: float, extra_rows: int = 1, extra_seconds: float = 0.0) -> bool:
@@ -49,7 +49,7 @@ class DraftBudget:
         while num_more := self._fewest_worthwhile(gains[num_added : num_added + _ROWS_AHEAD]):
             num_added += num_more
             self._num_rows += num_more
-            self._step_seconds = self.cost.seconds(self._num_rows)
+            self.step_seconds = self.cost.seconds(self._num_rows)
         return num_added
 
     def add_drafting_time(self, seconds: float) -> None:

@@ -4,6 +4,7 @@ Tokens are kept as strings, with a character for each. Python searches 20,000 of
 there is no index to build or to hold.
 """
 
+import codecs
 import math
 import sys
 from typing import NamedTuple
@@ -27,7 +28,7 @@ _LEAST_CHANCE = 0.05
 
 def as_text(token_ids: TokenIds) -> str:
     try:
-        return str(token_ids, "utf-32-le", "surrogatepass")
+        return codecs.utf_32_le_decode(token_ids, "surrogatepass")[0]
     # There are fewer characters than this vocabulary has tokens. That can only make a guess wrong.
     except UnicodeDecodeError:
         return "".join([chr(token_id % (sys.maxunicode + 1)) for token_id in token_ids])

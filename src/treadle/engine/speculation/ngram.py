@@ -1,5 +1,6 @@
 """Drafts by lookup. The longer the match, the likelier its next token, so the longer the draft."""
 
+import math
 from typing import NamedTuple
 
 from treadle.config import SpeculativeConfig
@@ -15,6 +16,13 @@ from treadle.sequence import Sequence
 _NUM_IN_TURN = 8
 # Of a request's samples or beams, this many go into the history.
 _MOST_REMEMBERED = 4
+# Looking takes about this long for each sequence, and as long again to begin. That shows beside a small model's step.
+_SECONDS_TO_LOOK = 25e-6
+# So after this many steps without a draft of this gain, it leaves out steps until it takes only this share of the time.
+_PATIENCE = 16
+_GOOD_GAIN = 0.25
+_IDLE_SHARE = 0.003
+_LONGEST_INTERVAL = 8
 
 
 class _Followed(NamedTuple):
@@ -39,11 +47,15 @@ class NgramDrafter:
         self._ngram_sizes = range(config.prompt_lookup_min, config.prompt_lookup_max + 1)
         self._least_chance = least_chance
         self._turn = 0
+        self._num_fruitless_steps = 0
         self._history = History()
         self._followed: dict[Sequence, _Followed] = {}
         self._last_drafted: set[Sequence] = set()
 
     def propose(self, candidates: list[Candidate], budget: DraftBudget) -> Drafts:
+        self._num_fruitless_steps = self._num_fruitless_steps + 1 if candidates else 0
+        if self._is_resting(len(candidates), budget.step_seconds):
+            return {}
         self._followed = {sequence: each for sequence, each in self._followed.items() if not sequence.finish_reason}
         by_sequence = {each.sequence: self._guesses(each) for each in self._take_turns(candidates)}
         guesses = [(sequence, guess) for sequence, own in by_sequence.items() for guess in own]
@@ -56,6 +68,8 @@ class NgramDrafter:
         drafts: Drafts = {}
         for sequence, guess in guesses[: budget.add_best([weight * guess.gain for _, guess in guesses])]:
             drafts.setdefault(sequence, []).append(guess.token_id)
+            if guess.gain >= _GOOD_GAIN:
+                self._num_fruitless_steps = 0
         self._last_drafted = set(drafts)
         return drafts
 
@@ -70,6 +84,13 @@ class NgramDrafter:
 
     def close(self) -> None:
         self.reset()
+
+    def _is_resting(self, num_candidates: int, step_seconds: float) -> bool:
+        if self._num_fruitless_steps <= _PATIENCE or not step_seconds:
+            return False
+        seconds = _SECONDS_TO_LOOK * (1 + min(num_candidates, _NUM_IN_TURN))
+        interval = min(math.ceil(seconds / (_IDLE_SHARE * step_seconds)), _LONGEST_INTERVAL)
+        return self._num_fruitless_steps % interval != 0
 
     def _take_turns(self, candidates: list[Candidate]) -> list[Candidate]:
         if len(candidates) <= _NUM_IN_TURN:

@@ -26,10 +26,11 @@ _LEAST_POWER = 0.02
 # is cut to that, since it is more likely a stall.
 _NOISE = 0.07
 _MOST_SURPRISE = 2
-# What was learnt fades over this many steps, so that rows which once seemed dear are tried again. It is applied along
-# with each lesson, or after this many steps without one.
+# What was learnt fades over this many steps, so that rows which once seemed dear are tried again.
 _MEMORY_STEPS = 2000
-_MOST_STEPS_UNFADED = 100
+# A step empties the CPU's caches, and the first calls of NumPy after it are slow. So the curve is fitted only once in
+# so many steps, unless it was wrong by more than the noise explains.
+_STEPS_BETWEEN_FITS = 32
 
 
 class RowCosts:
@@ -44,7 +45,9 @@ class RowCosts:
         self._powers = _FIRST_POWERS
         self._covariance = _FIRST_COVARIANCE
         self._previous_step: tuple[int, float] | None = None
-        self._num_steps_unfaded = 0
+        # Since the last fit: the steps, and for neighbours of unequal size, their rows and the log of their ratio.
+        self._num_steps = 0
+        self._pairs: list[tuple[int, int, float]] = []
         self._tabulate()
 
     def relative(self, num_rows: float) -> float:
@@ -56,18 +59,28 @@ class RowCosts:
     def observe(self, num_rows: int, seconds: float) -> None:
         rows_before, seconds_before = self._previous_step or (num_rows, seconds)
         self._previous_step = num_rows, seconds
-        self._num_steps_unfaded += 1
-        # Steps of equal size teach nothing.
-        if num_rows != rows_before or self._num_steps_unfaded >= _MOST_STEPS_UNFADED:
-            self._fade()
-            self._learn(_spans(num_rows) - _spans(rows_before), math.log(seconds / seconds_before))
-            self._tabulate()
+        self._num_steps += 1
+        is_surprised = False
+        if num_rows != rows_before:
+            log_ratio = math.log(seconds / seconds_before)
+            self._pairs.append((rows_before, num_rows, log_ratio))
+            predicted = math.log(self.relative(num_rows) / self.relative(rows_before))
+            is_surprised = abs(log_ratio - predicted) > _MOST_SURPRISE * _NOISE
+        if is_surprised or self._num_steps >= _STEPS_BETWEEN_FITS:
+            self._fit()
+
+    def _fit(self) -> None:
+        self._fade()
+        for rows_before, num_rows, log_ratio in self._pairs:
+            self._learn(_spans(num_rows) - _spans(rows_before), log_ratio)
+        self._tabulate()
+        self._num_steps = 0
+        self._pairs = []
 
     def _fade(self) -> None:
-        kept = math.exp(-self._num_steps_unfaded / _MEMORY_STEPS)
+        kept = math.exp(-self._num_steps / _MEMORY_STEPS)
         self._powers = kept * self._powers + (1 - kept) * _FIRST_POWERS
         self._covariance = kept**2 * self._covariance + (1 - kept**2) * _FIRST_COVARIANCE
-        self._num_steps_unfaded = 0
 
     def _learn(self, spans: np.ndarray, log_ratio: float) -> None:
         """It sums products by itself, since `@` would have BLAS map its large buffers."""
