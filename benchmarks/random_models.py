@@ -99,7 +99,7 @@ class _Tensor(NamedTuple):
 
 def _tensors(config: dict[str, Any]) -> dict[str, _Tensor]:
     """By their Hugging Face names."""
-    model, tensors = build_model(config), {}
+    model, tensors = build_model(config, with_predictor="mtp_num_hidden_layers" in config), {}
     for weight in Stage(model, range(len(model.layers))).weights:
         spread = _UNTIED_EMBEDDING_SPREAD if weight == model.embedding != model.head else _SPREAD
         for source in weight.sources:
@@ -252,8 +252,13 @@ def main() -> None:
     )
     parser.add_argument("--layers", type=int, help="in place of the shape's own number")
     parser.add_argument("--vocab-size", type=int, help="likewise")
+    parser.add_argument("--mtp", action="store_true", help="gives Qwen3.5 its layer for multi-token prediction")
     options = parser.parse_args()
-    changes = {"num_hidden_layers": options.layers, "vocab_size": options.vocab_size}
+    changes = {
+        "num_hidden_layers": options.layers,
+        "vocab_size": options.vocab_size,
+        "mtp_num_hidden_layers": int(options.mtp),
+    }
     config = SHAPES[options.shape] | {name: value for name, value in changes.items() if value}
     save = save_q4_k_m if options.path.suffix == ".gguf" else save_model
     save(options.path, config)

@@ -238,7 +238,9 @@ def main() -> None:
     parser.add_argument("--draft-quantization")
     parser.add_argument("--temperature", type=float, default=0, help="of all but the workloads")
     parser.add_argument("--only", default=",".join(MEASURES), help="which of these to run with Treadle: %(default)s")
-    parser.add_argument("--methods", default="ngram,draft", help="which to set beside plain decoding: %(default)s")
+    parser.add_argument(
+        "--methods", default="ngram,draft", help="which to set beside plain decoding: %(default)s, or mtp"
+    )
     parser.add_argument("--streams", default="2,4,8,16,64", help=f"up to {len(MANY)}")
     parser.add_argument("--workloads", default=",".join(WORKLOADS))
     parser.add_argument("--repeat", type=int, default=1)
@@ -248,6 +250,7 @@ def main() -> None:
     configs = {
         "ngram": {"method": "ngram"},
         "draft": {"model": options.draft, "quantization": options.draft_quantization},
+        "mtp": {"method": "mtp"},
     }
     for flag, known in (("only", MEASURES), ("methods", configs), ("workloads", WORKLOADS)):
         if unknown := set(getattr(options, flag).split(",")) - {*known, ""}:

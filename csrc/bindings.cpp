@@ -244,8 +244,9 @@ void bind_plan(nb::module_& module) {
       .def(nb::init<MaybeVector, MaybeVector, MaybeVector>(), "query_norm"_a.none(), "key_norm"_a.none(),
            "sinks"_a.none());
   nb::class_<AttentionOptions>(module, "AttentionOptions")
-      .def(nb::init<float, float, bool, bool, float, int>(), "norm_epsilon"_a, "norm_offset"_a, "value_norm"_a,
-           "gated"_a, "query_scaling"_a, "query_scaling_period"_a);
+      .def(nb::init<float, float, bool, bool, float, int, bool, bool>(), "norm_epsilon"_a, "norm_offset"_a,
+           "value_norm"_a, "gated"_a, "query_scaling"_a, "query_scaling_period"_a, "hides_first"_a = false,
+           "only_caches"_a = false);
   nb::class_<DeltaShape>(module, "DeltaShape")
       .def(nb::init<int, int, int, int, bool>(), "key_heads"_a, "value_heads"_a, "key_size"_a, "value_size"_a,
            "tiled"_a)
@@ -269,10 +270,12 @@ void bind_plan(nb::module_& module) {
            "options"_a, "output"_a)
       .def("gated_convolution", &Plan::gated_convolution, "input"_a, "taps"_a, "bias"_a.none(), "state"_a, "output"_a)
       .def("gated_delta", &Plan::gated_delta, "projected"_a, "gates"_a, "shape"_a, "weights"_a, "state"_a, "output"_a)
+      .def("shift", &Plan::shift, "input"_a, "state"_a, "output"_a)
       .def("add", &Plan::add, "first"_a, "second"_a, "output"_a)
       .def("multiply_rows", &Plan::multiply_rows, "input"_a, "factors"_a, "output"_a)
       .def("scale", &Plan::scale, "input"_a, "factor"_a, "learnt"_a.none(), "output"_a)
       .def("take_columns", &Plan::take_columns, "input"_a, "first"_a, "output"_a)
+      .def("join_columns", &Plan::join_columns, "first"_a, "second"_a, "output"_a)
       .def("take_looked_up", &Plan::take_looked_up, "output"_a)
       .def("all_reduce", &Plan::all_reduce, "input"_a, "output"_a)
       .def("gather", &Plan::gather, "input"_a, "output"_a.none())

@@ -78,6 +78,8 @@ struct AttentionOptions {
   bool value_norm = false, gated = false;
   float query_scaling = 0;
   int query_scaling_period = 1;
+  bool hides_first = false;
+  bool only_caches = false;  // it writes the keys and values, and gives no output
 
   // A gated query is followed by its gate.
   constexpr int vectors_per_query() const { return gated ? 2 : 1; }
@@ -106,7 +108,10 @@ struct AttentionArgs {
   // An accumulator is a weighted sum of values, then a score and the sum of the weights, padded to 16. The weights are
   // relative to that score's, which is about the greatest.
   constexpr int accumulator_size() const { return cache.padded_head_size() + 16; }
-  constexpr int first_visible(int row) const { return first_in_window(visible[row], cache.window); }
+  constexpr int first_visible(int row) const {
+    const int first = first_in_window(visible[row], cache.window);
+    return first == 0 && options.hides_first && visible[row] > 1 ? 1 : first;
+  }
   constexpr int first_span(int row) const { return first_visible(row) / kSpanSize; }
   constexpr float* partial(int row, int span, int head) const {
     return partials + (size_t(first_partial[row] + span - first_span(row)) * heads + head) * accumulator_size();

@@ -75,11 +75,14 @@ class Plan {
                  AttentionOptions options, int output);
   void gated_convolution(int input, std::shared_ptr<Matrix> taps, std::shared_ptr<Vector> bias, int state, int output);
   void gated_delta(int projected, int gates, DeltaShape shape, DeltaWeights weights, int state, int output);
+  // Gives each row the one before it in its sequence. The state holds the last.
+  void shift(int input, int state, int output);
   void add(int first, int second, int output);
   // `factors` has one for each value, or one for each row.
   void multiply_rows(int input, int factors, int output);
   void scale(int input, float factor, std::shared_ptr<Vector> learnt, int output);
   void take_columns(int input, int first, int output);
+  void join_columns(int first, int second, int output);
   // Copies Step::looked_up.
   void take_looked_up(int output);
   void all_reduce(int input, int output);

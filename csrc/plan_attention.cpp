@@ -81,6 +81,7 @@ void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads,
     float* scratch = thread_scratch(args.scratch_floats());
 
     for_rows(rows.count, [&](int row) { kernels.rotate_and_cache(args, row); });
+    if (options.only_caches) return;
     const int num_tasks = paging.tasks.size();
     const int num_split = paging.split_rows.size();
     parallel(kAttention, kv.heads * num_tasks, [&](int item, int thread) {

@@ -157,4 +157,21 @@ void Plan::gated_delta(int projected, int gates, DeltaShape shape, DeltaWeights 
   });
 }
 
+void Plan::shift(int input, int state, int output) {
+  const size_t size = width(output);
+  require(recording_ == kBody && input != output && width(input) == width(output), "a shift does not fit its operands");
+  record({input, output}, [=, this](const Step& step, Rows) {
+    const Recurrence layer{
+        .state = state_of(step, state, [&](bool) { return size; }),
+        .part_floats = size,
+        .rows = {.input = view(input), .gates = {}, .output = view(output)},
+    };
+    recur(step.batch, layer, [&](const StateRun& run, float*) {
+      for (int row = run.first_row; row < run.end_row; ++row)
+        std::copy_n(row == run.first_row ? run.state : run.rows.input[row - 1], size, run.rows.output[row]);
+      std::copy_n(run.rows.input[run.end_row - 1], size, run.state);
+    });
+  });
+}
+
 }  // namespace treadle

@@ -49,6 +49,15 @@ void Plan::take_columns(int input, int first, int output) {
   });
 }
 
+void Plan::join_columns(int first, int second, int output) {
+  require(width(first) + width(second) == width(output), "the joined columns do not add up");
+  record({first, second, output}, [=, this](const Step&, Rows rows) {
+    for_rows(rows.count, [&](int row) {
+      std::copy_n(view(second)[row], width(second), std::copy_n(view(first)[row], width(first), view(output)[row]));
+    });
+  });
+}
+
 void Plan::take_looked_up(int output) {
   const size_t size = width(output);
   require(recording_ == kBody, "only the body looks rows up");

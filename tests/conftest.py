@@ -7,7 +7,7 @@ import pytest
 from tests.support import GPT2, SMOL, Nearly, save_tiny_model
 from treadle import LLM
 from treadle.engine import core
-from treadle.engine.speculation import draft_model
+from treadle.engine.speculation import draft_model, predictor
 
 # The engine's behaviour is tested on both back ends, and all else on the native one.
 ON_BOTH_BACKENDS = {"api", "cache", "decoding", "engine", "models"}
@@ -50,12 +50,13 @@ def like(backend):
 
 @pytest.fixture
 def eager_drafts(monkeypatch):
-    """Clocks by which a step takes a second whatever its rows, and a draft model's a thousandth of that.
+    """Clocks by which a step takes a second whatever its rows, and a drafter's a thousandth of that.
 
     So nearly every draft is worthwhile, and which are made does not depend on this machine.
     """
     monkeypatch.setattr(core, "perf_counter", itertools.count().__next__)
-    monkeypatch.setattr(draft_model, "perf_counter", itertools.count(step=0.001).__next__)
+    for module in (draft_model, predictor):
+        monkeypatch.setattr(module, "perf_counter", itertools.count(step=0.001).__next__)
 
 
 @pytest.fixture(scope="session")

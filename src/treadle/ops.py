@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import ClassVar, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,9 @@ SWIGLU_SLOPE = 1.702
 NO_QUERY_SCALING = (0.0, 1)
 # Recurrent layers remember the inputs of this many drafts, so a step of a model that has some takes no more.
 DRAFT_PLACES = 64
+# A predictor's caches have spare room for its guesses: blocks for this many positions, and this many slots.
+SPARE_POSITIONS = 1024
+SPARE_SLOTS = DRAFT_PLACES
 
 # A back end's activations, one row for each token. Models pass them on and never look inside.
 Rows = TypeVar("Rows")
@@ -88,6 +91,13 @@ class AttentionSpec:
     query_scaling: tuple[float, int] = NO_QUERY_SCALING
     # An earlier layer whose cache this one reads, having none of its own.
     kv_source: "AttentionSpec | None" = None
+    # No later query sees a sequence's first position.
+    hides_first: bool = False
+    # Its cache has blocks for so many more positions than the other layers' have. They are numbered after the others.
+    spare_positions: int = 0
+
+    def spare_blocks(self, block_size: int) -> int:
+        return -(-self.spare_positions // block_size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +109,7 @@ class ConvolutionSpec:
 
     taps: Weight
     bias: Weight | None = None
+    spare_slots: ClassVar[int] = 0
 
     @property
     def state_floats(self) -> int:
@@ -128,6 +139,7 @@ class DeltaSpec:
     norm: Norm
     # Which key head a value head reads. If tiled, value head i reads i % key_heads. Otherwise neighbours share one.
     tiled: bool = False
+    spare_slots: ClassVar[int] = 0
 
     @property
     def state_floats(self) -> int:
@@ -140,7 +152,24 @@ class DeltaSpec:
         return self.taps.rows + self.value_heads * (self.value_size + 2)
 
 
-StateSpec = ConvolutionSpec | DeltaSpec
+@dataclass(frozen=True, eq=False)
+class ShiftSpec:
+    """A delay by one token. A sequence's state is its latest row."""
+
+    width: int
+    # Its state has so many more slots than the other layers' have. They are numbered after the others.
+    spare_slots: int = 0
+
+    @property
+    def state_floats(self) -> int:
+        return self.width
+
+    @property
+    def input_floats(self) -> int:
+        return self.width
+
+
+StateSpec = ConvolutionSpec | DeltaSpec | ShiftSpec
 
 
 @dataclass(frozen=True)
@@ -178,6 +207,12 @@ class Ops(Protocol[Rows]):
         Without values in `qkv`, the keys' projection serves for both. With a `kv_source`, it has only queries.
         """
 
+    def cache_keys_and_values(self, qkv: Rows, spec: AttentionSpec) -> None:
+        """As `attention`, for rows whose outputs nothing needs."""
+
+    def shift(self, rows: Rows, spec: ShiftSpec) -> Rows:
+        """Gives each row the one before it in its sequence, and the first row of all zeros."""
+
     def gated_convolution(self, rows: Rows, spec: ConvolutionSpec) -> Rows: ...
 
     def gated_delta(self, projected: Rows, gates: Rows, spec: DeltaSpec) -> Rows:
@@ -196,6 +231,8 @@ class Ops(Protocol[Rows]):
     def scale(self, rows: Rows, factor: float | Weight) -> Rows: ...
 
     def take_columns(self, rows: Rows, columns: range) -> Rows: ...
+
+    def join_columns(self, first: Rows, second: Rows) -> Rows: ...
 
     def once(self, compute: "Callable[[Ops[Rows]], Result]") -> Result:
         """Calls `compute` once in a step, for a result that several layers need. Equal callables share a result."""
@@ -230,6 +267,10 @@ class Network(Protocol):
 
     @property
     def state_specs(self) -> Sequence[StateSpec]: ...
+
+    @property
+    def guesser(self) -> "Network | None":
+        """What runs the steps that are `for_predictor`. Its weights, caches and states are among this network's."""
 
     def run_body(self, ops: Ops[Rows]) -> Rows | None:
         """Returns the input of the head, unless that is on a later stage."""
@@ -298,6 +339,9 @@ class ModelInputs:
     draft_places: Ints | None = None
     # The remembered drafts that were right, as rows of (slot, first place, count). The slots take them in first.
     kept_drafts: Ints | None = None
+    # The step runs only the layer for multi-token prediction, on one token of each sequence. It may use the spare
+    # blocks and slots of that layer.
+    for_predictor: bool = False
 
 
 # `id` is -1 where no token qualifies. `logprob` and `rank` are the model's own. `score` is only for candidates: the

@@ -13,11 +13,10 @@ F16_TOLERANCE = 2**-8
 BYTES_TOLERANCE = 0.02
 
 
-def make_spec(heads, kv_heads, size, rotated, window=None, has_sinks=False):
+def make_spec(heads, kv_heads, size, rotated, window=None, has_sinks=False, hides_first=False):
     rope = Rope(tuple((0.7 ** np.arange(rotated // 2, dtype=np.float32)).tolist()), 1.1) if rotated else None
-    return AttentionSpec(
-        heads, kv_heads, size, size**-0.5, rope, window, sinks=declare(sinks_of(heads)) if has_sinks else None
-    )
+    sinks = declare(sinks_of(heads)) if has_sinks else None
+    return AttentionSpec(heads, kv_heads, size, size**-0.5, rope, window, sinks=sinks, hides_first=hides_first)
 
 
 def sinks_of(heads):
@@ -57,6 +56,8 @@ def weights_and_values(spec, qkv, kv_format):
     scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale
     length = len(qkv)
     scores = np.where(np.tri(length) > np.tri(length, k=-(spec.window or length)), scores, -np.inf)
+    if spec.hides_first:
+        scores[:, 1:, 0] = -np.inf
     top = scores.max(axis=2, keepdims=True)
     weights = np.exp(scores - top)
     totals = weights.sum(axis=2, keepdims=True) + (
@@ -83,6 +84,7 @@ every_shape = pytest.mark.parametrize(
         ((2, 1, 16, 8, 1), 40),
         ((4, 2, 20, 20, 45, True), 531),
         ((1, 1, 16, 0, 300), 800),
+        ((4, 2, 32, 8, None, False, True), 270),
     ],
 )
 

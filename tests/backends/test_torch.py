@@ -22,7 +22,7 @@ from treadle.backends.torch import attention
 
 every_device = pytest.mark.parametrize("device", TORCH_DEVICES)
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
-SHAPES = [(1, 1, 2, 2), (6, 2, 20, 12), (18, 1, 80, 0), (4, 2, 16, 16, 21, True)]
+SHAPES = [(1, 1, 2, 2), (6, 2, 20, 12), (18, 1, 80, 0), (4, 2, 16, 16, 21, True), (2, 1, 16, 4, None, False, True)]
 
 
 def check_mixed_step(backend, spec, kv_format):

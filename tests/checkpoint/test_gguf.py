@@ -16,6 +16,7 @@ import transformers
 from tests.checkpoint.converter import run_converter
 from tests.checkpoint.gguf_files import write_llama
 from tests.models.test_against_transformers import LLAMA3_ROPE
+from tests.predictors import guess_logits, save_with_predictor
 from tests.support import (
     GEMMA4_EXPERTS,
     SMOL,
@@ -29,7 +30,7 @@ from tests.support import (
     save_mxfp4_gpt_oss,
     save_tiny_model,
 )
-from treadle import LLM, CheckpointError, InferEngine, TreadleError
+from treadle import LLM, CheckpointError, ConfigError, InferEngine, TreadleError
 from treadle.checkpoint.gguf.config import model_config
 from treadle.checkpoint.gguf.header import read_header
 from treadle.checkpoint.hub import Repository
@@ -283,6 +284,18 @@ def test_llama_cpps_converter_gives_the_same_model(converter, tmp_path, model_ty
         all_logits(InferEngine.from_pretrained(each, max_model_len=300), token_ids) for each in (path, tmp_path)
     ]
     assert np.median(np.abs(np.subtract(*as_stored))) < 1e-2
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_llama_cpps_converter_gives_the_same_layer_for_multi_token_prediction(converter, tmp_path, model_type):
+    reference = save_with_predictor(tmp_path, model_type, agrees=False, vocab_size=49152)
+    options = {"dtype": "float32", "speculative_config": {"method": "mtp"}}
+    engine = InferEngine.from_pretrained(converter(tmp_path, "--outtype", "f32"), **options)
+    expected = reference.guesses(random_ids(60), [7, 8])
+    np.testing.assert_allclose(guess_logits(engine, random_ids(60), [7, 8]), expected, atol=2e-4, rtol=0)
+    engine.close()
+    with pytest.raises(ConfigError, match="checkpoint has none"):
+        InferEngine.from_pretrained(converter(tmp_path, "--outtype", "f32", "--no-mtp"), **options)
 
 
 def test_ollamas_gemma_gets_the_scaling_that_it_leaves_out_and_loses_its_cap(write):

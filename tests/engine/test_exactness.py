@@ -5,6 +5,7 @@ import functools
 import pytest
 
 from tests.engine.mixes import check_mixes
+from tests.predictors import save_with_predictor
 from tests.support import TINY_CONFIGS, save_tiny_model
 from treadle import LLM, CacheEvictionConfig
 
@@ -65,6 +66,18 @@ def test_speculation_changes_no_result_with_quantised_hybrid_models(tmp_path, mo
     save_tiny_model(tmp_path, model_type)
     speculation = {"model": str(tmp_path), "quantization": "q4"}
     check_mixes(functools.partial(LLM, tmp_path, quantization="q8"), "states", 16, speculative_config=speculation)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layout"),
+    [("qwen3_5_text", {"quantization": "q8"}), ("qwen3_5_moe_text", {"tensor_parallel_size": 2})],
+    ids=str,
+)
+@pytest.mark.usefixtures("eager_drafts")
+def test_multi_token_prediction_changes_no_result(tmp_path, model_type, layout):
+    save_with_predictor(tmp_path, model_type)
+    speculation = {"method": "mtp", "num_speculative_tokens": 4}
+    check_mixes(functools.partial(LLM, tmp_path, **layout), model_type, 16, speculative_config=speculation)
 
 
 @pytest.mark.backend("torch")

@@ -12,6 +12,7 @@ from treadle.decoding.rules import ModelTraits
 from treadle.engine.speculation.draft_model import ModelDrafter
 from treadle.engine.speculation.drafter import Drafter
 from treadle.engine.speculation.ngram import NgramDrafter
+from treadle.engine.speculation.predictor import PredictorDrafter
 from treadle.errors import CheckpointError, ConfigError, InvalidRequestError
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.footprint import draft_model_bytes
@@ -95,7 +96,10 @@ def load(args: EngineArgs) -> LoadedModel:
 
     speculation = args.speculation()
     drafter: Drafter | None
-    if speculation and speculation.model:
+    if speculation and speculation.uses_predictor:
+        executor = load_executor(InferEngine, request)
+        drafter = PredictorDrafter(executor, vocab_size, speculation)
+    elif speculation and speculation.model:
         draft_request = _draft_request(args, speculation, request, tokenizer, vocab_size)
         executor, draft_executor = _load_with_draft_model(request, draft_request)
         drafter = ModelDrafter(draft_executor, vocab_size, speculation, args.max_num_batched_tokens)

@@ -11,9 +11,11 @@ from treadle.cache.prefix import Prefix
 from treadle.cache.recurrent import DraftLog, Snapshots, StateTable
 from treadle.cache.sequence_cache import SequenceCache
 from treadle.cache.static import StaticBuffer, StaticTable
+from treadle.cache.table import UNLIMITED
 from treadle.cache.token_ids import SequenceIds
 from treadle.cache.windowed import WindowTable
 from treadle.cache_layout import CacheLayout
+from treadle.ops import DRAFT_PLACES
 
 
 class CacheManager:
@@ -41,6 +43,11 @@ class CacheManager:
     def usage(self) -> float:
         """The share that sequences hold of the fullest pool."""
         return max(1 - pool.num_free / pool.size for pool in self.pools)
+
+    @property
+    def max_drafts(self) -> int:
+        """For one step, however much is free."""
+        return DRAFT_PLACES if self._state_pool else UNLIMITED
 
     def new_sequence(self, token_ids: SequenceIds, scope: CacheScope, evicts: bool = False) -> SequenceCache:
         """Empty tables for the sequence that owns this array of tokens."""

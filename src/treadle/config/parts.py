@@ -143,7 +143,8 @@ class SchedulerConfig:
 class SpeculativeConfig:
     """`EngineArgs.speculative_config`, checked. Without a `method`, a `model` is a draft model."""
 
-    method: Literal["none", "ngram", "draft_model", None] = None
+    # The last three are vLLM's names for one method.
+    method: Literal["none", "ngram", "draft_model", "mtp", "qwen3_5_mtp", "qwen3_next_mtp", None] = None
     # An upper limit. The engine drafts fewer if more would not save time.
     num_speculative_tokens: int = 16
     prompt_lookup_min: int = 1
@@ -162,6 +163,15 @@ class SpeculativeConfig:
         # This turns speculation off whatever else is given, so that one key does it.
         if self.method == "none":
             return
+        if self.uses_predictor:
+            if self.quantization or self.revision:
+                raise ConfigError("the method 'mtp' takes no quantization or revision: its layer has the model's")
+            return
         uses_ngrams = self.method == "ngram"
         if (uses_ngrams and self.model) or not (uses_ngrams or self.model):
-            raise ConfigError("speculative_config needs either the method 'ngram' or a model to draft with")
+            raise ConfigError("speculative_config needs either the method 'ngram' or 'mtp', or a model to draft with")
+
+    @property
+    def uses_predictor(self) -> bool:
+        """Whether it drafts with the model's own layer for multi-token prediction."""
+        return self.method is not None and self.method.endswith("mtp")

@@ -61,8 +61,7 @@ class Batch:
 
     def build(self) -> ModelInputs:
         """The step then has to be run. The arrays are copies, so the sequences may change meanwhile."""
-        block_tables = [cache.full.blocks.tobytes() for cache in self._caches]
-        width = max(map(len, block_tables))
+        block_tables = padded_tables([cache.full.blocks.tobytes() for cache in self._caches])
         logit_rows, sampling = self.logit_rows.build()
         inputs = ModelInputs(
             input_ids=np.array(self._token_ids, np.int32),
@@ -71,14 +70,14 @@ class Batch:
             total_kv_lengths=np.array(self._total_lengths, np.int32),
             input_offsets=np.array([0, *accumulate(map(sub, self._total_lengths, self._past_lengths))], np.int32),
             cu_seqlens=np.array([0, *accumulate(self._total_lengths)], np.int32),
-            block_tables=_padded(block_tables, width),
+            block_tables=block_tables,
             slot_mapping=np.array(self._kv_slots, np.int32),
             sampling=sampling,
             logit_rows=logit_rows,
             tally_attention=any(isinstance(cache.full, EvictingTable) for cache in self._caches),
         )
         if window_tables := [cache.window.blocks.tobytes() for cache in self._caches if cache.window]:
-            inputs.window_block_tables = _padded(window_tables, width)
+            inputs.window_block_tables = padded_tables(window_tables, block_tables[0].nbytes)
         if states := [cache.state for cache in self._caches if cache.state]:
             inputs.past_state_slots = np.array([state.past_slot for state in states], np.int32)
             inputs.state_slots = np.array(self._state_slots, np.int32)
@@ -105,7 +104,9 @@ def run_model(executor: InferEngine, copies: list[BlockCopy], inputs: ModelInput
     return row_results(cast(SamplingInputs, inputs.sampling), cast(SampledTokens, sampled))
 
 
-def _padded(tables: list[bytes], width: int) -> Ints:
+def padded_tables(tables: list[bytes], width: int | None = None) -> Ints:
+    """`width` is in bytes, and by default that of the longest."""
+    width = width or max(map(len, tables))
     # Bytes of all ones read as -1.
     joined = b"".join([table.ljust(width, b"\xff") for table in tables])
     return np.frombuffer(joined, np.int32).reshape(len(tables), -1)

@@ -235,7 +235,8 @@ class EngineCore:
             active = self.scheduler.select_active()
             num_rows = sum(task.num_uncomputed for task in active)
             candidates = draft_candidates(active, drafter.max_drafts)
-        budget = DraftBudget(self._step_cost, max(1, num_rows), self._config.max_num_batched_tokens)
+        max_rows = min(self._config.max_num_batched_tokens, num_rows + self.scheduler.cache_manager.max_drafts)
+        budget = DraftBudget(self._step_cost, max(1, num_rows), max_rows)
         return drafter.propose(candidates, budget)
 
     def _paced_tokens(self) -> int:

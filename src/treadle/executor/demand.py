@@ -18,6 +18,8 @@ class Demand:
     target_bytes: int = 0
     # For a draft model: the tokens in its target's cache. Its own cache never needs to hold more.
     target_cache_tokens: int | None = None
+    # Whether the model's layer for multi-token prediction is loaded too.
+    with_predictor: bool = False
 
     def tokens_per_step(self, context: int) -> int:
         """The most that one step computes. Without chunked prefill, a whole prompt may come on top of the budget."""

@@ -49,6 +49,9 @@ def activation_bytes(stage: Stage, tokens_per_step: int) -> int:
     )
     num_floats = _LIVE_BUFFERS * tokens_per_step * widest_output
     num_floats += DRAFT_PLACES * sum(spec.input_floats for spec in stage.state_specs)
+    # The room for a predictor's guesses.
+    num_floats += sum(spec.spare_slots * spec.state_floats for spec in stage.state_specs)
+    num_floats += sum(spec.spare_positions * 2 * spec.kv_heads * spec.head_size for spec in stage.attention_specs)
     if stage.is_last:
         num_floats += _LOGIT_ROWS * stage.model.vocab_size
     return num_floats * _FLOAT32_BYTES

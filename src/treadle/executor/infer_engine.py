@@ -14,7 +14,7 @@ from treadle.checkpoint import Checkpoint, open_checkpoint, repository_of
 from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import check_shape
 from treadle.config import CacheConfig, DistConfig, EngineArgs, ModelConfig, WeightFormat
-from treadle.errors import CheckpointError
+from treadle.errors import CheckpointError, ConfigError
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.demand import Demand
 from treadle.executor.identity import WeightsIdentity
@@ -141,12 +141,13 @@ class InferEngine:
         The first call on files that are not from the Hub reads them whole. It may run beside steps, on another thread.
         """
         plan = self.plan
+        weights = plan.whole.without_predictor.weights
         settings = (
             self._identity.digest(self._read_from_all_ranks),
             self.model_config.hf_config,
             # Some kinds of rope depend on max_model_len.
             list(dict.fromkeys(spec.rope for spec in plan.whole.attention_specs)),
-            [plan.formats.of(weight, source) for weight in plan.whole.weights for source in weight.sources],
+            [plan.formats.of(weight, source) for weight in weights for source in weight.sources],
             plan.dist_config.backend,
             self._device.partition(":")[0],
             # Pipeline stages give the same bits as one.
@@ -212,6 +213,8 @@ class InferEngine:
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats:
         """Returns sampled tokens or, if `inputs.sampling` is None, whole logits."""
+        if inputs.for_predictor and not self.plan.whole.model.predictor:
+            raise ValueError("the step is for_predictor, but no layer for multi-token prediction is loaded")
         inputs = completed(inputs, self.cache_config)
         if not (self._backend.checks_bounds and self._ranks.survives_bad_steps):
             check_bounds(inputs, self.plan.whole.model, self.cache_config, self.sliding_window)
@@ -243,7 +246,7 @@ class InferEngine:
 
     @property
     def _format_names(self) -> str:
-        return name_formats(self.plan.whole.weights, self.plan.formats)
+        return name_formats(self.plan.whole.without_predictor.weights, self.plan.formats)
 
     def _ranks_with(self, name: str) -> list[int]:
         return [index for index, names in enumerate(self._names_by_rank) if name in names]
@@ -270,10 +273,19 @@ def request_for(checkpoint: Checkpoint, args: EngineArgs) -> LoadRequest:
         dist=dist_config,
         cache=args.cache_config(),
         weight_format=_format_asked_for(checkpoint, args, dist_config),
-        demand=Demand(args.scheduler_config(), args.context_limit),
+        demand=Demand(args.scheduler_config(), args.context_limit, with_predictor=_wants_predictor(args)),
     )
     hf_config = with_overrides(checkpoint.config, args.hf_overrides)
     return LoadRequest(hf_config=hf_config, checkpoint=checkpoint, options=options, device=device)
+
+
+def _wants_predictor(args: EngineArgs) -> bool:
+    speculation = args.speculation()
+    if not (speculation and speculation.uses_predictor):
+        return False
+    if speculation.model and str(speculation.model) != str(args.model):
+        raise ConfigError("the method 'mtp' drafts with a layer of the model itself, and takes no other model")
+    return True
 
 
 def _format_asked_for(checkpoint: Checkpoint, args: EngineArgs, dist_config: DistConfig) -> WeightFormat | None:

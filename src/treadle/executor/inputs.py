@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle.config import CacheConfig
 from treadle.models.model import Model
+from treadle.models.predictor import Predictor
 from treadle.ops import DRAFT_PLACES, ModelInputs, SamplingInputs
 
 # The ids that one word of a mask covers.
@@ -58,6 +59,8 @@ def check_bounds(inputs: ModelInputs, model: Model, cache: CacheConfig, window: 
 
     The native core checks its own inputs. This is for a GPU or several processes, where a bad index ends the engine.
     """
+    if inputs.for_predictor and model.predictor:
+        cache = _with_spares(cache, model.predictor)
     num_rows = len(inputs.input_ids)
     num_sequences = len(inputs.past_kv_lengths)
     num_blocks = cache.num_blocks or 0
@@ -81,6 +84,14 @@ def check_bounds(inputs: ModelInputs, model: Model, cache: CacheConfig, window: 
         _check_drafts(inputs, cache.num_state_slots)
     if inputs.sampling:
         _check_sampling(inputs.sampling, np.size(np.asarray(inputs.logit_rows)), model.vocab_size)
+
+
+def _with_spares(cache: CacheConfig, predictor: Predictor) -> CacheConfig:
+    return replace(
+        cache,
+        num_blocks=(cache.num_blocks or 0) + predictor.attention.spec.spare_blocks(cache.block_size),
+        num_state_slots=(cache.num_state_slots or 0) + predictor.latest.spare_slots,
+    )
 
 
 def _check_drafts(inputs: ModelInputs, num_slots: int) -> None:

@@ -51,7 +51,8 @@ class Loader:
 
     def __init__(self, request: LoadRequest) -> None:
         self._request = request
-        model = build_model(request.hf_config, request.options.demand.max_model_len)
+        demand = request.options.demand
+        model = build_model(request.hf_config, demand.max_model_len, demand.with_predictor)
         self._whole = Stage(model, range(len(model.layers)))
         self._stages = split_model(model, request.options.dist)
         self._stored_types: Mapping[str, str] = {}

@@ -16,6 +16,9 @@ from treadle.values import BFLOAT16, QuantisedRows, Values
 from treadle.weights import Source, Weight
 
 _TIED_HEAD = "lm_head.weight"
+_WITHOUT_PREDICTOR = (
+    "; speculative_config's method 'mtp' needs the layer for multi-token prediction, which fine-tuned copies often lack"
+)
 # A tensor is packed in pieces of this size, so that a large one is never resident whole.
 _PIECE_VALUES = 1 << 23
 
@@ -28,6 +31,8 @@ class Parameter:
     source: Source
     # The weight's row at which the tensor starts. In a stack of experts, it counts from its expert's first row.
     first_row: int
+    # What a user should know if the checkpoint lacks the tensor.
+    advice: str = ""
 
     @property
     def _experts(self) -> range:
@@ -73,11 +78,13 @@ def parameters_by_name(stage: Stage) -> dict[str, Parameter]:
     """The stage's parameters under every name that their tensors may have. Each one's usual name comes first."""
     model = stage.model
     named = {}
+    own_weights = set(stage.without_predictor.weights)
     for weight in stage.weights:
+        advice = "" if weight in own_weights else _WITHOUT_PREDICTOR
         # By expert, the rows that earlier sources fill.
         filled: Counter[int | None] = Counter()
         for source in weight.sources:
-            parameter = Parameter(weight, source, first_row=filled[source.expert])
+            parameter = Parameter(weight, source, first_row=filled[source.expert], advice=advice)
             named[source.name] = parameter
             for usual, other in model.other_prefixes:
                 if source.name.startswith(usual):
@@ -93,7 +100,13 @@ def match_tensors(named: Mapping[str, Parameter], find: TensorFinder) -> dict[Pa
     names = defaultdict(list)
     for name, parameter in named.items():
         names[parameter].append(name)
-    return {parameter: find(parameter.weight, parameter.source, names[parameter]) for parameter in names}
+    tensors = {}
+    for parameter, own_names in names.items():
+        try:
+            tensors[parameter] = find(parameter.weight, parameter.source, own_names)
+        except CheckpointError as error:
+            raise CheckpointError(f"{error}{parameter.advice}") from None
+    return tensors
 
 
 def to_numpy(name: str, tensor: Any) -> NDArray[Any]:

@@ -64,8 +64,15 @@ def plan_load(
     """
     backend = capabilities_of(options.dist)
     backend.check(options.weight_format, options.cache)
+    own_weights = whole.without_predictor.weights
     formats = choose_formats(whole.weights, stored_types, options.weight_format, backend.has_quantised_weights)
-    kv_format = options.cache.kv_format or choose_cache_format(whole.weights, formats)
+    if whole.model.predictor:
+        # A predictor must not change an answer, so it has no say in the formats of anything else.
+        own_names = {source.name for weight in own_weights for source in weight.sources}
+        own_types = {name: each for name, each in stored_types.items() if name in own_names}
+        own_formats = choose_formats(own_weights, own_types, options.weight_format, backend.has_quantised_weights)
+        formats = replace(formats, default=own_formats.default)
+    kv_format = options.cache.kv_format or choose_cache_format(own_weights, formats)
     sizer = CacheSizer(stages, replace(options.cache, kv_format=kv_format), options.demand, backend)
 
     tokens_per_step = options.demand.tokens_per_step(sizer.tokens_per_sequence)

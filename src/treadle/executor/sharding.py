@@ -30,6 +30,8 @@ def _layer_ranges(model: Model, num_stages: int) -> list[range]:
     """Evens out the weights, so a stage that also has the embedding or the head gets fewer layers."""
     if num_stages == 1:
         return [range(len(model.layers))]
+    if model.predictor:
+        raise ConfigError("speculative_config's method 'mtp' cannot go with pipeline_parallel_size")
     layers = [Stage(model, range(index, index + 1)) for index in range(len(model.layers))]
     num_separable = _num_separable(layers)
     if num_stages > num_separable:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from treadle.errors import CheckpointError
+from treadle.errors import CheckpointError, ConfigError
 from treadle.models import (
     gemma3,
     gemma4,
@@ -23,6 +23,7 @@ from treadle.models import (
     smollm3,
 )
 from treadle.models.model import Model, Stage
+from treadle.models.predictor import PREDICTOR_KEY
 from treadle.models.rope import CONTEXT_KEY
 
 Family = Callable[[Mapping[str, Any]], Model]
@@ -98,7 +99,7 @@ def with_overrides(hf_config: Mapping[str, Any], overrides: Mapping[str, Any] | 
     return {**hf_config, **overrides, "text_config": {**inner, **flat, **nested}}
 
 
-def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None) -> Model:
+def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None, with_predictor: bool = False) -> Model:
     hf_config = text_config(hf_config)
     model_type = str(hf_config.get("model_type"))
     if model_type not in _FAMILIES:
@@ -109,7 +110,12 @@ def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None) 
             "this checkpoint is already quantised in a way that cannot be read; these can: GGUF files, MXFP4,"
             " and bf16, f16 or f32 weights, which -q q8 or q4 quantises at load"
         )
-    model = _FAMILIES[model_type]({**hf_config, CONTEXT_KEY: max_model_len})
+    model = _FAMILIES[model_type]({**hf_config, CONTEXT_KEY: max_model_len, PREDICTOR_KEY: with_predictor})
+    if with_predictor and not model.predictor:
+        raise ConfigError(
+            "speculative_config's method 'mtp' needs a Qwen3.5 checkpoint with its layer for multi-token prediction,"
+            f" and this {model_type} checkpoint has none that can be used"
+        )
     specs = Stage(model, range(len(model.layers))).attention_specs
     if len({spec.window for spec in specs} - {None}) > 1:
         raise CheckpointError("sliding windows of several sizes in one model are not supported")

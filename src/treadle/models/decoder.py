@@ -57,6 +57,10 @@ class DecoderConfig:
             raise CheckpointError(f"cannot run attention heads of size {size}; the limit is {MAX_HEAD_SIZE}")
         return size
 
+    def layer_name(self, index: int) -> str:
+        """What the names of that layer's tensors begin with."""
+        return f"model.layers.{index}"
+
     def norm(self, module: str, size: int | None = None) -> Norm:
         """The RMSNorm whose weight is `{module}.weight`, of the hidden size unless `size` is given."""
         return rms_norm(module, size or self.hidden_size, self.rms_norm_eps)
@@ -104,7 +108,7 @@ def self_attention(
     or "q". `qkv_bias` gives them a bias even if the output has none. `names` are those of the output projection, the
     queries' norm and the keys' norm. Further keywords are fields of `AttentionSpec`.
     """
-    name = f"model.layers.{index}.self_attn"
+    name = f"{config.layer_name(index)}.self_attn"
     output_name, *norm_names = names
     heads = config.num_attention_heads
     kv_heads = config.num_key_value_heads or heads
@@ -159,7 +163,7 @@ def gated_feed_forward(
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> FeedForward:
     """The feed-forward network of layer `index`. `fused` reads the gate and the up projection from one tensor."""
-    name = f"model.layers.{index}.{module}"
+    name = f"{config.layer_name(index)}.{module}"
     gate_name, up_name, down_name = names
     width = config.hidden_size
     inner = config.intermediate_size
@@ -198,9 +202,9 @@ def decoder_layer(
 ) -> DecoderLayer:
     """The feed-forward network is the usual gated one, unless another is given."""
     return DecoderLayer(
-        attention_norm=config.norm(f"model.layers.{index}.input_layernorm"),
+        attention_norm=config.norm(f"{config.layer_name(index)}.input_layernorm"),
         attention=attention,
-        feed_forward_norm=config.norm(f"model.layers.{index}.post_attention_layernorm"),
+        feed_forward_norm=config.norm(f"{config.layer_name(index)}.post_attention_layernorm"),
         feed_forward=feed_forward or gated_feed_forward(config, index),
     )
 

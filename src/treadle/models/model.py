@@ -1,11 +1,12 @@
 """What a family builds: an embedding, layers and a head."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Protocol, TypeVar, cast
 
-from treadle.ops import AttentionSpec, ConvolutionSpec, DeltaSpec, Linear, Norm, Ops, Rows, StateSpec
+from treadle.models.predictor import Predictor
+from treadle.ops import AttentionSpec, ConvolutionSpec, DeltaSpec, Linear, Norm, Ops, Rows, ShiftSpec, StateSpec
 from treadle.weights import Weight
 
 Part = TypeVar("Part")
@@ -36,6 +37,8 @@ class Model:
     embedding_scale: float = 1.0
     # Logits become cap * tanh(logit / cap).
     logit_cap: float | None = None
+    # It makes drafts, and has no part in the logits. A model that has one runs as a single stage.
+    predictor: Predictor | None = None
 
     @property
     def vocab_size(self) -> int:
@@ -66,16 +69,27 @@ class Stage:
         model = self.model
         opening = (model.embedding, model.position_embedding) if self.is_first else ()
         closing = (model.final_norm, model.head) if self.is_last else ()
-        return list(dict.fromkeys(_find(Weight, (opening, self._layers, closing))))
+        return list(dict.fromkeys(_find(Weight, (opening, self._layers, closing, model.predictor))))
 
     @cached_property
     def attention_specs(self) -> list[AttentionSpec]:
         """One for each KV cache, so a layer that reads another's cache adds none."""
-        return list(dict.fromkeys(spec.kv_source or spec for spec in _find(AttentionSpec, self._layers)))
+        specs = _find(AttentionSpec, (self._layers, self.model.predictor))
+        return list(dict.fromkeys(spec.kv_source or spec for spec in specs))
 
     @cached_property
     def state_specs(self) -> list[StateSpec]:
-        return [*_find(ConvolutionSpec, self._layers), *_find(DeltaSpec, self._layers)]
+        layers = self._layers
+        return [*_find(ConvolutionSpec, layers), *_find(DeltaSpec, layers), *_find(ShiftSpec, self.model.predictor)]
+
+    @property
+    def guesser(self) -> "Guesser | None":
+        return Guesser(self, self.model.predictor) if self.model.predictor else None
+
+    @cached_property
+    def without_predictor(self) -> "Stage":
+        """All that an answer depends on."""
+        return Stage(replace(self.model, predictor=None), self.indices)
 
     @cached_property
     def window(self) -> int | None:
@@ -86,10 +100,13 @@ class Stage:
     def _layers(self) -> tuple[Layer, ...]:
         return self.model.layers[self.indices.start : self.indices.stop]
 
+    def embed(self, ops: Ops[Rows]) -> Rows:
+        return ops.all_reduce(ops.embed(self.model.embedding, self.model.embedding_scale))
+
     def run_body(self, ops: Ops[Rows]) -> Rows | None:
         model = self.model
         if self.is_first:
-            rows = ops.all_reduce(ops.embed(model.embedding, model.embedding_scale))
+            rows = self.embed(ops)
             residual = ops.embed(model.position_embedding) if model.position_embedding else None
         else:
             rows, residual = ops.receive(model.embedding.inputs or 0)
@@ -97,6 +114,8 @@ class Stage:
             rows, residual = layer(ops, rows, residual)
         if self.is_last:
             rows, _ = ops.add_norm(rows, residual, model.final_norm)
+            if model.predictor:
+                model.predictor.follow(ops, self.embed(ops), rows)
             return rows
         ops.send(rows, cast(Rows, residual))
         return None
@@ -113,6 +132,34 @@ class Stage:
         logits = ops.gather(own_logits, head.weight)
         if logits is not None:
             ops.sample(logits)
+
+
+@dataclass(frozen=True)
+class Guesser:
+    """A stage's predictor between that stage's embedding and head, as a `Network`."""
+
+    stage: Stage
+    predictor: Predictor
+    guesser: None = None
+
+    @property
+    def weights(self) -> list[Weight]:
+        model = self.stage.model
+        return list(dict.fromkeys(_find(Weight, (model.embedding, self.predictor, model.head))))
+
+    @property
+    def attention_specs(self) -> list[AttentionSpec]:
+        return [self.predictor.attention.spec]
+
+    @property
+    def state_specs(self) -> list[StateSpec]:
+        return [self.predictor.latest]
+
+    def run_body(self, ops: Ops[Rows]) -> Rows:
+        return self.predictor.guess(ops, self.stage.embed(ops))
+
+    def run_head(self, ops: Ops[Rows], rows: Rows) -> None:
+        self.stage.run_head(ops, rows)
 
 
 def _find(kind: type[Part], node: object) -> Iterator[Part]:

@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle.models.config import read_config
+from treadle.errors import CheckpointError
+from treadle.models.config import Index, read_config
 from treadle.models.decoder import DecoderConfig, decoder_layer, decoder_model, layer_type, self_attention
 from treadle.models.layers import DecoderLayer, Sublayer, linear, rms_norm
 from treadle.models.model import Model
+from treadle.models.predictor import PREDICTOR_KEY, Predictor
 from treadle.models.recurrent import DeltaRule, taps
 from treadle.models.rope import read_rope
-from treadle.ops import DeltaSpec, Linear, Norm
+from treadle.ops import SPARE_POSITIONS, SPARE_SLOTS, DeltaSpec, Linear, Norm, Rope, ShiftSpec
 from treadle.weights import Source, Split, Weight
 
 
@@ -30,8 +32,20 @@ class Qwen35Config(DecoderConfig):
     full_attention_interval: int = 4
     layer_types: list[str] | None = None
 
+    def layer_name(self, index: int) -> str:
+        """The layer for multi-token prediction is numbered after the others."""
+        return "mtp.layers.0" if index == self.num_hidden_layers else super().layer_name(index)
+
     def norm(self, module: str, size: int | None = None) -> Norm:
         return replace(super().norm(module, size), offset=1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PredictorConfig:
+    """Read only if the layer for multi-token prediction is asked for. Of several such layers, the first is used."""
+
+    mtp_num_hidden_layers: Index = 1
+    mtp_use_dedicated_embeddings: bool = False
 
 
 def _delta_rule(config: Qwen35Config, index: int) -> DeltaRule:
@@ -63,6 +77,29 @@ def _delta_rule(config: Qwen35Config, index: int) -> DeltaRule:
     )
 
 
+def _predictor(config: Qwen35Config, rope: Rope | None, feed_forward: Sublayer | None) -> Predictor:
+    index = config.num_hidden_layers
+    width = config.hidden_size
+    attention = self_attention(
+        config, index, rope, head_norms=True, gated=True, hides_first=True, spare_positions=SPARE_POSITIONS
+    )
+    return Predictor(
+        embedding_norm=config.norm("mtp.pre_fc_norm_embedding"),
+        output_norm=config.norm("mtp.pre_fc_norm_hidden"),
+        mix=linear({"mtp.fc": width}, 2 * width, split=None, bias=False),
+        layer=decoder_layer(config, index, attention, feed_forward),
+        final_norm=config.norm("mtp.norm"),
+        latest=ShiftSpec(width, SPARE_SLOTS),
+    )
+
+
+def _has_predictor(hf_config: Mapping[str, Any]) -> bool:
+    config = read_config(_PredictorConfig, hf_config)
+    if config.mtp_use_dedicated_embeddings:
+        raise CheckpointError("speculative_config's method 'mtp' does not support mtp_use_dedicated_embeddings")
+    return config.mtp_num_hidden_layers > 0
+
+
 def hybrid_model(
     config: Qwen35Config, hf_config: Mapping[str, Any], feed_forward: Callable[[int], Sublayer | None]
 ) -> Model:
@@ -79,7 +116,11 @@ def hybrid_model(
             mixer = self_attention(config, index, rope, head_norms=True, gated=True)
         return decoder_layer(config, index, mixer, feed_forward(index))
 
-    return decoder_model(config, layer)
+    model = decoder_model(config, layer)
+    if hf_config.get(PREDICTOR_KEY) and _has_predictor(hf_config):
+        predictor = _predictor(config, rope, feed_forward(config.num_hidden_layers))
+        return replace(model, predictor=predictor, other_prefixes=(*model.other_prefixes, ("mtp.", "model.mtp.")))
+    return model
 
 
 def build(hf_config: Mapping[str, Any]) -> Model:

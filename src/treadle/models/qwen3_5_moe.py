@@ -40,7 +40,7 @@ def build(hf_config: Mapping[str, Any]) -> Model:
     )
 
     def mixture(index: int) -> SharedMixture:
-        name = f"model.layers.{index}.mlp"
+        name = f"{config.layer_name(index)}.mlp"
         return SharedMixture(
             experts=stacked_experts(
                 config,

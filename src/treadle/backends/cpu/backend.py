@@ -60,11 +60,11 @@ class CpuBackend:
         team, rank = membership or (None, None)
         self.weights = PackedWeights(device, network.weights, formats)
         self._plan = _native.Plan(device, team, rank or 0)
-        recorder = Recorder(self._plan, self.weights, network, rank)
-        rows = network.run_body(recorder)
-        if rows is not None:
-            network.run_head(recorder, rows)
-        recorder.finish()
+        recorder = self._record(self._plan, network, rank)
+        self._guesser = network.guesser
+        self._guessing_plan = _native.Plan(device, team, rank or 0)
+        if self._guesser:
+            self._record(self._guessing_plan, self._guesser, rank)
         self._received_width = recorder.received_width
         self._sent_width = recorder.sent_width
         self._samples = recorder.samples
@@ -73,14 +73,14 @@ class CpuBackend:
         self._state_specs = network.state_specs
         self.mapped = mapped_table(network.weights)
         self._caches: list[_native.Cache] = []
-        self._memory = _native.Memory([], [], 0)
+        self._memory = self._guessing_memory = _native.Memory([], [], 0)
         self._block_size = 0
 
     def allocate_cache(self, config: CacheConfig) -> None:
         self._caches = [
             _native.Cache(
                 format=_native.CacheFormat[config.kv_format or "f16"],
-                num_slots=config.blocks_for(spec.window) * config.block_size,
+                num_slots=(config.blocks_for(spec.window) + spec.spare_blocks(config.block_size)) * config.block_size,
                 heads=spec.kv_heads,
                 head_size=spec.head_size,
                 window=spec.window or 0,
@@ -90,6 +90,12 @@ class CpuBackend:
         states = [allocate_state(spec, config) for spec in self._state_specs]
         self._memory = _native.Memory(self._caches, states, config.block_size)
         self._block_size = config.block_size
+        if self._guesser:
+            self._guessing_memory = _native.Memory(
+                [self._caches[self._attention_specs.index(spec)] for spec in self._guesser.attention_specs],
+                [states[self._state_specs.index(spec)] for spec in self._guesser.state_specs],
+                config.block_size,
+            )
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]], windowed: bool) -> None:
         size = self._block_size
@@ -114,7 +120,15 @@ class CpuBackend:
         return self._plan.attention_received()
 
     def close(self) -> None:
-        del self.weights, self._plan, self._caches, self._memory, self.mapped
+        del (
+            self.weights,
+            self._plan,
+            self._caches,
+            self._memory,
+            self._guessing_plan,
+            self._guessing_memory,
+            self.mapped,
+        )
 
     def profile(self) -> dict[str, float]:
         return self._plan.profile().seconds
@@ -122,12 +136,23 @@ class CpuBackend:
     def multiply_adds(self) -> dict[str, int]:
         return self._plan.profile().multiply_adds
 
+    def _record(self, plan: _native.Plan, network: Network, rank: int | None) -> Recorder:
+        recorder = Recorder(plan, self.weights, network, rank)
+        rows = network.run_body(recorder)
+        if rows is not None:
+            network.run_head(recorder, rows)
+        recorder.finish()
+        return recorder
+
     def _run(self, inputs: ModelInputs, handover: Floats | None) -> SampledTokens | Floats | None:
+        plan, memory = (
+            (self._guessing_plan, self._guessing_memory) if inputs.for_predictor else (self._plan, self._memory)
+        )
         # On the main thread, Ctrl-C ends a step between two kernels.
         check_signals = threading.current_thread() is threading.main_thread()
         looked_up = self.mapped.rows(inputs.input_ids) if self.mapped else None
         if inputs.sampling is None or not self._samples:
-            logits = self._plan.run_to_logits(inputs, self._memory, check_signals, handover, looked_up)
+            logits = plan.run_to_logits(inputs, memory, check_signals, handover, looked_up)
             return logits if self._samples else None
-        results = self._plan.run_to_tokens(inputs, self._memory, check_signals, handover, looked_up)
+        results = plan.run_to_tokens(inputs, memory, check_signals, handover, looked_up)
         return SampledTokens(*(np.frombuffer(tokens, SCORED_TOKEN) for tokens in results))

@@ -20,6 +20,7 @@ from treadle.ops import (
     Norm,
     Result,
     Rope,
+    ShiftSpec,
 )
 from treadle.weights import Weight
 
@@ -101,7 +102,7 @@ class Recorder:
         # A packed matrix knows that it is gated.
         return self.linear(rows, linear, activation)
 
-    def attention(self, qkv: Symbol, spec: AttentionSpec) -> Symbol:
+    def attention(self, qkv: Symbol, spec: AttentionSpec, only_caches: bool = False) -> Symbol:
         return self._call(
             self._plan.attention,
             qkv,
@@ -110,9 +111,15 @@ class Recorder:
             spec.heads,
             spec.scale,
             self._attention_weights(spec),
-            _attention_options(spec),
+            _attention_options(spec, only_caches),
             width=spec.heads * spec.head_size,
         )
+
+    def cache_keys_and_values(self, qkv: Symbol, spec: AttentionSpec) -> None:
+        self.attention(qkv, spec, only_caches=True)
+
+    def shift(self, rows: Symbol, spec: ShiftSpec) -> Symbol:
+        return self._call(self._plan.shift, rows, self._state_indices[spec], width=rows.width)
 
     def gated_convolution(self, rows: Symbol, spec: ConvolutionSpec) -> Symbol:
         taps = self._matrix(spec.taps)
@@ -160,6 +167,9 @@ class Recorder:
 
     def take_columns(self, rows: Symbol, columns: range) -> Symbol:
         return self._call(self._plan.take_columns, rows, columns.start, width=len(columns))
+
+    def join_columns(self, first: Symbol, second: Symbol) -> Symbol:
+        return self._call(self._plan.join_columns, first, second, width=first.width + second.width)
 
     def once(self, compute: Callable[[Any], Result]) -> Result:
         if compute not in self._computed:
@@ -272,10 +282,17 @@ class Recorder:
         return self._rotations[rope]
 
 
-def _attention_options(spec: AttentionSpec) -> _native.AttentionOptions:
+def _attention_options(spec: AttentionSpec, only_caches: bool) -> _native.AttentionOptions:
     # The norms of a layer's heads differ only in their weights.
     norm = spec.head_norms[0] if spec.head_norms else None
     query_scaling, period = spec.query_scaling
     return _native.AttentionOptions(
-        norm.epsilon if norm else 0, norm.offset if norm else 0, spec.value_norm, spec.gated, query_scaling, period
+        norm_epsilon=norm.epsilon if norm else 0,
+        norm_offset=norm.offset if norm else 0,
+        value_norm=spec.value_norm,
+        gated=spec.gated,
+        query_scaling=query_scaling,
+        query_scaling_period=period,
+        hides_first=spec.hides_first,
+        only_caches=only_caches,
     )

@@ -19,7 +19,7 @@ def state_slot_bytes(specs: Sequence[StateSpec], kv_format: CacheFormat) -> int:
 
 def allocate_state(spec: StateSpec, config: CacheConfig) -> _native.State:
     quantised = _is_quantised(config.kv_format or "f16")
-    return _native.State(config.num_state_slots or 0, _slot_floats(spec, quantised), quantised)
+    return _native.State((config.num_state_slots or 0) + spec.spare_slots, _slot_floats(spec, quantised), quantised)
 
 
 def _is_quantised(kv_format: CacheFormat) -> bool:

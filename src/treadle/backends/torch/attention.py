@@ -36,6 +36,8 @@ def attend(
             # How far each key lies behind each query, as [tile, 1, row, position].
             distance = (past + rows)[:, None, :, None] - positions[:, None, None, :]
             is_visible = (distance >= 0) & (distance < window)
+            if spec.hides_first:
+                is_visible &= (positions[:, None, None, :] > 0) | (distance == 0)
             attended = _attend_tiles(queries[first_row + rows], cache[:, slots], is_visible, spec.scale, sinks)
             output[torch.where(offsets < num_rows, first_row + offsets, spare_row)] = attended
     return output[:-1]

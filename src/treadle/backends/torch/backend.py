@@ -58,12 +58,12 @@ class TorchBackend:
         self._block_size = config.block_size
         kv_dtype = DTYPES[config.kv_format or "f16"]
         for spec in self._network.attention_specs:
-            num_slots = config.blocks_for(spec.window) * config.block_size
+            num_slots = (config.blocks_for(spec.window) + spec.spare_blocks(config.block_size)) * config.block_size
             # The first axis is for keys and values.
             shape = (2, num_slots, spec.kv_heads, spec.head_size)
             self._caches[spec] = torch.empty(shape, dtype=kv_dtype, device=self._device)
         for state_spec in self._network.state_specs:
-            state_shape = (config.num_state_slots or 0, state_spec.state_floats)
+            state_shape = ((config.num_state_slots or 0) + state_spec.spare_slots, state_spec.state_floats)
             self._caches[state_spec] = torch.empty(state_shape, dtype=torch.float32, device=self._device)
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]], windowed: bool) -> None:
@@ -94,13 +94,14 @@ class TorchBackend:
                 peers=self._peers,
                 mapped=self.mapped,
             )
-            rows = self._network.run_body(ops)
+            network = (self._network.guesser if inputs.for_predictor else None) or self._network
+            rows = network.run_body(ops)
             if rows is None:
                 return None
             count = len(step.tensors["logit_rows"])
             for first in range(0, count, _HEAD_ROWS):
                 ops.head_rows = slice(first, min(first + _HEAD_ROWS, count))
-                self._network.run_head(ops, rows)
+                network.run_head(ops, rows)
         return _joined(ops.results)
 
     def close(self) -> None:

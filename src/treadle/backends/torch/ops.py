@@ -28,6 +28,7 @@ from treadle.ops import (
     Result,
     Rope,
     SampledTokens,
+    ShiftSpec,
     StateSpec,
 )
 from treadle.weights import Weight
@@ -113,6 +114,18 @@ class TorchOps:
             attended = attended * gates.sigmoid()
         return attended.flatten(1)
 
+    def cache_keys_and_values(self, qkv: Tensor, spec: AttentionSpec) -> None:
+        first_key = 2 * spec.heads if spec.gated else spec.heads
+        self._write_cache(qkv.unflatten(1, (-1, spec.head_size))[:, first_key:], spec)
+
+    def shift(self, rows: Tensor, spec: ShiftSpec) -> Tensor:
+        def layer(recurrence: Recurrence, rows: Tensor) -> Tensor:
+            # A convolution of two taps, which takes only the older input.
+            taps = torch.eye(1, 2, device=rows.device)
+            return recurrence.convolve(rows, taps, self.caches[spec]).to(self.dtype)
+
+        return self._recurrent_step.run(spec, rows, layer)
+
     def gated_convolution(self, rows: Tensor, spec: ConvolutionSpec) -> Tensor:
         def layer(recurrence: Recurrence, rows: Tensor) -> Tensor:
             input_gate, output_gate, inputs = rows.chunk(3, 1)
@@ -161,6 +174,9 @@ class TorchOps:
 
     def take_columns(self, rows: Tensor, columns: range) -> Tensor:
         return rows[:, columns.start : columns.stop]
+
+    def join_columns(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.cat([first, second], 1)
 
     def once(self, compute: Callable[[Any], Result]) -> Result:
         if compute not in self._computed:

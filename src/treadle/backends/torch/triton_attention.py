@@ -36,6 +36,7 @@ def attention_kernel(
     HEAD_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     HAS_SINKS: tl.constexpr,
+    HIDES_FIRST: tl.constexpr,
     # The sides of the tiles in registers, all powers of two.
     ROWS: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -81,6 +82,8 @@ def attention_kernel(
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         distance = (past + tl.minimum(row, num_rows - 1))[:, None] - position[None, :]
         scores = tl.where((distance >= 0) & (distance < WINDOW), scores, float("-inf"))
+        if HIDES_FIRST:
+            scores = tl.where((position[None, :] > 0) | (distance == 0), scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp(scores - new_top[:, None])
         rescale = tl.exp(top - new_top)
@@ -101,6 +104,7 @@ def kernel_constants(spec: AttentionSpec, block_size: int, max_rows: int, elemen
         "HEAD_SIZE": spec.head_size,
         "WINDOW": spec.window or NO_WINDOW,
         "HAS_SINKS": spec.sinks is not None,
+        "HIDES_FIRST": spec.hides_first,
         "ROWS": max_rows,
         "MEMBERS": max(_LEAST_SIDE // max_rows, min(triton.next_power_of_2(group), positions // max_rows)),
         "DIMENSIONS": dimensions,

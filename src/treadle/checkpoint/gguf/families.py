@@ -36,16 +36,17 @@ def _qwen35(values: Values, config: Values, tensors: Container[str]) -> Values:
     num_layers = _positive_integer(values, "block_count")
     value_heads = _positive_integer(values, "ssm.time_step_rank")
     inner_size = _positive_integer(values, "ssm.inner_size")
-    # The last layers may be for multi-token prediction, and are not run.
+    # The last layers may be for multi-token prediction.
     num_predicting = values.get("nextn_predict_layers")
-    if type(num_predicting) is int:
-        num_layers -= num_predicting
+    if type(num_predicting) is not int:
+        num_predicting = 0
     is_recurrent = values.get("attention.recurrent_layers")
     layer_types = None
     if isinstance(is_recurrent, list):
         layer_types = ["linear_attention" if each else "full_attention" for each in is_recurrent]
     return {
-        "num_hidden_layers": num_layers,
+        "num_hidden_layers": num_layers - num_predicting,
+        "mtp_num_hidden_layers": num_predicting,
         "layer_types": layer_types,
         "full_attention_interval": values.get("full_attention_interval"),
         "linear_conv_kernel_dim": values.get("ssm.conv_kernel"),

@@ -27,6 +27,13 @@ _RENAMED = {
     "scale": "ffn_gate_inp.scale",
     "per_expert_scale": "ffn_down_exps.scale",
 }
+# A file numbers the layer for multi-token prediction after the others, and keeps the tensors around it there too.
+_AROUND_PREDICTOR = {
+    "mtp.fc.weight": "nextn.eh_proj.weight",
+    "mtp.pre_fc_norm_embedding.weight": "nextn.enorm.weight",
+    "mtp.pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
+    "mtp.norm.weight": "nextn.shared_head_norm.weight",
+}
 # Newer files join these tensors in pairs, row after row. For each: the pair's name, and whether it is the second.
 _JOINED = {
     "attn_qkv": ("attn_qkv_gate", False),
@@ -84,6 +91,11 @@ class Finder:
 
     def _gguf_names(self, name: str) -> list[str]:
         """One name or, for experts' gate and up projections that the file keeps apart, two."""
+        if name.startswith("mtp."):
+            num_layers = self._config["num_hidden_layers"]
+            if name in _AROUND_PREDICTOR:
+                return [f"blk.{num_layers}.{_AROUND_PREDICTOR[name]}"]
+            name = name.replace("mtp.layers.0.", f"model.layers.{num_layers}.")
         if expert := _EXPERT.fullmatch(name):
             suffix = expert["suffix"] or "weight"
             whole = f"blk.{expert['layer']}.ffn_{expert['projection']}_exps.{suffix}"
@@ -139,7 +151,8 @@ class Finder:
 
     def _original(self, name: str, vector: Floats) -> Floats:
         """Undoes what the converter computed from a vector."""
-        is_offset = self._architecture in _OFFSET_NORMS and name.endswith("norm.weight") and "linear_attn" not in name
+        is_norm = _AROUND_PREDICTOR.get(name, name).endswith("norm.weight")
+        is_offset = self._architecture in _OFFSET_NORMS and is_norm and "linear_attn" not in name
         offset = np.float32(1 if is_offset else 0)
         # A damaged value gives NaN, as it would in any other weight, and no warning.
         with np.errstate(all="ignore"):

@@ -4,7 +4,7 @@ A guessed token is called a draft, and takes one row of the step. It is accepted
 has accepted the drafts before it. Each accepted draft gives the sequence one more token from that step. So drafts
 change only the speed, never an answer, and every estimate in this package may be rough.
 
-`drafter.py` is the interface, with `ngram.py` and `draft_model.py` behind it. Lookup is in `lookup.py`, and
-`history.py` keeps earlier requests for it. `budget.py` decides which drafts are worth their rows, from what
-`estimates.py` and `row_costs.py` have learnt.
+`drafter.py` is the interface, with `ngram.py`, `draft_model.py` and `predictor.py` behind it. The last two share
+`chains.py`. Lookup is in `lookup.py`, and `history.py` keeps earlier requests for it. `budget.py` decides which drafts
+are worth their rows, from what `estimates.py` and `row_costs.py` have learnt.
 """
