@@ -39,6 +39,7 @@ def test_the_commands_look_up_unless_told_not_to(run, tiny_folder, command):
         ("llama", ["--cache-type", "static"], True),
         ("llama", ["--num-kv-blocks", 4, "--max-num-batched-tokens", 2], True),
         ("llama", ["-tp", 2], True),
+        ("llama", ["-pp", 2], True),
         ("llama", ["--cache-eviction", '{"start_size": 16, "recent_size": 16, "max_cache_size": 32}'], False),
         ("llama", ["--num-beams", 2], False),
         ("llama", ["--backend", "torch"], False),
