@@ -23,10 +23,10 @@ from typing import Any, NamedTuple
 from benchmarks.chart import draw_chart
 from benchmarks.servers import NO_SPECULATION, TREADLE, flags_for_no_speculation, resident_bytes, running
 from treadle import EngineArgs
-from treadle.api.loading import load_tokenizer
 from treadle.bench.remote import RemoteServer
 from treadle.bench.workloads import WORKLOADS, Take, Workload, token_source, warm_up
 from treadle.executor.machine import usable_cores
+from treadle.text.loading import load_tokenizer
 
 # Ours, then llama.cpp's and OpenVINO's nearest.
 FORMATS = {"q8": ("Q8_0", "int8"), "q4": ("Q4_0", "int4"), "bf16": ("BF16", None)}

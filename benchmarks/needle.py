@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle import EngineArgs, InferEngine, ModelInputs
-from treadle.api.loading import load_tokenizer
+from treadle.text.loading import load_tokenizer
 from treadle.text.tokenizer import Tokenizer
 
 _TRADES = (

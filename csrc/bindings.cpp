@@ -165,6 +165,23 @@ void repack(Matrix& matrix, Device& device, int first_row,
   matrix.repack(device, first_row, source.data(), source.shape(0), source.shape(1), source.stride(0), paired_nibbles);
 }
 
+// Returns the fields of InputStatistics.
+nb::tuple finish_observing(Matrix& matrix) {
+  const InputStatistics statistics = matrix.finish_observing();
+  return nb::make_tuple(to_numpy(statistics.squares, {statistics.squares.size()}), statistics.num_rows);
+}
+
+void set_input_factors(Matrix& matrix, Input<float> factors) {
+  matrix.set_input_factors({factors.data(), factors.size()});
+}
+
+Output<const uint8_t> contents_of(const Arena& arena) { return {arena.contents().data(), {arena.contents().size()}}; }
+
+uint64_t checksum(const Arena& arena, Device& device) {
+  const nb::gil_scoped_release released;
+  return arena.checksum(device.pool);
+}
+
 // Calls `run`, and returns the fields of its Trace.
 nb::tuple trace_jobs(nb::callable run) {
   Trace trace;
@@ -180,6 +197,7 @@ void bind_formats(nb::module_& module) {
   nb::class_<FormatTraits>(module, "FormatTraits")
       .def_ro("bits", &FormatTraits::bits)
       .def_prop_ro("is_quantised", &FormatTraits::is_quantised)
+      .def_prop_ro("is_calibrated", &FormatTraits::is_calibrated)
       .def_ro("from_floats", &FormatTraits::from_floats)
       .def_ro("gguf_block_bytes", &FormatTraits::gguf_block_bytes)
       .def_prop_ro("groups_per_gguf_block", &FormatTraits::groups_per_gguf_block);
@@ -194,13 +212,21 @@ void bind_storage(nb::module_& module) {
       .def("bytes_read_per_second", &bytes_read_per_second)
       .def("seconds_per_barrier", &seconds_per_barrier)
       .def("multiply_adds_per_second", &multiply_adds_per_second, "format"_a);
-  nb::class_<Arena>(module, "Arena").def(nb::init<size_t>(), "num_bytes"_a);
+  nb::class_<Arena>(module, "Arena")
+      .def(nb::init<size_t>(), "num_bytes"_a)
+      .def("contents", &contents_of, nb::rv_policy::reference_internal)
+      .def("map_file", &Arena::map_file, "descriptor"_a)
+      .def("clear", &Arena::clear)
+      .def("checksum", &checksum, "device"_a);
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<std::shared_ptr<Arena>, Format, int, int, bool, int>(), "arena"_a, "format"_a, "outputs"_a,
            "inputs"_a, "gated"_a, "first_group"_a = 0)
       .def_static("bytes_for", &Matrix::bytes_for, "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "first_group"_a = 0)
       .def("repack", &repack, "device"_a, "first_row"_a, "source"_a, "paired_nibbles"_a)
       .def("pack", &pack, "device"_a, "first_row"_a, "source"_a, "format"_a)
+      .def("start_observing", &Matrix::start_observing)
+      .def("finish_observing", &finish_observing)
+      .def("set_input_factors", &set_input_factors, "factors"_a)
       .def(
           "unpack",
           [](const Matrix& matrix, Device& device) {

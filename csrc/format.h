@@ -15,7 +15,7 @@ constexpr int kHeaderGroups = 8;
 // A rotated format holds its weights after a Hadamard rotation of each block of this many inputs.
 constexpr int kRotatedInputs = kHeaderGroups * kGroupSize;
 
-enum class Format { f32, f16, bf16, q8, q4, q8_0, q4_0, q5_0, q4k, q5k, q6k, mxfp4 };
+enum class Format { f32, f16, bf16, q8, q6, q5, q4, q8_0, q4_0, q5_0, q4k, q5k, q6k, mxfp4 };
 
 // One row of the table of formats. Sizes are for one row of a matrix.
 struct FormatTraits {
@@ -31,6 +31,9 @@ struct FormatTraits {
   int gguf_block_bytes = 0;  // of the quantised GGUF type that has the same values
 
   constexpr bool is_quantised() const { return scale_bytes + header_bytes > 0; }
+  // Each input has a factor, by which it is multiplied before the rotation. The weights that it meets are divided by
+  // it.
+  constexpr bool is_calibrated() const { return is_rotated && bits < 8; }
   constexpr int groups_per_gguf_block() const { return header_bytes > 0 ? kHeaderGroups : 1; }
   // Codes are stored as two planes: the low bits, then any that remain. Each plane's width divides a byte.
   constexpr int low_bits() const { return bits == 8 ? 8 : 4; }
@@ -44,7 +47,10 @@ inline constexpr FormatTraits kFormats[] = {
     {.format = Format::bf16, .name = "bf16", .bits = 16, .from_floats = true},
     // The only scale is the header's bf16.
     {.format = Format::q8, .name = "q8", .bits = 8, .header_bytes = 2, .from_floats = true, .is_rotated = true},
-    // The same, and the header also has a bit for each pair of weights. kernels/q4.h says what the codes mean.
+    // kernels/levels.h says what the codes of the next three mean.
+    {.format = Format::q6, .name = "q6", .bits = 6, .header_bytes = 2, .from_floats = true, .is_rotated = true},
+    // The header also has a bit for each pair of weights.
+    {.format = Format::q5, .name = "q5", .bits = 5, .header_bytes = 18, .from_floats = true, .is_rotated = true},
     {.format = Format::q4, .name = "q4", .bits = 4, .header_bytes = 18, .from_floats = true, .is_rotated = true},
     // The scale is an f16.
     {.format = Format::q8_0, .name = "q8_0", .bits = 8, .scale_bytes = 2, .from_floats = true, .gguf_block_bytes = 34},
@@ -80,6 +86,8 @@ inline __attribute__((always_inline)) void with_constant_format(Format format, B
     case Format::f16: return body.template operator()<Format::f16>();
     case Format::bf16: return body.template operator()<Format::bf16>();
     case Format::q8: return body.template operator()<Format::q8>();
+    case Format::q6: return body.template operator()<Format::q6>();
+    case Format::q5: return body.template operator()<Format::q5>();
     case Format::q4: return body.template operator()<Format::q4>();
     case Format::q8_0: return body.template operator()<Format::q8_0>();
     case Format::q4_0: return body.template operator()<Format::q4_0>();

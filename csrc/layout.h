@@ -22,6 +22,12 @@ constexpr int kMaxDimension = 1 << 24;
 // Quantised panels go by groups of 32 inputs: the codes' low bits, then the bits of 5- and 6-bit codes above the
 // fourth, then a scale for each row. A header stands before the groups that it serves. Rotated formats have
 // their only scale there. format.h has the sizes.
+//
+// After its panels, a calibrated matrix has the factor of each input: a bf16, less the bits of 1. So zeros mean no
+// scaling.
+//
+// Packed matrices are kept on disk. A change to their bytes needs a new LAYOUT_VERSION in executor/weight_cache.py.
+constexpr uint16_t kBf16One = 0x3f80;
 constexpr int kPanelRows = 32;
 constexpr int kHalfPanel = kPanelRows / 2;
 constexpr int kStepBytes = 4 * kPanelRows;
@@ -44,8 +50,10 @@ struct MatrixView {
   constexpr int panels() const { return ceil_div(outputs, kPanelRows) * (gated ? 2 : 1); }
   constexpr int groups() const { return ceil_div(inputs, kGroupSize); }
   constexpr size_t panel_bytes() const { return group_offset(groups() - 1) + group_bytes(format); }
-  constexpr size_t bytes() const { return panels() * panel_bytes(); }
+  constexpr size_t factor_bytes() const { return traits(format).is_calibrated() ? 2 * groups() * kGroupSize : 0; }
+  constexpr size_t bytes() const { return panels() * panel_bytes() + factor_bytes(); }
   constexpr std::byte* panel(int index) const { return data + index * panel_bytes(); }
+  constexpr std::byte* input_factors() const { return panel(panels()); }
 
   constexpr size_t group_offset(int group) const {
     const size_t headers = (first_group % kHeaderGroups + group) / kHeaderGroups + 1;

@@ -2,6 +2,8 @@
 // weights ends here: kernels/quantiser.h makes them from floats, and repack.cpp reads them from GGUF blocks.
 #pragma once
 
+#include <cstring>
+
 #include "layout.h"
 
 namespace treadle {
@@ -17,6 +19,17 @@ struct QuantisedGroup {
   Word codes[kCodeWords];  // an unsigned byte for each input, the first input in the lowest byte
   Word scale;              // the format's scale_bytes, from the lowest byte on
   Word header[2];          // the bits of each f16 in the header that serves the group, if the format has one
+};
+
+// The writer for one row of a panel.
+struct RowWriter {
+  int place;
+
+  template <class Element>
+  inline __attribute__((always_inline)) void write(std::byte* array, uint32_t word) const {
+    const Element element = word;
+    std::memcpy(array + place * sizeof element, &element, sizeof element);
+  }
 };
 
 // Writes `Bits` bits of every code, from bit `From` on. A byte of the plane takes them from several words of codes,
@@ -36,15 +49,22 @@ inline __attribute__((always_inline)) void pack_plane(const QuantisedGroup<Word>
   }
 }
 
+template <Format kFormat, class Word, class Writer>
+inline __attribute__((always_inline)) void pack_codes(const QuantisedGroup<Word>& group, std::byte* to,
+                                                      const Writer& writer) {
+  constexpr FormatTraits kTraits = traits(kFormat);
+  pack_plane<kTraits.low_bits(), 0>(group, to, writer);
+  if constexpr (kTraits.high_bits() > 0)
+    pack_plane<kTraits.high_bits(), kTraits.low_bits()>(group, to + kTraits.low_bits() * kStepBytes, writer);
+}
+
 // `to` and `header` are where the group and its header start in a panel. Each of their fields is an array with an
 // element for each row. The writer knows which rows it has: writer.write<Element>(array, word) stores theirs.
 template <Format kFormat, class Word, class Writer>
 inline __attribute__((always_inline)) void pack_group(const QuantisedGroup<Word>& group, std::byte* to,
                                                       std::byte* header, const Writer& writer) {
   constexpr FormatTraits kTraits = traits(kFormat);
-  pack_plane<kTraits.low_bits(), 0>(group, to, writer);
-  if constexpr (kTraits.high_bits() > 0)
-    pack_plane<kTraits.high_bits(), kTraits.low_bits()>(group, to + kTraits.low_bits() * kStepBytes, writer);
+  pack_codes<kFormat>(group, to, writer);
 
   if constexpr (kTraits.scale_bytes == 1)
     writer.template write<uint8_t>(to + code_bytes(kFormat), group.scale);

@@ -19,12 +19,8 @@ class Pages {
   Pages() = default;
   explicit Pages(size_t bytes) {
     if (bytes == 0) return;
-    void* mapped =
-        mmap(nullptr, bytes + kFenceBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* mapped = map(nullptr, bytes + kFenceBytes, MAP_ANONYMOUS, -1);
     if (mapped == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    madvise(mapped, bytes, MADV_HUGEPAGE);
-#endif
     set_fence(mapped, bytes, true);
     memory_ = Memory(mapped, Unmap{bytes});
   }
@@ -32,6 +28,17 @@ class Pages {
   // Growing drops the contents, and the pages that were touched, so it is done in large strides.
   void reserve(size_t bytes) {
     if (bytes > size()) *this = Pages(kFenceBytes ? bytes : std::bit_ceil(bytes));
+  }
+
+  // Puts the start of a file in their place, to be copied on write. If that fails it returns false, and they are zeros.
+  bool map_file(int descriptor) {
+    if (memory_ && map(data(), size(), MAP_FIXED, descriptor) != MAP_FAILED) return true;
+    clear();
+    return false;
+  }
+
+  void clear() {
+    if (memory_ && map(data(), size(), MAP_FIXED | MAP_ANONYMOUS, -1) == MAP_FAILED) throw std::bad_alloc();
   }
 
   size_t size() const { return memory_ ? memory_.get_deleter().bytes : 0; }
@@ -42,6 +49,14 @@ class Pages {
   }
 
  private:
+  static void* map(void* address, size_t bytes, int flags, int descriptor) {
+    void* mapped = mmap(address, bytes, PROT_READ | PROT_WRITE, flags | MAP_PRIVATE | MAP_NORESERVE, descriptor, 0);
+#ifdef MADV_HUGEPAGE
+    if (mapped != MAP_FAILED) madvise(mapped, bytes, MADV_HUGEPAGE);
+#endif
+    return mapped;
+  }
+
   // AddressSanitizer does not know where a mapping's use ends, unless it is told.
 #ifdef __SANITIZE_ADDRESS__
   static constexpr size_t kFenceBytes = 1 << 16;

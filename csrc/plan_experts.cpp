@@ -94,7 +94,9 @@ void Plan::experts(int input, int logits, std::vector<Projection> ups, std::vect
     require(num_slots * (ceil_div(std::max(inner, width(output)), kHalfPanel) + 1) < 1u << 31,
             "too many rows for the experts");
     const Kernels& kernels = device_->kernels;
-    // Each row is staged once, in a band of its own, whichever experts it goes to.
+    // Each row is staged once, in a band of its own, whichever experts it goes to. So in a calibrated format they must
+    // all have the input factors of the first, which observes every row.
+    ups[0].matrix->observe(view(input), rows.count);
     staged_.reserve(staged_bytes(view(input), rows.count));
     const MatmulArgs staged_once{ups[0].matrix->view(), nullptr, {}, view(input), {}, rows.count, 1, staged_.data()};
     std::vector<ExpertChoice> choices(num_slots);
@@ -117,6 +119,8 @@ void Plan::experts(int input, int logits, std::vector<Projection> ups, std::vect
       band.input.data = hidden[first_slot];
       for (int row = 0; row < band.num_rows; ++row) kernels.stage(band, row);
     });
+    for (const Routing::Band& band : routing.bands)
+      downs[band.expert].matrix->observe({hidden[band.first_slot], inner}, band.num_slots);
 
     const int strips = ceil_div(answers.width, kSumStrip);
     parallel(kSmallOps, rows.count * strips, [&](int item, int) {

@@ -113,6 +113,7 @@ void Plan::linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std:
       else
         multiply_many_rows(args, norm_first);
       count_product(matrix->view(), rows.count);
+      matrix->observe(args.input, rows.count);
       first += matrix->view().outputs;
     }
   });

@@ -152,17 +152,6 @@ Group read_group(const uint8_t* gguf_block, int index, bool paired_nibbles) {
   return group;
 }
 
-// The packer's writer for one row of a panel.
-struct RowWriter {
-  int place;
-
-  template <class Element>
-  void write(std::byte* array, uint32_t word) const {
-    const Element element = word;
-    std::memcpy(array + place * sizeof element, &element, sizeof element);
-  }
-};
-
 template <Format kFormat>
 __attribute__((flatten)) void repack_as(MatrixView matrix, int place, const uint8_t* row, bool paired_nibbles) {
   constexpr int kGroupsPerGgufBlock = traits(kFormat).groups_per_gguf_block();

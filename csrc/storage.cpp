@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "float_mode.h"
 #include "repack.h"
@@ -28,12 +29,6 @@ CacheView cache_shape(CacheFormat format, int heads, int head_size, int window =
 }
 
 }  // namespace
-
-std::byte* Arena::take(size_t bytes) {
-  require(bytes <= pages_.size() - used_, "the arena is full");
-  used_ += bytes;
-  return pages_.data() + used_ - bytes;
-}
 
 Matrix::Matrix(std::shared_ptr<Arena> arena, Format format, int outputs, int inputs, bool gated, int first_group)
     : arena_(std::move(arena)), view_(matrix_shape(format, outputs, inputs, gated, first_group)) {
@@ -91,6 +86,22 @@ std::vector<float> Matrix::unpack(Device& device) const {
     std::copy_n(padded.begin(), view_.inputs, values.begin() + size_t(row) * view_.inputs);
   }
   return values;
+}
+
+InputStatistics Matrix::finish_observing() {
+  require(statistics_.has_value(), "the matrix is not observing");
+  return *std::exchange(statistics_, std::nullopt);
+}
+
+void Matrix::set_input_factors(std::span<const float> factors) {
+  require(traits(view_.format).is_calibrated() && factors.size() == size_t(view_.inputs),
+          "the factors do not fit the matrix");
+  require(std::ranges::all_of(factors, [](float factor) { return factor > 1e-9f && factor < 1e9f; }),
+          "an input's factor is out of range");
+  for (size_t input = 0; input < factors.size(); ++input) {
+    const uint16_t stored = ((std::bit_cast<uint32_t>(factors[input]) + 0x8000) >> 16) - kBf16One;
+    std::memcpy(view_.input_factors() + input * sizeof stored, &stored, sizeof stored);
+  }
 }
 
 Vector::Vector(int outputs, bool gated)

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "arena.h"
+#include "input_statistics.h"
 #include "kernels.h"
 #include "pages.h"
 #include "pool.h"
@@ -17,17 +20,6 @@ struct Device {
 
   const Kernels& kernels;
   Pool pool;
-};
-
-// One mapping for all of a model's matrices, so that small ones share huge pages too.
-class Arena {
- public:
-  explicit Arena(size_t bytes) : pages_(bytes) {}
-  std::byte* take(size_t bytes);
-
- private:
-  Pages pages_;
-  size_t used_ = 0;
 };
 
 // A weight matrix in the packed layout. It starts as zeros, and is filled some rows at a time.
@@ -45,12 +37,22 @@ class Matrix {
               bool paired_nibbles);
   std::vector<float> unpack(Device& device) const;
 
+  // Calibration. Between the first two calls, products report their inputs with the third.
+  void start_observing() { statistics_ = {std::vector<double>(view_.inputs)}; }
+  InputStatistics finish_observing();
+  void observe(RowsView rows, int count) {
+    if (statistics_) statistics_->add(rows, count);
+  }
+  // They are rounded to bf16. Every row has to be packed again afterwards.
+  void set_input_factors(std::span<const float> factors);
+
  private:
   template <class Work>
   void for_panels(Device& device, int first_row, int64_t rows, const Work& work);
 
   std::shared_ptr<Arena> arena_;
   MatrixView view_;
+  std::optional<InputStatistics> statistics_;
 };
 
 // A norm's weight or a bias, padded with zeros. A gated bias is interleaved as its matrix is.

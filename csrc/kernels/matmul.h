@@ -27,22 +27,24 @@ typename F::Input* staged_band(const MatmulArgs& args, int band) {
 }
 
 template <class F>
-void stage_row(F, const float* values, int count, typename F::Input* staged, size_t stride) {
+void stage_row(F, const MatrixView&, const float* values, int count, typename F::Input* staged, size_t stride) {
   for (int index = 0; index < count; index += kGroupSize)
     F::stage(values + index, staged + index / F::kInputs * stride, stride);
 }
 
 template <Format kFormat, class F = Rotated<kFormat>>
-void stage_row(Rotated<kFormat>, const float* values, int count, typename F::Input* staged, size_t stride) {
+void stage_row(Rotated<kFormat>, const MatrixView& matrix, const float* values, int count, typename F::Input* staged,
+               size_t stride) {
+  const std::byte* factors = matrix.input_factors();
   for (int index = 0; index < count; index += kRotatedInputs, staged += kHeaderGroups * stride)
-    F::stage_block(values + index, min(kRotatedInputs, count - index), staged, stride);
+    F::stage_block(values + index, factors + 2 * index, min(kRotatedInputs, count - index), staged, stride);
 }
 
 inline void stage(const MatmulArgs& args, int row) {
   const float* values = args.input[row];
   with_format(args.matrix.format, [&]<class F>(F format) {
     auto* staged = staged_band<F>(args, row / args.band_rows) + row % args.band_rows;
-    stage_row(format, values, args.input.stride(), staged, args.band_rows);
+    stage_row(format, args.matrix, values, args.input.stride(), staged, args.band_rows);
   });
 }
 

@@ -130,8 +130,10 @@ inline float write_bytes(const float* values, int count, std::byte* block, int p
   return scale;
 }
 
-inline void pack_rotated(const PackArgs& args, int panel) {
+template <Format kFormat>
+void pack_rotated(const PackArgs& args, int panel) {
   const MatrixView& matrix = args.matrix;
+  const std::byte* factors = matrix.input_factors();
   for (int place = 0; place < kPanelRows; ++place) {
     const int row = matrix.row_at(panel * kPanelRows + place) - args.first_row;
     if (row < 0 || row >= args.num_rows) continue;
@@ -142,19 +144,28 @@ inline void pack_rotated(const PackArgs& args, int panel) {
       else
         read_block<uint16_t>(args, row, group * kGroupSize, values);
       const int count = min(kHeaderGroups, matrix.groups() - group) * kGroupSize;
+      if constexpr (traits(kFormat).is_calibrated())
+        for (int index = 0; index < count; index += kLanes)
+          store(values + index, load(values + index) / load_factors(factors, group * kGroupSize + index));
       hadamard(values, count, values);
       std::byte* block = matrix.panel(panel) + matrix.header_offset(group);
-      const float scale = (matrix.format == Format::q4 ? write_levels : write_bytes)(values, count, block, place);
+      float scale;
+      if constexpr (Rotated<kFormat>::kHasLevels)
+        scale = write_levels<kFormat>(values, count, block, place);
+      else
+        scale = write_bytes(values, count, block, place);
       store(block + 2 * place, uint16_t(round_to_bf16(splat(scale))[0] >> 16));
     }
   }
 }
 
 inline void pack(const PackArgs& args, int panel) {
-  if (traits(args.matrix.format).is_rotated)
-    pack_rotated(args, panel);
-  else
-    pack_groups(args, panel);
+  with_constant_format(args.matrix.format, [&]<Format kFormat>() {
+    if constexpr (traits(kFormat).is_rotated)
+      pack_rotated<kFormat>(args, panel);
+    else
+      pack_groups(args, panel);
+  });
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -1,13 +1,18 @@
-// How q8 and q4 multiply. Weights and inputs are rotated in blocks, and one scale covers a whole block of each. So the
-// integer sums run for hundreds of inputs without a float operation, and stay in registers while the weights go by.
+// How q8, q6, q5 and q4 multiply. Weights and inputs are rotated in blocks, and one scale covers a whole block of each.
+// So the integer sums run for hundreds of inputs without a float operation, and stay in registers while the weights go
+// by.
 #pragma once
 
 #include "dense.h"
 #include "hadamard.h"
 #include "int8.h"
-#include "q4.h"
+#include "levels.h"
 
 namespace treadle::TREADLE_ISA {
+
+TREADLE_INLINE Floats load_factors(const std::byte* factors, int first_input) {
+  return Floats((load_uint16(factors + 2 * first_input) + kBf16One) << 16);
+}
 
 // A block starts with a bf16 scale for each row. A weight is (code - kZeroPoint) * scale.
 template <Format kFormat>
@@ -15,7 +20,7 @@ struct Rotated {
   static constexpr int kInputs = kGroupSize;
   static constexpr int kBytes = group_bytes(kFormat);
   static constexpr int kHeaderBytes = header_bytes(kFormat);
-  static constexpr bool kHasLevels = kFormat == Format::q4;
+  static constexpr bool kHasLevels = traits(kFormat).bits < 8;
   static constexpr int kCodeBits = kHasLevels ? kLevelBits : 8;
   static constexpr int kZeroPoint = 1 << (kCodeBits - 1);
   static_assert(kCodeBits > 4, "AVX2's sums of 4-bit codes hold only one group");
@@ -28,11 +33,18 @@ struct Rotated {
     int32_t start;
   };
 
-  static TREADLE_INLINE void stage_block(const float* values, int count, Input* staged, size_t stride) {
+  // `factors` are those of the block's inputs, if the format has any.
+  static TREADLE_INLINE void stage_block(const float* values, const std::byte* factors, int count, Input* staged,
+                                         size_t stride) {
     alignas(kCacheLine) float rotated[kRotatedInputs];
     // A later block, perhaps of the next row. Another core may well have written it.
     for (int index = 0; index < count; index += kCacheLine / sizeof(float))
       __builtin_prefetch(values + 2 * kRotatedInputs + index);
+    if constexpr (traits(kFormat).is_calibrated()) {
+      for (int index = 0; index < count; index += kLanes)
+        store(rotated + index, load(values + index) * load_factors(factors, index));
+      values = rotated;
+    }
     hadamard(values, count, rotated);
     const float scale = int8_scale(rotated, count);
     const int32_t sum = round_to_scale(rotated, count, scale, [&](unsigned index, Ints codes) TREADLE_LAMBDA {
@@ -46,7 +58,8 @@ struct Rotated {
 
   // The codes of four inputs, for a vector of rows.
   static TREADLE_INLINE Words read_codes(const std::byte* block, int group, int step, int place) {
-    return kHasLevels ? Levels{block}.read(group, step, place) : Bytes{block + kHeaderBytes}.read(group, step, place);
+    if constexpr (kHasLevels) return Levels{block}.read(group, step, place);
+    return Bytes{block + kHeaderBytes}.read(group, step, place);
   }
 
   // One block of a panel, and the inputs that go with it.
@@ -100,14 +113,16 @@ struct Rotated {
   };
   struct Levels {
     const std::byte* block;
-    TREADLE_INLINE Words read(int group, int step, int place) const { return read_levels(block, group, step, place); }
+    TREADLE_INLINE Words read(int group, int step, int place) const {
+      return read_levels<kFormat>(block, group, step, place);
+    }
   };
   // The first of several tiles looks the levels up, and leaves them as Bytes for the others.
   struct KeptLevels {
     const std::byte* block;
     std::byte* __restrict kept;
     TREADLE_INLINE Words read(int group, int step, int place) const {
-      const Words levels = read_levels(block, group, step, place);
+      const Words levels = read_levels<kFormat>(block, group, step, place);
       store(kept + byte_offset(group, step, place), levels);
       return levels;
     }

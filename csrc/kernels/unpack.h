@@ -63,6 +63,9 @@ void unpack_groups(Rotated<kFormat>, const MatrixView& matrix, const std::byte* 
     }
   }
   undo_hadamard(output, padded);
+  if constexpr (traits(kFormat).is_calibrated())
+    for (int index = 0; index < padded; index += kLanes)
+      store(output + index, load(output + index) * load_factors(matrix.input_factors(), index));
   std::fill(output + matrix.inputs, output + padded, 0.0f);
 }
 

@@ -18,7 +18,8 @@ from treadle.quant.choice import Formats
 from treadle.weights import Source, Weight
 
 ISAS = _native.supported_isas()
-FORMATS = ["f32", "f16", "bf16", "q8", "q4"]
+ROTATED_FORMATS = ["q8", "q6", "q5", "q4"]
+FORMATS = ["f32", "f16", "bf16", *ROTATED_FORMATS]
 every_isa = pytest.mark.parametrize("isa", ISAS)
 # A torch device in place of an ISA chooses the torch back end.
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

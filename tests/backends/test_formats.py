@@ -25,6 +25,7 @@ def test_a_format_has_the_same_traits_in_python_in_the_core_and_in_gguf(name):
     ours = FORMATS[name]
     native = _native.traits(_native.Format[name])
     assert (ours.bits, ours.is_quantised, ours.from_floats) == (native.bits, native.is_quantised, native.from_floats)
+    assert ours.is_calibrated == native.is_calibrated
     if ours.stored_type is None:
         assert native.gguf_block_bytes == 0
         return
@@ -72,6 +73,10 @@ def parts_of(types, asked=None, rows=64, **options):
         ("Q4_0", "q4", "layer", "q4_0"),
         ("Q6_K", "q4", "layer", "q4"),
         ("Q4_K", "q4", "layer", "q4k"),
+        ("Q5_K", "q5", "layer", "q5k"),
+        ("Q6_K", "q5", "layer", "q5"),
+        ("Q8_0", "q6", "layer", "q6"),
+        ("BF16", "q6", "vocabulary", "q8"),
         ("IQ2_XS", "q4", "layer", "q4"),
         ("BF16", "q4", "vocabulary", "q8"),
         ("Q6_K", "q4", "vocabulary", "q6k"),

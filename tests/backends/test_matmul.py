@@ -2,13 +2,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.backends.harness import FORMATS, ISAS, Harness, declare, every_isa, normal
+from tests.backends.harness import FORMATS, ISAS, ROTATED_FORMATS, Harness, declare, every_isa, normal
 from treadle.executor.parameters import to_numpy
 from treadle.ops import Linear, Norm
 
 every_format = pytest.mark.parametrize("weight_format", FORMATS)
 # Of a row of weights, relative to its length.
-WORST_ERRORS = {"q8": 0.01, "q4": 0.12}
+WORST_ERRORS = {"q8": 0.01, "q6": 0.04, "q5": 0.06, "q4": 0.12}
 ACTIVATIONS = {
     "none": lambda x: x,
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
@@ -54,7 +54,7 @@ def rounded_to_bytes(rows, group_size, power_of_two=False):
 
 def assert_is_product(result, rows, weights, weight_format):
     doubts = np.zeros(rows.shape)
-    if weight_format in ("q8", "q4"):
+    if weight_format in ROTATED_FORMATS:
         turn = rotation(rows.shape[1])
         rows, doubts = rounded_to_bytes(rows @ turn, 256)
         weights = weights @ turn
@@ -72,7 +72,7 @@ def assert_is_product(result, rows, weights, weight_format):
     ("rows", "outputs", "inputs"), [(1, 1, 1), (3, 17, 33), (7, 130, 95), (131, 300, 64), (19, 40, 736)]
 )
 def test_product_matches_numpy(isa, weight_format, rows, outputs, inputs):
-    if weight_format in ("q8", "q4"):
+    if weight_format in ROTATED_FORMATS:
         # Rotated weights have errors in their padding too, which cannot be read back.
         inputs += -inputs % 32
     x = normal(rows, inputs)
@@ -96,7 +96,7 @@ def test_extreme_values_neither_saturate_nor_leak(isa, weight_format):
 
 
 @every_isa
-@pytest.mark.parametrize("weight_format", ["q8", "q4"])
+@pytest.mark.parametrize("weight_format", ROTATED_FORMATS)
 def test_the_largest_rotated_codes_saturate_no_integer_sum(isa, weight_format):
     # These are what the rotation will give. A run among zeros gets q4's outermost levels.
     rotated = np.float32([np.ones(256), np.sign(normal(256)), np.arange(256) < 16])
@@ -138,7 +138,7 @@ def test_unquantised_weights_round_as_numpy_does_and_survive_whole(isa, weight_f
 
 
 @every_isa
-@pytest.mark.parametrize(("weight_format", "error"), [("q8", 0.0075), ("q4", 0.072)])
+@pytest.mark.parametrize(("weight_format", "error"), [("q8", 0.0075), ("q6", 0.03), ("q5", 0.042), ("q4", 0.072)])
 @pytest.mark.parametrize("width", [45, 300, 960])
 def test_a_rotation_keeps_huge_values_from_rounding_their_neighbours_away(isa, weight_format, error, width):
     x, matrix = normal(40, width), normal(64, width) ** 3
@@ -150,6 +150,35 @@ def test_a_rotation_keeps_huge_values_from_rounding_their_neighbours_away(isa, w
     # Against the weights as they are kept, so this is the inputs' error alone.
     expected = x.astype(float) @ weights.T
     assert np.linalg.norm(harness.run() - expected) < 0.15 * np.linalg.norm(x[:, 8:] @ matrix[:, 8:].T)
+
+
+@every_isa
+@pytest.mark.parametrize("weight_format", ["q6", "q5", "q4"])
+def test_inputs_are_multiplied_by_their_factors_and_weights_are_read_back_without_them(isa, weight_format):
+    x, matrix = normal(9, 320), normal(40, 320, seed=1)
+    factors = np.exp(normal(320)).astype(ml_dtypes.bfloat16).astype(np.float32)
+    plain, plain_weights = product(isa, x * factors, matrix / factors, weight_format)
+
+    scaled, _ = product(isa, x, matrix, weight_format)
+    store = scaled.backend.weights
+    weight = list(store.matrices)[-1]
+    store.matrices[weight][0].set_input_factors(factors)
+    store.write(weight, 0, matrix)
+    np.testing.assert_array_equal(scaled.run(), plain.run())
+    np.testing.assert_array_equal(store.read(weight, 0, 40), plain_weights * factors)
+
+
+def test_a_matrix_observes_the_squares_of_its_inputs():
+    x = normal(9, 45)
+    harness, _ = product(ISAS[-1], x, normal(40, 45), "q4")
+    (matrix,) = list(harness.backend.weights.matrices.values())[-1]
+    harness.run()
+    matrix.start_observing()
+    harness.run([2])
+    harness.run()
+    squares, num_rows = matrix.finish_observing()
+    assert num_rows == 10
+    np.testing.assert_allclose(squares, np.square(x[[2, *range(9)]], dtype=float).sum(axis=0), rtol=1e-14)
 
 
 @every_isa

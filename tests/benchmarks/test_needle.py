@@ -3,7 +3,7 @@ import pytest
 from benchmarks import needle
 from tests.support import ROOT, SMOL
 from treadle import EngineArgs, InferEngine
-from treadle.api.loading import load_tokenizer
+from treadle.text.loading import load_tokenizer
 
 LENGTH = 300
 

@@ -10,7 +10,7 @@ from benchmarks.random_models import QWEN3_4B, QWEN3_EXPERTS, save_model, save_q
 from benchmarks.random_weights import RandomWeights
 from tests.support import all_logits, random_ids
 from treadle import EngineArgs, InferEngine
-from treadle.api.loading import load_tokenizer
+from treadle.text.loading import load_tokenizer
 
 # They need SmolLM2's tokenizer.
 pytestmark = pytest.mark.slow

@@ -86,10 +86,11 @@ def test_the_static_cache_needs_no_block_tables(tiny_folder):
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "advice"), [(16, "would fit with -q q8"), (8, "would fit with -q q4"), (2, "not fit")]
+    ("gigabytes", "advice"),
+    [(16, "fit with -q q8"), (7.5, "fit with -q q6"), (6.9, "fit with -q q5"), (6, "fit with -q q4"), (2, "not fit")],
 )
 def test_a_model_too_large_is_refused_before_its_weights_are_read(tiny_folder, monkeypatch, gigabytes, advice):
-    monkeypatch.setattr(machine, "usable_memory", lambda: gigabytes * 10**9)
+    monkeypatch.setattr(machine, "usable_memory", lambda: int(gigabytes * 10**9))
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 48}
     with pytest.raises(ConfigError, match=advice):
         InferEngine.from_pretrained(tiny_folder, hf_overrides=sizes)

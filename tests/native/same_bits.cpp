@@ -37,6 +37,12 @@ void record(Plan& plan, Device& device, Format format) {
     auto made =
         std::make_shared<Matrix>(arena, traits(format).from_floats ? format : Format::q4, outputs, inputs, gated);
     const int rows = made->view().rows();
+    if (traits(made->view().format).is_calibrated()) {
+      // Experts must agree on these, so they depend on the width alone.
+      std::vector<float> factors = Numbers().take(inputs, 0.7f);
+      for (float& factor : factors) factor += 1;
+      made->set_input_factors(factors);
+    }
     made->pack(device, 0, numbers.take(rows * inputs, 0.3f).data(), Format::f32, rows, inputs, inputs, 1);
     return made;
   };

@@ -6,7 +6,6 @@ from typing import Any, Self, TypeVar, cast
 
 from treadle.api.cut_off import warn_if_cut_off
 from treadle.api.llm_engine import LLMEngine
-from treadle.api.progress import progress_bar
 from treadle.api.tokenization_kwargs import with_tokenization_kwargs
 from treadle.config import EngineArgs
 from treadle.engine.handle import GenerationHandle
@@ -14,6 +13,7 @@ from treadle.errors import InvalidRequestError
 from treadle.frontend.prompts import is_token_list
 from treadle.inputs import PromptType
 from treadle.outputs import BeamSearchOutput, BeamSearchSequence, GenerationStatus, RequestOutput
+from treadle.progress import progress_bar
 from treadle.sampling_params import BeamSearchParams, SamplingParams
 from treadle.text.tokenizer import Conversation, Tokenizer, is_batch
 
@@ -147,7 +147,7 @@ class LLM:
     def _step_until_ended(self, handles: list[GenerationHandle], use_tqdm: bool) -> None:
         # Another thread's steps may end a request unseen, so this set serves only the progress bar.
         unfinished = {handle.request for handle in handles}
-        with progress_bar(len(handles), shown=bool(use_tqdm)) as show:
+        with progress_bar("Generating", len(handles), shown=bool(use_tqdm)) as show:
             for handle in handles:
                 while handle.status is GenerationStatus.RUNNING:
                     news = self.llm_engine.core.step() or ()

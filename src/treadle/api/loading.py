@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle.checkpoint import open_checkpoint, repository_of, tokenizer_repository_of
+from treadle.checkpoint import open_checkpoint, repository_of
 from treadle.config import EngineArgs, SpeculativeConfig
 from treadle.decoding.rules import ModelTraits
 from treadle.engine.speculation.draft_model import ModelDrafter
@@ -22,6 +22,7 @@ from treadle.models import build_model, text_config
 from treadle.quant.choice import Formats
 from treadle.sampling_params import SamplingParams
 from treadle.text.answers.dialects import check_parser_names
+from treadle.text.loading import load_tokenizer
 from treadle.text.processor import Processor, make_processor
 from treadle.text.tokenizer import Tokenizer
 
@@ -36,6 +37,7 @@ _SHARED_WITH_DRAFT_MODEL = (
     "max_num_batched_tokens",
     "max_num_seqs",
     "num_threads",
+    "weight_cache_bytes",
 )
 
 
@@ -114,16 +116,6 @@ def load(args: EngineArgs) -> LoadedModel:
         sampling_defaults=defaults,
         drafter=drafter,
     )
-
-
-def load_tokenizer(args: EngineArgs) -> Tokenizer:
-    repository = tokenizer_repository_of(args)
-    if repository.is_gguf:
-        from treadle.checkpoint.gguf.model import GgufModel
-        from treadle.text.gguf_tokenizer import tokenizer_from_gguf
-
-        return tokenizer_from_gguf(GgufModel(repository).metadata)
-    return Tokenizer.from_folder(repository.folder_with("tokenizer.json"))
 
 
 def _template_for_tools(tokenizer: Tokenizer) -> str | None:

@@ -82,7 +82,9 @@ def _engine(args: EngineArgs, window_size: int, **changes: Any) -> InferEngine:
 def kl_divergence(args: EngineArgs, windows: list[list[int]], reference_dir: Path | None = None) -> float:
     """The mean of KL(float32 || the engine that `args` describe). `reference_dir` keeps float32's logits."""
     tested = _engine(args, len(windows[0]))
-    exact = _engine(args, len(windows[0]), quantization=None, dtype="float32", kv_cache_dtype="auto")
+    exact = _engine(
+        args, len(windows[0]), quantization=None, calibration="none", dtype="float32", kv_cache_dtype="auto"
+    )
     by_position: list[float] = []
     for window in windows:
         references = _stored_logits(exact, window, reference_dir) if reference_dir else _logits(exact, window)

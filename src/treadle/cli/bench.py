@@ -10,13 +10,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from treadle.api.loading import load_tokenizer
 from treadle.bench.divergence import MAX_WINDOWS, WINDOW, cut_windows, kl_divergence, perplexity
 from treadle.bench.local import LocalEngine
 from treadle.bench.remote import RemoteServer
 from treadle.bench.workloads import WORKLOADS, Measurement, Take, token_source, warm_up
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError
+from treadle.text.loading import load_tokenizer
 
 _ACCURACIES = {"kl": "KL divergence from float32", "perplexity": "Perplexity"}
 

@@ -9,13 +9,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from treadle.api.progress import progress_bar
 from treadle.cli.checkpoint_digest import digest_on_disk
 from treadle.cli.request_file import Line, check_is_json_lines, read_lines
 from treadle.cli.results_file import ERROR, ResultFormat, ResultsFile, digest
 from treadle.cli.results_lock import locked
 from treadle.config import EngineArgs
 from treadle.errors import CheckpointError, ConfigError
+from treadle.progress import progress_bar
 
 # The engine arguments that can change an answer. Results files hold a digest of them, so this list cannot change.
 _SETTINGS = (
@@ -32,6 +32,7 @@ _SETTINGS = (
 # These count only where they are not the default, so a new one belongs here.
 _RARE_SETTINGS = (
     "backend",
+    "calibration",
     "device",
     "generation_config",
     "reasoning_parser",
@@ -85,7 +86,7 @@ class FileJob:
     def recording(self, checkpoint: str) -> Iterator[Recorder]:
         """`checkpoint` is the digest of the one that answers."""
         self.results.check_checkpoint(checkpoint)
-        with self.results.open() as file, progress_bar(self._total) as show:
+        with self.results.open() as file, progress_bar("Generating", self._total) as show:
             next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
 
             def record(line: Line, result: dict[str, Any], problem: str | None) -> None:

@@ -1,6 +1,7 @@
 """The engine's arguments as users give them, and how they divide into the configurations of its parts."""
 
 from dataclasses import dataclass, field, fields
+from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from treadle.config.checks import parse_count, parse_nested, require_choices, require_positive
@@ -13,6 +14,7 @@ from treadle.config.parts import (
     CacheType,
     DistConfig,
     ExecutorName,
+    Quantization,
     SchedulerConfig,
     SpeculativeConfig,
 )
@@ -44,7 +46,9 @@ class EngineArgs:
     download_dir: str | None = _option(None, "Where Hub models are kept.")
     hf_token: str | None = field(default=None, repr=False, metadata={"help": "A token for gated Hub models."})
     hf_overrides: dict[str, Any] | None = _option(None, "Values that replace those of config.json.")
-    quantization: Literal["q8", "q4", None] = _option(None, "Quantise the weights at load.")
+    quantization: Quantization = _option(None, "Quantise the weights at load.")
+    calibration: str = _option("self", "What q4, q5 and q6 are fitted to: the model's own text, none, or a text file.")
+    weight_cache_bytes: int | str = _option("32G", "The disk that saved quantised weights may take; 0 turns that off.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32"] = _option(
         "auto", "float32 keeps everything in float32; the others convert weights on the torch back end only."
     )
@@ -116,6 +120,10 @@ class EngineArgs:
             raise ConfigError(f"seed must be an integer, not {self.seed!r}")
         if self.dtype == "float32" and self.quantization:
             raise ConfigError("dtype='float32' keeps the weights unquantised, so it cannot go with a quantization")
+        self._check_calibration()
+        self.weight_cache_bytes = self.weight_cache_limit
+        if type(self.weight_cache_bytes) is not int or self.weight_cache_bytes < 0:
+            raise ConfigError(f"weight_cache_bytes must be a size such as 32G, or 0, not {self.weight_cache_bytes!r}")
         if not isinstance(self.hf_overrides, dict | None):
             raise ConfigError("hf_overrides must be a dictionary")
         # The parts check their own fields, and a mistake should show before any download.
@@ -123,6 +131,13 @@ class EngineArgs:
         self.cache_config()
         self.scheduler_config()
         self.speculation()
+
+    def _check_calibration(self) -> None:
+        if not isinstance(self.calibration, str | PathLike):
+            raise ConfigError(f"calibration must be 'self', 'none' or a text file's path, not {self.calibration!r}")
+        self.calibration = fspath(self.calibration)
+        if self.calibration not in ("self", "none") and self.quantization in (None, "q8"):
+            raise ConfigError(f"calibration={self.calibration!r} needs the quantization q4, q5 or q6")
 
     @classmethod
     def add_cli_args(cls, parser: "ArgumentParser") -> "ArgumentParser":
@@ -149,6 +164,10 @@ class EngineArgs:
     @property
     def grammar_memory_limit(self) -> int:
         return cast(int, parse_count("max_grammar_memory_bytes", self.max_grammar_memory_bytes))
+
+    @property
+    def weight_cache_limit(self) -> int:
+        return cast(int, parse_count("weight_cache_bytes", self.weight_cache_bytes))
 
     def dist_config(self) -> DistConfig:
         return DistConfig(

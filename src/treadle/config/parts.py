@@ -7,7 +7,8 @@ from typing import Any, Literal
 from treadle.config.checks import require_choices, require_positive
 from treadle.errors import ConfigError
 
-WeightFormat = Literal["f32", "f16", "bf16", "q8", "q4"]
+WeightFormat = Literal["f32", "f16", "bf16", "q8", "q6", "q5", "q4"]
+Quantization = Literal["q8", "q6", "q5", "q4", None]
 CacheFormat = Literal["f32", "f16", "q8", "q8r"]
 CacheType = Literal["paged", "static"]
 BackendName = Literal["auto", "native", "torch"]
@@ -151,7 +152,7 @@ class SpeculativeConfig:
     prompt_lookup_max: int = _MAX_LOOKUP
     model: str | None = None
     revision: str | None = None
-    quantization: Literal["q8", "q4", None] = None
+    quantization: Quantization = None
 
     def __post_init__(self) -> None:
         require_choices(self)

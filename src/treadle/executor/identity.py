@@ -37,7 +37,7 @@ class WeightsIdentity:
 
     def file_hashes(self) -> list[str]:
         if self._file_hashes is None:
-            self._file_hashes = self._hash_files()
+            self._file_hashes = hash_files(self._ranks, self._files_by_rank)
         return list(self._file_hashes)
 
     def digest(self, read_tensor: Callable[[str], Sequence[Floats]]) -> str:
@@ -52,21 +52,22 @@ class WeightsIdentity:
             lines.append(f"{name} {replacement.digest}")
         return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
-    def _hash_files(self) -> list[str]:
-        """In the order of their names, which are left out: a checkpoint may be moved or renamed."""
-        if self._ranks.are_on_this_host:
-            # Not on the ranks, where it would hold up steps.
-            files = list(dict.fromkeys(file for files in self._files_by_rank for file in files))
-            hashes = _hash_on_threads(files)
-        else:
-            files = [file for files in self._files_by_rank for file in files]
-            hashes = [each for hashes in self._ranks.call(RankWorker.hash_loaded_files) for each in hashes]
-        # Several hosts may each have a copy of a file, and the copies may differ.
-        by_name: dict[str, list[str]] = defaultdict(list)
-        for file, file_hash in zip(files, hashes, strict=True):
-            if file_hash not in by_name[file.path.name]:
-                by_name[file.path.name].append(file_hash)
-        return [file_hash for name in sorted(by_name) for file_hash in by_name[name]]
+
+def hash_files(ranks: Ranks, files_by_rank: Sequence[Sequence[FileVersion]]) -> list[str]:
+    """In the order of their names, which are left out: a checkpoint may be moved or renamed."""
+    if ranks.are_on_this_host:
+        # Not on the ranks, where it would hold up steps.
+        files = list(dict.fromkeys(file for files in files_by_rank for file in files))
+        hashes = _hash_on_threads(files)
+    else:
+        files = [file for files in files_by_rank for file in files]
+        hashes = [each for hashes in ranks.call(RankWorker.hash_loaded_files) for each in hashes]
+    # Several hosts may each have a copy of a file, and the copies may differ.
+    by_name: dict[str, list[str]] = defaultdict(list)
+    for file, file_hash in zip(files, hashes, strict=True):
+        if file_hash not in by_name[file.path.name]:
+            by_name[file.path.name].append(file_hash)
+    return [file_hash for name in sorted(by_name) for file_hash in by_name[name]]
 
 
 def _hash_on_threads(files: Sequence[FileVersion]) -> list[str]:

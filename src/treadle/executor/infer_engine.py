@@ -15,6 +15,7 @@ from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import check_shape
 from treadle.config import CacheConfig, DistConfig, EngineArgs, ModelConfig, WeightFormat
 from treadle.errors import CheckpointError, ConfigError
+from treadle.executor.calibration import calibration_source
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.demand import Demand
 from treadle.executor.identity import WeightsIdentity
@@ -88,6 +89,7 @@ class InferEngine:
         self.model_config = replace(model_config, weight_format=self.plan.formats.default)
         self.cache_config = self.plan.cache_config
         self.sliding_window = self.plan.whole.window
+        self._calibration = result.calibration
         self._backend_name = result.backend_name
         self._weight_bytes_by_rank = result.weight_bytes_by_rank
         self._parameters = parameters_by_name(self.plan.whole)
@@ -148,6 +150,7 @@ class InferEngine:
             # Some kinds of rope depend on max_model_len.
             list(dict.fromkeys(spec.rope for spec in plan.whole.attention_specs)),
             [plan.formats.of(weight, source) for weight in weights for source in weight.sources],
+            self._calibration,
             plan.dist_config.backend,
             self._device.partition(":")[0],
             # Pipeline stages give the same bits as one.
@@ -276,7 +279,14 @@ def request_for(checkpoint: Checkpoint, args: EngineArgs) -> LoadRequest:
         demand=Demand(args.scheduler_config(), args.context_limit, with_predictor=_wants_predictor(args)),
     )
     hf_config = with_overrides(checkpoint.config, args.hf_overrides)
-    return LoadRequest(hf_config=hf_config, checkpoint=checkpoint, options=options, device=device)
+    return LoadRequest(
+        hf_config=hf_config,
+        checkpoint=checkpoint,
+        options=options,
+        device=device,
+        calibration=calibration_source(args, hf_config, checkpoint.generation_config),
+        weight_cache_bytes=args.weight_cache_limit,
+    )
 
 
 def _wants_predictor(args: EngineArgs) -> bool:

@@ -13,7 +13,9 @@ from treadle.config import CacheConfig
 from treadle.errors import ConfigError
 from treadle.executor import ledger
 from treadle.executor.budget import MemoryBudget, Resources
+from treadle.executor.calibration import Calibration, CalibrationSource
 from treadle.executor.footprint import new_stack_bytes, total_weight_bytes
+from treadle.executor.packing import fill_weights
 from treadle.executor.plan import LoadOptions, LoadPlan, plan_load
 from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks import introduce, start_ranks
@@ -21,6 +23,7 @@ from treadle.executor.sharding import split_model
 from treadle.executor.stored_types import least_types, report_conversions
 from treadle.models import build_model, is_mxfp4
 from treadle.models.model import Stage
+from treadle.quant.choice import has_calibrated_matrices
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,9 @@ class LoadRequest:
     checkpoint: Checkpoint | None
     options: LoadOptions
     device: str
+    calibration: CalibrationSource | None = None
+    # The bound of the cache of packed weights on disk.
+    weight_cache_bytes: int = 0
     # Stands for the engine in the ledger. A model and its draft model are given the same object.
     engine: object = field(default_factory=object)
 
@@ -44,6 +50,8 @@ class LoadResult:
     # The instruction set, or torch and its device.
     backend_name: str
     weight_bytes_by_rank: list[int]
+    # None unless the weights are calibrated.
+    calibration: Calibration | None
 
 
 class Loader:
@@ -67,11 +75,13 @@ class Loader:
         with self._planned(self._request.options, resources) as plan:
             report_conversions(self._whole.weights, self._stored_types, plan.formats)
             reports = self.ranks.call(RankWorker.load, plan.formats, [rank.num_threads for rank in plan.ranks])
+            calibration = self._fill_weights(plan)
             self.ranks.call(RankWorker.allocate_cache, plan.cache_config)
         return LoadResult(
             plan=plan,
             backend_name=reports[0].backend_name,
             weight_bytes_by_rank=[report.weight_bytes for report in reports],
+            calibration=calibration,
         )
 
     def replace_cache(self, current: LoadPlan, config: CacheConfig) -> LoadPlan:
@@ -93,6 +103,16 @@ class Loader:
             types = least_types(self._whole.weights, is_mxfp4(self._request.hf_config))
             plan_load(self._whole, self._stages, types, self._request.options, MemoryBudget(tuple(resources)))
         return dict(ChainMap(*self.ranks.download(RankWorker.open_checkpoint, checkpoint)))
+
+    def _fill_weights(self, plan: LoadPlan) -> Calibration | None:
+        request = self._request
+        if request.checkpoint is None:
+            return None
+        calibration = None
+        if request.calibration and has_calibrated_matrices(self._whole.weights, plan.formats):
+            calibration = request.calibration(self._whole.model)
+        fill_weights(self.ranks, plan, request.hf_config, calibration, request.weight_cache_bytes)
+        return calibration
 
     @contextmanager
     def _planned(

@@ -231,7 +231,7 @@ class CachePlanner:
 
     def _advice_on_quantising(self, ranks: Ranks, room_for_weights: int) -> str:
         weights = [weight for rank in ranks for weight in rank.stage.weights]
-        for name in ("q8", "q4"):
+        for name in ("q8", "q6", "q5", "q4"):
             if self.backend.weight_bytes(weights, self.formats.if_asked_for(name, weights)) <= room_for_weights:
                 return f"it would fit with -q {name}"
         return "it would not fit with -q q4 either"

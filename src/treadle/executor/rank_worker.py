@@ -4,31 +4,36 @@ import os
 import socket
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 from numpy.typing import NDArray
 
 from treadle.backends import Backend
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.cpu.weights import PackedWeights
 from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.tensors import Tensor, array_tensor
 from treadle.checkpoint.versions import FileVersion, confirm_version, content_hash
 from treadle.config import CacheConfig, DistConfig
 from treadle.errors import EngineStateError
-from treadle.executor import machine
+from treadle.executor import machine, weight_cache
 from treadle.executor.budget import AddressSpace, Resources
 from treadle.executor.parameters import Parameter, match_tensors, parameters_by_name
 from treadle.models.model import Stage
 from treadle.ops import AttentionScores, Floats, ModelInputs, SampledTokens
 from treadle.quant.choice import Formats
+from treadle.weights import Weight
 
 if TYPE_CHECKING:
     from treadle.backends.peers import Peers
 
+# Which of a checkpoint's tensors to read.
+Selection = Literal["all", "all but matrices", "calibrated"]
+
 
 class LoadReport(NamedTuple):
-    """What a rank says of its back end once the weights are in it."""
+    """What a rank says of its back end once it is made."""
 
     backend_name: str
     weight_bytes: int
@@ -37,7 +42,8 @@ class LoadReport(NamedTuple):
 class RankWorker:
     """One rank. `Ranks` calls its methods, on whichever thread, process or host it lives.
 
-    They come in this order: `survey`, `open_checkpoint` if there is one, `load`, `allocate_cache`, and then steps.
+    They come in this order: `survey`, `open_checkpoint` if there is one, `load`, those with which packing.py fills the
+    weights, `allocate_cache`, and then steps.
     """
 
     backend: Backend
@@ -51,7 +57,7 @@ class RankWorker:
         self._device = device
         self._team = team
         self._parameters = parameters_by_name(stage)
-        self._unread: dict[Parameter, Tensor] = {}
+        self._tensors: dict[Parameter, Tensor] = {}
         self._files: list[FileVersion] = []
         self._cache_config: CacheConfig | None = None
         self._peers: Peers | None = None
@@ -97,18 +103,18 @@ class RankWorker:
     def open_checkpoint(self, checkpoint: Checkpoint) -> dict[str, str]:
         """Fetches the files that hold this rank's tensors. Returns the types of its large matrices, by name."""
         find, self._files = checkpoint.open_tensors(self._parameters)
-        self._unread = match_tensors(self._parameters, find)
-        for parameter, tensor in self._unread.items():
+        self._tensors = match_tensors(self._parameters, find)
+        for parameter, tensor in self._tensors.items():
             if parameter.weight.is_mapped:
-                self._unread[parameter] = _mapped_now(tensor, parameter.weight.rows)
+                self._tensors[parameter] = _mapped_now(tensor, parameter.weight.rows)
         return {
             parameter.source.name: tensor.type_name
-            for parameter, tensor in self._unread.items()
+            for parameter, tensor in self._tensors.items()
             if parameter.weight.is_quantisable
         }
 
     def load(self, formats: Formats, threads_by_rank: list[int]) -> LoadReport:
-        """Makes the back end, with the checkpoint's weights if one is open."""
+        """Makes the back end, whose weights are zeros."""
         num_threads = threads_by_rank[self._index]
         if self._config.backend == "native":
             membership = (self._team, self._index) if self._team else None
@@ -117,11 +123,37 @@ class RankWorker:
             from treadle.backends.torch.backend import TorchBackend
 
             self.backend = TorchBackend(self._stage, formats.default, num_threads, self._device, self._peers)
-        for parameter, tensor in self._unread.items():
-            self._write(parameter, tensor)
-        self._unread = {}
-        self._files = [confirm_version(file) for file in self._files]
         return LoadReport(self.backend.name, self.backend.weights.num_bytes)
+
+    def read_tensors(self, selection: Selection, share: slice = slice(None)) -> None:
+        """Writes some of the checkpoint's tensors to their weights."""
+        for parameter, tensor in list(self._tensors.items())[share]:
+            if self._is_selected(parameter.weight, selection):
+                self._write(parameter, tensor)
+
+    def close_checkpoint(self) -> bool:
+        """Returns whether its files are as they were when it was opened."""
+        self._tensors = {}
+        self._files = [confirm_version(file) for file in self._files]
+        return all(file.stamp for file in self._files)
+
+    def start_observing(self) -> None:
+        self._packed.start_observing()
+
+    def scale_inputs(self) -> None:
+        self._packed.scale_inputs()
+
+    def has_weight_cache(self) -> bool:
+        return weight_cache.is_usable()
+
+    def restore_weights(self, key: str) -> bool:
+        return weight_cache.restore(self._packed, f"{key}-{self._index}")
+
+    def save_weights(self, key: str, max_bytes: int) -> None:
+        weight_cache.save(self._packed, f"{key}-{self._index}", max_bytes)
+
+    def clear_weights(self) -> None:
+        self._packed.arena.clear()
 
     def allocate_cache(self, config: CacheConfig) -> None:
         previous = self._cache_config
@@ -174,6 +206,16 @@ class RankWorker:
     def close(self) -> None:
         if hasattr(self, "backend"):
             self.backend.close()
+
+    @property
+    def _packed(self) -> PackedWeights:
+        """Only quantised weights are calibrated or saved, and only the native back end has those."""
+        return cast(CpuBackend, self.backend).weights
+
+    def _is_selected(self, weight: Weight, selection: Selection) -> bool:
+        if selection == "all but matrices":
+            return weight not in self._packed.matrices
+        return selection == "all" or self._packed.is_calibrated(weight)
 
     def _write(self, parameter: Parameter, tensor: Tensor) -> None:
         if parameter.weight.is_mapped and self.backend.mapped:

@@ -1,1 +1,1 @@
-"""Weight formats: `formats` says what each one is, and `choice` decides which one each matrix gets."""
+"""Weight formats: what each one is, which one each matrix gets, and the factors of the calibrated ones' inputs."""

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import NamedTuple, cast
 
 from treadle.config import CacheFormat, WeightFormat
-from treadle.quant.formats import DENSE_FORMATS, FORMATS, FOUR_BIT_FORMATS, KEPT_AS, PANEL_ROWS, MatrixFormat
+from treadle.quant.formats import DENSE_FORMATS, FORMATS, KEPT_AS, PANEL_ROWS, MatrixFormat
 from treadle.weights import Source, Weight
 
 # Quantised values are converted to this when they cannot be kept as they are, since it adds the least error of the
@@ -43,8 +43,8 @@ class Formats:
         kept = self.stored.get(source.name, default)
         if weight.has_whole_groups or kept in DENSE_FORMATS or kept == default:
             return kept
-        # The share is quantised afresh from floats. Whoever asked for four bits still gets them.
-        return default if default in FOUR_BIT_FORMATS else _FALLBACK
+        # The share is quantised afresh from floats. Whoever asked for fewer than eight bits still gets them.
+        return default if FORMATS[default].is_calibrated else _FALLBACK
 
     def if_asked_for(self, asked: WeightFormat, weights: list[Weight]) -> "Formats":
         """The formats with `asked` as the default. Quantising twice loses more than once, so it must save bits."""
@@ -95,6 +95,14 @@ def name_formats(weights: list[Weight], formats: Formats) -> str:
     return "+".join(name for name, _ in _layer_sizes(weights, formats).most_common())
 
 
+def has_quantised_matrices(weights: list[Weight], formats: Formats) -> bool:
+    return any(FORMATS[name].is_quantised for name in _layer_sizes(weights, formats))
+
+
+def has_calibrated_matrices(weights: list[Weight], formats: Formats) -> bool:
+    return any(FORMATS[name].is_calibrated for name in _layer_sizes(weights, formats))
+
+
 def _layer_sizes(weights: list[Weight], formats: Formats) -> Counter[MatrixFormat]:
     """How many values of the layers' matrices are in each format."""
     sizes: Counter[MatrixFormat] = Counter()
@@ -117,8 +125,8 @@ def _common_format(formats: set[MatrixFormat]) -> MatrixFormat:
         return next(iter(formats))
     if formats.issubset(DENSE_FORMATS):
         return "f32"
-    # Only the user can have asked for this one.
-    return "q4" if "q4" in formats else _FALLBACK
+    # Only the user can have asked for a calibrated one.
+    return next((name for name in formats if FORMATS[name].is_calibrated), _FALLBACK)
 
 
 def _dense_format_for(stored_types: Iterable[str]) -> WeightFormat:

@@ -25,6 +25,8 @@ class FormatTraits:
     stored_type: str | None
     # Whether any floats can be converted to it. Otherwise its only source is its stored type.
     from_floats: bool
+    # Each input has a factor, which calibration finds.
+    is_calibrated: bool = False
 
 
 FORMATS: dict[MatrixFormat, FormatTraits] = {
@@ -34,7 +36,9 @@ FORMATS: dict[MatrixFormat, FormatTraits] = {
         FormatTraits("f16", bits=16, is_quantised=False, stored_type="F16", from_floats=True),
         FormatTraits("bf16", bits=16, is_quantised=False, stored_type="BF16", from_floats=True),
         FormatTraits("q8", bits=8, is_quantised=True, stored_type=None, from_floats=True),
-        FormatTraits("q4", bits=4, is_quantised=True, stored_type=None, from_floats=True),
+        FormatTraits("q6", bits=6, is_quantised=True, stored_type=None, from_floats=True, is_calibrated=True),
+        FormatTraits("q5", bits=5, is_quantised=True, stored_type=None, from_floats=True, is_calibrated=True),
+        FormatTraits("q4", bits=4, is_quantised=True, stored_type=None, from_floats=True, is_calibrated=True),
         FormatTraits("q8_0", bits=8, is_quantised=True, stored_type="Q8_0", from_floats=True),
         FormatTraits("q4_0", bits=4, is_quantised=True, stored_type="Q4_0", from_floats=True),
         FormatTraits("q5_0", bits=5, is_quantised=True, stored_type="Q5_0", from_floats=False),
@@ -46,6 +50,5 @@ FORMATS: dict[MatrixFormat, FormatTraits] = {
 }
 
 DENSE_FORMATS = tuple(name for name, traits in FORMATS.items() if not traits.is_quantised)
-FOUR_BIT_FORMATS = tuple(name for name, traits in FORMATS.items() if traits.bits == 4)
 # By stored type, the format that holds its values unchanged. The kernels cannot read a type that is missing here.
 KEPT_AS = {traits.stored_type: name for name, traits in FORMATS.items() if traits.stored_type}

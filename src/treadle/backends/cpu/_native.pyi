@@ -17,20 +17,24 @@ class Format(enum.Enum):
     f16 = 1
     bf16 = 2
     q8 = 3
-    q4 = 4
-    q8_0 = 5
-    q4_0 = 6
-    q5_0 = 7
-    q4k = 8
-    q5k = 9
-    q6k = 10
-    mxfp4 = 11
+    q6 = 4
+    q5 = 5
+    q4 = 6
+    q8_0 = 7
+    q4_0 = 8
+    q5_0 = 9
+    q4k = 10
+    q5k = 11
+    q6k = 12
+    mxfp4 = 13
 
 class FormatTraits:
     @property
     def bits(self) -> int: ...
     @property
     def is_quantised(self) -> bool: ...
+    @property
+    def is_calibrated(self) -> bool: ...
     @property
     def from_floats(self) -> bool: ...
     @property
@@ -59,6 +63,10 @@ class Device:
 
 class Arena:
     def __init__(self, num_bytes: int) -> None: ...
+    def contents(self) -> NDArray[Any]: ...
+    def map_file(self, descriptor: int) -> bool: ...
+    def clear(self) -> None: ...
+    def checksum(self, device: Device) -> int: ...
 
 class Matrix:
     def __init__(
@@ -69,6 +77,9 @@ class Matrix:
     def pack(self, device: Device, first_row: int, source: NDArray[Any], format: Format) -> None: ...
     def repack(self, device: Device, first_row: int, source: NDArray[Any], paired_nibbles: bool) -> None: ...
     def unpack(self, device: Device) -> Floats: ...
+    def start_observing(self) -> None: ...
+    def finish_observing(self) -> tuple[NDArray[Any], int]: ...
+    def set_input_factors(self, factors: Floats) -> None: ...
 
 class Vector:
     def __init__(self, outputs: int, gated: bool) -> None: ...

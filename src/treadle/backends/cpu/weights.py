@@ -10,7 +10,8 @@ import numpy as np
 from treadle.backends.cpu import _native
 from treadle.ops import Floats
 from treadle.quant.choice import Formats, Part
-from treadle.quant.formats import KEPT_AS, MatrixFormat
+from treadle.quant.formats import FORMATS, KEPT_AS, MatrixFormat
+from treadle.quant.input_factors import input_factors
 from treadle.values import BFLOAT16, QuantisedRows, Values, to_floats
 from treadle.weights import GROUP_SIZE, Weight
 
@@ -55,12 +56,12 @@ class PackedWeights:
         self._device = device
         self._parts = {weight: formats.parts(weight) for weight in weights if not weight.is_mapped}
         self.num_bytes = packed_bytes(weights, formats)
-        arena = _native.Arena(self.num_bytes)
+        self.arena = _native.Arena(self.num_bytes)
         self.matrices: dict[Weight, list[_native.Matrix]] = {}
         self.vectors: dict[Weight, list[_native.Vector]] = {}
         for weight, parts in self._parts.items():
             if weight.inputs:
-                self.matrices[weight] = [_native.Matrix(arena, *_shape(weight, part)) for part in parts]
+                self.matrices[weight] = [_native.Matrix(self.arena, *_shape(weight, part)) for part in parts]
             else:
                 self.vectors[weight] = [_native.Vector(weight.outputs, weight.gated) for _ in parts]
 
@@ -88,6 +89,34 @@ class PackedWeights:
         else:
             whole_part = self.matrices[weight][index].unpack(self._device)
         return whole_part[row_in_part : row_in_part + count]
+
+    def checksum(self) -> int:
+        """Of the arena, which holds all the matrices."""
+        return self.arena.checksum(self._device)
+
+    def is_calibrated(self, weight: Weight) -> bool:
+        return bool(self._calibrated_matrices(weight))
+
+    def start_observing(self) -> None:
+        """From now on, steps tell the matrices of calibrated formats how large their inputs are."""
+        for weight in self.matrices:
+            for matrix in self._calibrated_matrices(weight):
+                matrix.start_observing()
+
+    def scale_inputs(self) -> None:
+        """Ends the observing, and gives those matrices their factors. They then have to be written again."""
+        for weight in self.matrices:
+            matrices = self._calibrated_matrices(weight)
+            factors = [input_factors(*matrix.finish_observing()) for matrix in matrices]
+            if weight.num_experts and weight.gated:
+                # The experts share their input, and the first has observed it for all.
+                factors = factors[:1] * len(matrices)
+            for matrix, own_factors in zip(matrices, factors, strict=True):
+                matrix.set_input_factors(own_factors)
+
+    def _calibrated_matrices(self, weight: Weight) -> list[_native.Matrix]:
+        parts = zip(self.matrices.get(weight, ()), self._parts.get(weight, ()), strict=False)
+        return [matrix for matrix, part in parts if FORMATS[part.format].is_calibrated]
 
     def _locate(self, weight: Weight, row: int) -> tuple[int, int]:
         """Returns the index of the part that has this row of the weight, and the row's number in that part."""

@@ -170,4 +170,5 @@ def _eos_ids(metadata: Mapping[str, Any]) -> list[Any]:
 
 
 def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    return _picked(metadata, "general.sampling", _SAMPLING_KEYS)
+    bos = _picked(metadata, "tokenizer.ggml", {"bos_token_id": "bos_token_id"})
+    return _picked(metadata, "general.sampling", _SAMPLING_KEYS) | bos

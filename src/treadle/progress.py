@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the number of requests done."""
+def progress_bar(title: str, total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes how many of the total are done."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -15,5 +15,5 @@ def progress_bar(total: int, shown: bool = True) -> Iterator[Callable[[int], Non
     disable = not (shown and can_draw)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=console, disable=disable, redirect_stdout=False, refresh_per_second=2) as progress:
-        task = progress.add_task("Generating", total=total)
+        task = progress.add_task(title, total=total)
         yield lambda done: progress.update(task, completed=done)

@@ -1,0 +1,165 @@
+"""Runs a model on a little text, so that its matrices can observe how large their inputs are.
+
+The model writes that text itself, or goes on from passages of the user's. All depends on the weights and on those
+passages alone: not on the engine's cache, its threads or the CPU.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from treadle.config import CacheConfig, EngineArgs
+from treadle.errors import ConfigError
+from treadle.executor.rank_worker import RankWorker
+from treadle.executor.ranks.base import Ranks
+from treadle.models import text_config
+from treadle.models.model import Model
+from treadle.ops import Ints, ModelInputs, SampledTokens, SamplingInputs
+from treadle.text.loading import load_tokenizer
+
+# Texts run in waves of this many, a token of each in a step. A wave takes no more cache than a load plans for at least.
+_WAVE = 16
+_TEXT_TOKENS = 32
+_NUM_OWN_TEXTS = 32
+_NUM_PASSAGES = 64
+# Only so much of a passage is tokenised, which is more than `_TEXT_TOKENS` tokens in any usual text.
+_PASSAGE_CHARACTERS = 1024
+# Each text has one block and one state.
+_CACHE = CacheConfig(
+    block_size=_TEXT_TOKENS, num_blocks=_WAVE, num_window_blocks=_WAVE, num_state_slots=_WAVE, kv_format="q8r"
+)
+_MASK_BITS = 32
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """How each text starts. The model continues it at temperature 1."""
+
+    starts: tuple[tuple[int, ...], ...]
+
+    @property
+    def num_steps(self) -> int:
+        return len(self.starts) // _WAVE * _TEXT_TOKENS
+
+
+# Gives a model's calibration. It is called only if some matrix is in a calibrated format.
+CalibrationSource = Callable[[Model], Calibration]
+
+
+def calibration_source(
+    args: EngineArgs, hf_config: Mapping[str, Any], generation_config: Mapping[str, Any]
+) -> CalibrationSource | None:
+    """Reads the user's text at once, so that a mistake shows before the weights are downloaded."""
+    if args.calibration == "none":
+        return None
+    if args.calibration == "self":
+        bos_id = generation_config.get("bos_token_id", text_config(hf_config).get("bos_token_id"))
+        return lambda model: _from_random_tokens(model, bos_id)
+    passages = _read_passages(Path(args.calibration).expanduser())
+    tokenizer = load_tokenizer(args)
+    starts = [tokenizer.encode(passage)[:_TEXT_TOKENS] for passage in passages]
+    return lambda model: _from_passages(model, starts)
+
+
+def run_calibration(ranks: Ranks, model: Model, calibration: Calibration) -> Iterator[None]:
+    """Yields after each step. It leaves the ranks with a cache of its own."""
+    ranks.call(RankWorker.allocate_cache, _CACHE)
+    for first in range(0, len(calibration.starts), _WAVE):
+        starts = calibration.starts[first : first + _WAVE]
+        drawn = [0] * _WAVE
+        for position in range(min(_TEXT_TOKENS, model.max_positions)):
+            given = zip(starts, drawn, strict=True)
+            token_ids = [start[position] if position < len(start) else token_id for start, token_id in given]
+            noise_keys = [_random_bits(f"noise {first + text} {position}") for text in range(_WAVE)]
+            results = ranks.call(RankWorker.forward, _step(token_ids, position, _draws(model.vocab_size, noise_keys)))
+            sampled = cast(SampledTokens, next(result for result in results if result is not None))
+            # Damaged weights may leave no token to draw.
+            drawn = np.maximum(sampled.chosen["id"], 0).tolist()
+            yield
+
+
+def _from_random_tokens(model: Model, bos_id: object) -> Calibration:
+    """Random first tokens lead to many subjects and languages. Some models write nonsense unless BOS comes first."""
+    opening = (bos_id,) if isinstance(bos_id, int) and 0 <= bos_id < model.vocab_size else ()
+    return Calibration(
+        tuple((*opening, _random_bits(f"start {text}") % model.vocab_size) for text in range(_NUM_OWN_TEXTS))
+    )
+
+
+def _from_passages(model: Model, starts: Sequence[Sequence[int]]) -> Calibration:
+    """A tokenizer may have more tokens than the model."""
+    return Calibration(tuple(tuple(each for each in start if each < model.vocab_size) for start in starts))
+
+
+def _read_passages(path: Path) -> list[str]:
+    """From evenly spaced places of the file."""
+    try:
+        text = path.read_text(encoding="utf-8-sig").strip()
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"calibration is 'self', 'none' or a UTF-8 text file, and {path} cannot be read: {error}"
+        ) from None
+    if not text:
+        raise ConfigError(f"the calibration file {path} has no text")
+    places = [len(text) * index // _NUM_PASSAGES for index in range(_NUM_PASSAGES)]
+    return [text[place : place + _PASSAGE_CHARACTERS] for place in places]
+
+
+def _random_bits(label: str) -> int:
+    """NumPy's generators may change between its releases."""
+    return int.from_bytes(hashlib.sha256(label.encode()).digest()[:8])
+
+
+def _step(token_ids: list[int], position: int, sampling: SamplingInputs) -> ModelInputs:
+    texts = np.arange(_WAVE, dtype=np.int32)
+    offsets = np.arange(_WAVE + 1, dtype=np.int32)
+    return ModelInputs(
+        input_ids=np.array(token_ids, np.int32),
+        position_ids=_for_each_text(position),
+        past_kv_lengths=_for_each_text(position),
+        total_kv_lengths=_for_each_text(position + 1),
+        input_offsets=offsets,
+        cu_seqlens=offsets * (position + 1),
+        block_tables=texts[:, None],
+        slot_mapping=texts * _TEXT_TOKENS + position,
+        sampling=sampling,
+        logit_rows=texts,
+        past_state_slots=texts if position else _for_each_text(-1),
+        state_slots=texts,
+    )
+
+
+def _draws(vocab_size: int, noise_keys: list[int]) -> SamplingInputs:
+    """At temperature 1, and with no rules."""
+    zeros = np.zeros(_WAVE, np.float32)
+    no_offsets = np.zeros(_WAVE + 1, np.int32)
+    return SamplingInputs(
+        vocab_size=vocab_size,
+        forced_ids=_for_each_text(-1),
+        temperature=zeros + 1,
+        top_k=_for_each_text(0),
+        top_p=zeros + 1,
+        min_p=zeros,
+        noise_keys=np.array(noise_keys, np.uint64),
+        num_top=_for_each_text(0),
+        num_candidates=_for_each_text(0),
+        mask_rows=_for_each_text(-1),
+        masks=np.empty((0, -(-vocab_size // _MASK_BITS)), np.uint32),
+        bias_offsets=no_offsets,
+        bias_ids=np.empty(0, np.int32),
+        bias_values=np.empty(0, np.float32),
+        repetition_penalty=zeros + 1,
+        frequency_penalty=zeros,
+        presence_penalty=zeros,
+        prompt_lengths=_for_each_text(0),
+        history_offsets=no_offsets,
+        history_ids=np.empty(0, np.int32),
+    )
+
+
+def _for_each_text(value: int) -> Ints:
+    return np.full(_WAVE, value, np.int32)

@@ -1,0 +1,115 @@
+"""Packed weights on disk, so that a later start only has to map them.
+
+A file has one rank's matrices as they lie in memory, and then a seal: a hash of their key and their checksum. Every
+start checks the seal, so a file that is torn or misplaced is only packed again. That is also why nothing is synced.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import secrets
+import shutil
+import time
+from pathlib import Path
+
+from treadle.backends.cpu.weights import PackedWeights
+from treadle.checkpoint.files import cache_folder
+
+logger = logging.getLogger("treadle")
+
+# Part of every key. Raise it whenever the same checkpoint would give other packed bytes; a test says when.
+LAYOUT_VERSION = 1
+_SEAL_BYTES = hashlib.sha256().digest_size
+_WHOLE, _PARTIAL = ".packed", ".partial"
+# A partial file that has not grown for so long was left by a process that died.
+_ABANDONED_SECONDS = 3600
+# Other programs need the disk too.
+_LEAST_FREE_BYTES = 1 << 30
+# RuntimeError means that the user has no home folder.
+_DISK_ERRORS = (OSError, RuntimeError)
+
+
+def is_usable() -> bool:
+    """Whether the folder can take a file, or has one. If not, hashing a checkpoint for its key would be wasted."""
+    try:
+        folder = _folder()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return os.access(folder, os.W_OK) or any(folder.glob(f"*{_WHOLE}"))
+    except _DISK_ERRORS as error:
+        _report_not_saved(error)
+        return False
+
+
+def restore(weights: PackedWeights, key: str) -> bool:
+    """Maps the saved matrices in place of those in memory, which are zeros. They stay zeros if it returns False."""
+    try:
+        path = _folder() / f"{key}{_WHOLE}"
+        with path.open("rb") as file:
+            # Reading a mapping beyond the end of its file would end the process.
+            if os.fstat(file.fileno()).st_size != weights.num_bytes + _SEAL_BYTES:
+                return False
+            file.seek(weights.num_bytes)
+            seal = file.read()
+            is_mapped = weights.arena.map_file(file.fileno())
+    except _DISK_ERRORS:
+        return False
+    if not is_mapped or seal != _seal(weights, key):
+        weights.arena.clear()
+        return False
+    # The time of a file is that of its last use. A read-only folder serves too.
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return True
+
+
+def save(weights: PackedWeights, key: str, max_bytes: int) -> None:
+    """If that fails, the next start only has to pack them again."""
+    try:
+        folder = _folder()
+        _trim(folder, max_bytes - weights.num_bytes - _SEAL_BYTES)
+        if shutil.disk_usage(folder).free < weights.num_bytes + _LEAST_FREE_BYTES:
+            raise OSError(f"the disk of {folder} is nearly full")
+        partial = folder / f"{key}.{secrets.token_hex(8)}{_PARTIAL}"
+        try:
+            with partial.open("xb") as file:
+                file.write(weights.arena.contents().data)
+                file.write(_seal(weights, key))
+            # A process that has mapped an older file of this name keeps that one.
+            partial.replace(folder / f"{key}{_WHOLE}")
+        finally:
+            partial.unlink(missing_ok=True)
+        # Another rank or process may have been writing too.
+        _trim(folder, max_bytes)
+    except _DISK_ERRORS as error:
+        _report_not_saved(error)
+
+
+def _folder() -> Path:
+    return cache_folder() / "weights"
+
+
+def _seal(weights: PackedWeights, key: str) -> bytes:
+    return hashlib.sha256(f"{key} {weights.checksum()}".encode()).digest()
+
+
+def _trim(folder: Path, max_bytes: int) -> None:
+    """Keeps the files that were used last. Deleting one does no harm to a process that has mapped it."""
+    statuses = {}
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            statuses[path] = path.stat()
+    total_bytes = 0
+    for path, status in sorted(statuses.items(), key=lambda entry: -entry[1].st_mtime_ns):
+        if path.suffix == _WHOLE:
+            total_bytes += status.st_size
+            if total_bytes > max_bytes:
+                path.unlink(missing_ok=True)
+        elif path.suffix == _PARTIAL and status.st_mtime < time.time() - _ABANDONED_SECONDS:
+            path.unlink(missing_ok=True)
+
+
+def _report_not_saved(error: Exception) -> None:
+    logger.warning(
+        "the packed weights are not saved for the next start: %s; TREADLE_CACHE_DIR sets their folder", error
+    )
