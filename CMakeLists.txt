@@ -7,7 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 option(TREADLE_SAME_BITS "Build the check of all ISAs, which needs no Python, in place of the extension" OFF)
-option(TREADLE_SIMDE "For that check, put the AVX-512 path on SIMDe in place of the portable one" OFF)
+option(TREADLE_SIMDE "For that check, put the AVX-512 and AMX path on SIMDe in place of the portable one" OFF)
 option(TREADLE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 # Exactness depends on the compiler neither fusing nor reordering float arithmetic.
@@ -43,9 +43,10 @@ function(add_isa name header)
   target_link_libraries(${PRODUCT} PRIVATE ${name})
 endfunction()
 
+set(EMULATED_AMX ../../tests/native/emulated_amx.h)
 # Oldest ISA first: of an inline function that units share, the linker keeps the first copy.
 if(TREADLE_SIMDE)
-  add_isa(portable avx512.h -isystem ${CMAKE_SOURCE_DIR}/tests/native/simde -O1 -Wno-psabi)
+  add_isa(portable ${EMULATED_AMX} -isystem ${CMAKE_SOURCE_DIR}/tests/native/simde -O1 -Wno-psabi)
 else()
   add_isa(portable portable.h)
 endif()
@@ -56,6 +57,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx_vnni avx2.h ${AVX2} -mavxvnni)
   add_isa(avx512_vnni avx512.h ${AVX512})
   add_isa(avx512_bf16 avx512.h ${AVX512} -mavx512bf16)
+  add_isa(amx $<IF:$<BOOL:${TREADLE_SANITIZE}>,${EMULATED_AMX},amx.h> ${AVX512} -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon_dotprod neon.h -march=armv8.2-a+dotprod)
   add_isa(neon_i8mm neon.h -march=armv8.2-a+dotprod+i8mm)

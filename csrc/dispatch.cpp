@@ -5,6 +5,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(__aarch64__)
@@ -19,6 +21,7 @@ namespace avx2 { extern const Kernels kKernels; }
 namespace avx_vnni { extern const Kernels kKernels; }
 namespace avx512_vnni { extern const Kernels kKernels; }
 namespace avx512_bf16 { extern const Kernels kKernels; }
+namespace amx { extern const Kernels kKernels; }
 namespace neon_dotprod { extern const Kernels kKernels; }
 namespace neon_i8mm { extern const Kernels kKernels; }
 // clang-format on
@@ -30,6 +33,21 @@ struct Isa {
   const char* name;
   const Kernels& kernels;
 };
+
+#if defined(__x86_64__)
+bool can_use_amx() {
+#ifdef __linux__
+  unsigned eax, ebx, ecx, edx = 0;
+  __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+  const bool has_amx_int8 = edx & (1 << 25);
+  // Linux makes room for the registers only in a process that asks. Older headers lack the names of these two.
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return has_amx_int8 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+#endif
 
 std::vector<Isa> detect_isas() {
   std::vector<Isa> isas{{"portable", portable::kKernels}};
@@ -44,6 +62,7 @@ std::vector<Isa> detect_isas() {
   if (!__builtin_cpu_supports("avx512vnni") || !__builtin_cpu_supports("avx512bw")) return isas;
   isas.push_back({"avx512_vnni", avx512_vnni::kKernels});
   if (has_bf16) isas.push_back({"avx512_bf16", avx512_bf16::kKernels});
+  if (has_bf16 && can_use_amx()) isas.push_back({"amx", amx::kKernels});
 #elif defined(__APPLE__)
   isas.push_back({"neon_dotprod", neon_dotprod::kKernels});
   int has_i8mm = 0;

@@ -25,8 +25,10 @@ struct PackArgs {
 constexpr int kMaxBandRows = 128;
 // To stage an input is to convert it to what the weights' format multiplies with. No format needs more room than this.
 constexpr int kStagedBytesPerInput = 4;
+// AMX reads 16 rows at a time, and so up to this far past the last.
+constexpr int kStagedSlackBytes = 1024;
 constexpr size_t staged_bytes(RowsView input, int num_rows) {
-  return size_t(num_rows) * input.stride() * kStagedBytesPerInput;
+  return size_t(num_rows) * input.stride() * kStagedBytesPerInput + kStagedSlackBytes;
 }
 
 // A product with few rows is bound by memory, so it prefetches into the second-level cache, which allows more reads in

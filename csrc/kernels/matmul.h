@@ -2,7 +2,8 @@
 // Lanes own outputs, and each output adds its terms in the order of the inputs, whatever the batch.
 #pragma once
 
-#include "formats.h"
+#include "rotated_amx.h"
+#include "staging.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -15,39 +16,6 @@ TREADLE_INLINE void prefetch_weights(const std::byte* group, int num_rows) {
     unroll<kLines>([&](auto line) TREADLE_LAMBDA { __builtin_prefetch(group + kNearAhead + line * kCacheLine, 0, 3); });
 }
 
-template <class F>
-int staged_groups(const MatmulArgs& args) {
-  static_assert(sizeof(typename F::Input) <= F::kInputs * kStagedBytesPerInput);
-  return args.input.stride() / F::kInputs;
-}
-
-template <class F>
-typename F::Input* staged_band(const MatmulArgs& args, int band) {
-  return reinterpret_cast<typename F::Input*>(args.staged) + size_t(band) * staged_groups<F>(args) * args.band_rows;
-}
-
-template <class F>
-void stage_row(F, const MatrixView&, const float* values, int count, typename F::Input* staged, size_t stride) {
-  for (int index = 0; index < count; index += kGroupSize)
-    F::stage(values + index, staged + index / F::kInputs * stride, stride);
-}
-
-template <Format kFormat, class F = Rotated<kFormat>>
-void stage_row(Rotated<kFormat>, const MatrixView& matrix, const float* values, int count, typename F::Input* staged,
-               size_t stride) {
-  const std::byte* factors = matrix.input_factors();
-  for (int index = 0; index < count; index += kRotatedInputs, staged += kHeaderGroups * stride)
-    F::stage_block(values + index, factors + 2 * index, min(kRotatedInputs, count - index), staged, stride);
-}
-
-inline void stage(const MatmulArgs& args, int row) {
-  const float* values = args.input[row];
-  with_format(args.matrix.format, [&]<class F>(F format) {
-    auto* staged = staged_band<F>(args, row / args.band_rows) + row % args.band_rows;
-    stage_row(format, args.matrix, values, args.input.stride(), staged, args.band_rows);
-  });
-}
-
 // Puts the products for kPlaces outputs of a panel in totals[row][place in the panel]. A group's weights stay in
 // registers for all the rows, so unpacking them costs little.
 template <int kPlaces, class F>
@@ -58,7 +26,7 @@ void sum_panel(F, const MatmulArgs& args, int band, int num_rows, int first_plac
   std::memset(totals, 0, num_rows * kPanelRows * sizeof(float));
   const auto* inputs = staged_band<F>(args, band);
   const int band_rows = args.band_rows, offset = kPlaces == kPanelRows ? 0 : first_place % kPanelRows;
-  for (int index = 0, end = staged_groups<F>(args); index < end; ++index, group += F::kBytes, inputs += band_rows) {
+  for (int index = 0, end = staged_length(F{}, args); index < end; ++index, group += F::kBytes, inputs += band_rows) {
     if constexpr (F::kHeaderBytes > 0) {
       if (index == 0 || (args.matrix.first_group + index) % kHeaderGroups == 0) {
         prefetch_weights<F::kHeaderBytes>(group, num_rows);
@@ -76,19 +44,34 @@ void sum_panel(F, const MatmulArgs& args, int band, int num_rows, int first_plac
   }
 }
 
-// The same a block at a time.
-template <int kPlaces, Format kFormat>
-void sum_panel(Rotated<kFormat>, const MatmulArgs& args, int band, int num_rows, int first_place, float* totals) {
-  using F = Rotated<kFormat>;
-  const std::byte* block = args.matrix.panel(first_place / kPanelRows);
+template <class F, class Visit>
+TREADLE_INLINE void for_each_block(const MatmulArgs& args, int band, int first_place, Visit visit) {
+  const std::byte* data = args.matrix.panel(first_place / kPanelRows);
   const auto* inputs = staged_band<F>(args, band);
   for (int left = args.matrix.groups(); left > 0; left -= kHeaderGroups) {
     const bool is_first = left == args.matrix.groups();
-    F::template multiply<kPlaces>({block, min(left, kHeaderGroups), inputs, size_t(args.band_rows), is_first}, num_rows,
-                                  first_place % kPanelRows, totals);
-    block += F::kHeaderBytes + kHeaderGroups * F::kBytes;
-    inputs += kHeaderGroups * args.band_rows;
+    visit(typename F::Block{data, min(left, kHeaderGroups), inputs, size_t(args.band_rows), is_first});
+    data += F::kBlockBytes;
+    inputs += F::kBlockLines * args.band_rows;
   }
+}
+
+// The same as sum_panel above, a block at a time.
+template <int kPlaces, Format kFormat>
+void sum_panel(Rotated<kFormat>, const MatmulArgs& args, int band, int num_rows, int first_place, float* totals) {
+  using F = Rotated<kFormat>;
+  const int offset = first_place % kPanelRows;
+#ifdef TREADLE_HAS_AMX
+  // The vector units keep up with memory for one tile of rows.
+  if (num_rows > kLongSumRows) {
+    RotatedOnAmx<kFormat, kPlaces> product(num_rows, offset, totals);
+    for_each_block<F>(args, band, first_place, [&](const auto& block) TREADLE_LAMBDA { product.multiply(block); });
+    return product.finish();
+  }
+#endif
+  for_each_block<F>(args, band, first_place, [&](const auto& block) TREADLE_LAMBDA {
+    F::template multiply<kPlaces>(block, num_rows, offset, totals);
+  });
 }
 
 // Turns the totals of a vector of places into outputs, in place. An activation is a long chain of instructions, so

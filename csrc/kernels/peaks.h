@@ -35,8 +35,28 @@ int64_t repeat_steps(int rounds, int products_per_lane, Step step) {
   return int64_t(rounds) * kChains * kLanes * products_per_lane;
 }
 
+#ifdef TREADLE_HAS_AMX
+// The operands are not zeros, which would take less power and so allow a faster clock.
+inline int64_t repeat_on_amx(int rounds) {
+  Words operand[Amx::kRows];
+  for (int row = 0; row < Amx::kRows; ++row) operand[row] = Words(lane_indices() + row * kLanes) * 0x9e3779b1;
+  const Amx amx;
+  amx.load<Amx::kLeft>(operand, sizeof(Words));
+  amx.load<Amx::kRight>(operand, sizeof(Words));
+  constexpr int kChains = 4;
+  unroll<kChains>([&](auto chain) TREADLE_LAMBDA { amx.zero<Amx::kSums + chain>(); });
+  for (int round = 0; round < rounds; ++round)
+    unroll<kChains>([&](auto chain) TREADLE_LAMBDA { amx.multiply<Amx::kSums + chain, Amx::kLeft, Amx::kRight>(); });
+  return int64_t(rounds) * kChains * Amx::kRows * Amx::kRows * sizeof(Words);
+}
+#endif
+
 // Returns how many multiply-adds it did, with the fastest instructions for codes or floats of the format's kind.
 inline int64_t multiply_at_peak(Format format, int rounds) {
+#ifdef TREADLE_HAS_AMX
+  // A round on AMX takes about ten times as long.
+  if (traits(format).is_rotated) return repeat_on_amx(rounds / 10);
+#endif
   const Ints weights = lane_indices();
   if (traits(format).bits == 8)
     return repeat_steps<Ints>(rounds, 4, [=](Ints sum) { return CodeDot<8>::step(sum, weights, sum); });

@@ -17,21 +17,29 @@ TREADLE_INLINE Floats load_factors(const std::byte* factors, int first_input) {
 // A block starts with a bf16 scale for each row. A weight is (code - kZeroPoint) * scale.
 template <Format kFormat>
 struct Rotated {
-  static constexpr int kInputs = kGroupSize;
   static constexpr int kBytes = group_bytes(kFormat);
   static constexpr int kHeaderBytes = header_bytes(kFormat);
+  static constexpr int kBlockBytes = kHeaderBytes + kHeaderGroups * kBytes;
   static constexpr bool kHasLevels = traits(kFormat).bits < 8;
   static constexpr int kCodeBits = kHasLevels ? kLevelBits : 8;
   static constexpr int kZeroPoint = 1 << (kCodeBits - 1);
   static_assert(kCodeBits > 4, "AVX2's sums of 4-bit codes hold only one group");
   using Dot = CodeDot<kCodeBits>;
 
-  // Only the first group of a block has its scale and the start of its sums.
-  struct Input {
-    int32_t words[kSteps];
-    float scale;
-    int32_t start;
+  // A row's block is staged as a cache line with its scale, and then a line of codes for every two groups.
+  static constexpr int kLineInputs = kCacheLine, kLineGroups = kLineInputs / kGroupSize;
+  static constexpr int kBlockLines = 1 + kRotatedInputs / kLineInputs;
+  union Input {
+    struct {
+      float scale;
+      int32_t start;  // of its sums
+    } block;
+    int32_t words[kLineGroups][kSteps];
   };
+
+  static constexpr int staged_length(int count) {
+    return ceil_div(count, kRotatedInputs) + ceil_div(count, kLineInputs);
+  }
 
   // `factors` are those of the block's inputs, if the format has any.
   static TREADLE_INLINE void stage_block(const float* values, const std::byte* factors, int count, Input* staged,
@@ -48,10 +56,10 @@ struct Rotated {
     hadamard(values, count, rotated);
     const float scale = int8_scale(rotated, count);
     const int32_t sum = round_to_scale(rotated, count, scale, [&](unsigned index, Ints codes) TREADLE_LAMBDA {
-      store_int8(staged[index / kGroupSize * stride].words + index % kGroupSize / 4, codes);
+      store_int8(reinterpret_cast<std::byte*>(staged + (1 + index / kLineInputs) * stride) + index % kLineInputs,
+                 codes);
     });
-    staged->scale = scale;
-    staged->start = zero_point_correction<kCodeBits>(sum);
+    staged->block = {scale, zero_point_correction<kCodeBits>(sum)};
   }
 
   static TREADLE_INLINE Floats read_scales(const std::byte* block, int place) { return load_bf16(block + 2 * place); }
@@ -67,7 +75,7 @@ struct Rotated {
     const std::byte* data;
     int num_groups;
     const Input* inputs;
-    size_t stride;  // from one group's inputs to the next group's
+    size_t stride;  // from one line of a row to its next
     bool is_first;  // so the totals hold nothing yet
   };
 
@@ -138,11 +146,11 @@ struct Rotated {
                                                       float* totals, Prefetcher& prefetcher) {
     const Input* inputs = block.inputs + first_row;
     Ints sums[R][V];
-    for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA { sums[r][v] = splat(inputs[r].start); });
+    for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA { sums[r][v] = splat(inputs[r].block.start); });
     const std::byte* ahead = prefetcher.next;
     for (unsigned group = 0; group < unsigned(block.num_groups); ++group) {
       for (int line = 0; line < prefetcher.lines_per_group; ++line, ahead += kCacheLine) prefetch_far(ahead);
-      add_group(sums, inputs + group * block.stride,
+      add_group(sums, inputs + (1 + group / kLineGroups) * block.stride, group % kLineGroups,
                 [&](int v, int step) TREADLE_LAMBDA { return codes.read(group, step, size_t(place) + v * kLanes); });
     }
     prefetcher.next = ahead;
@@ -152,12 +160,12 @@ struct Rotated {
     const float* earlier = block.is_first ? kZeros : totals;
     for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA {
       const int index = r * kPanelRows + v * kLanes;
-      store(totals + index, fma(to_floats(sums[r][v]), scales[v] * inputs[r].scale, load(earlier + index)));
+      store(totals + index, fma(to_floats(sums[r][v]), scales[v] * inputs[r].block.scale, load(earlier + index)));
     });
   }
 
   template <int R, int V, class CodesAt>
-  static TREADLE_INLINE void add_group(Ints (&sums)[R][V], const Input* inputs, CodesAt codes_at) {
+  static TREADLE_INLINE void add_group(Ints (&sums)[R][V], const Input* lines, size_t part, CodesAt codes_at) {
 #ifdef TREADLE_HAS_PAIR_DOT
     if constexpr (R % 2 == 0) {
       return unroll<V>([&](auto v) TREADLE_LAMBDA {
@@ -165,12 +173,12 @@ struct Rotated {
         unroll<kSteps>([&](auto step) TREADLE_LAMBDA { weights[step] = Dot::prepare(codes_at(v, step)); });
         unroll<R / 2>([&](auto pair) TREADLE_LAMBDA {
           constexpr int kFirst = 2 * pair, kSecond = kFirst + 1;
-          pair_dot(weights, inputs[kFirst].words, inputs[kSecond].words, sums[kFirst][v], sums[kSecond][v]);
+          pair_dot(weights, lines[kFirst].words[part], lines[kSecond].words[part], sums[kFirst][v], sums[kSecond][v]);
         });
       });
     }
 #endif
-    add_dots<Dot, kSteps>(sums, codes_at, [&](int r, int step) TREADLE_LAMBDA { return inputs[r].words[step]; });
+    add_dots<Dot, kSteps>(sums, codes_at, [&](int r, int step) TREADLE_LAMBDA { return lines[r].words[part][step]; });
   }
 };
 

@@ -110,7 +110,7 @@ class Int8Span {
     });
   }
 
- private:
+ protected:
   // A register tile is kQueryTile queries by this many vectors.
   static constexpr int kTileVectors = 2;
   static constexpr int kTilePositions = kTileVectors * kLanes;
@@ -147,6 +147,10 @@ class Int8Span {
     return *reinterpret_cast<const QueryHeader*>(query.vector);
   }
 
+  const std::byte* codes_of(const Query& query, Part part) const {
+    return reinterpret_cast<const std::byte*>(query.vector) + sizeof(QueryHeader) + part * size_;
+  }
+
   // Rounds what round_to_scale left over, in the same way. It overwrites the values.
   template <class Put>
   static TREADLE_INLINE int32_t round_residuals(float* values, int count, float scale, Put put) {
@@ -168,7 +172,7 @@ class Int8Span {
       ahead[v] = planes_.ahead_of_keys(position / kTileSize);
     });
     unroll<Q>([&](auto q) TREADLE_LAMBDA {
-      codes[q] = reinterpret_cast<const std::byte*>(queries[q].vector) + sizeof(QueryHeader) + query_part * size_;
+      codes[q] = codes_of(queries[q], query_part);
       for (Ints& sum : sums[q]) sum += header_of(queries[q]).corrections[query_part];
     });
     for (size_t dimension = 0; dimension < size_t(size_); dimension += 16) {
@@ -191,10 +195,18 @@ class Int8Span {
       multiply_keys<Q>(sums, queries, kCodes, kCodes, first);
       for_each_sum<Q, kTileVectors>([&](auto q, auto v) TREADLE_LAMBDA {
         const int position = first + v * kLanes;
-        const Floats scaled = to_floats(sums[q][v]) * load(key_scales_ + position);
-        store(scores[q] + position, fma(scaled, splat(header_of(queries[q]).scale), load(offsets + position)));
+        store(scores[q] + position, scale_sums(sums[q][v], position, header_of(queries[q]).scale, offsets));
       });
     }
+    refine_if_coarse<Q>(queries, scores);
+  }
+
+  TREADLE_INLINE Floats scale_sums(Ints sums, int position, float query_scale, const float* offsets) const {
+    return fma(to_floats(sums) * load(key_scales_ + position), splat(query_scale), load(offsets + position));
+  }
+
+  template <int Q>
+  TREADLE_INLINE void refine_if_coarse(const Query* queries, Scores* scores) const {
     float largest_query_scale = 0;
     for (int q = 0; q < Q; ++q) largest_query_scale = max(header_of(queries[q]).scale, largest_query_scale);
     if (largest_query_scale * largest_key_scale_ > max_scale_product_) refine<Q>(queries, largest_query_scale, scores);
@@ -251,9 +263,12 @@ class Int8Span {
         return load<int32_t>(weights[q] + tile * kTileSize + 4 * step);
       });
     }
-    for_each_sum<Q, V>([&](auto q, auto v) TREADLE_LAMBDA {
-      store(queries[q].accumulator + first_dimension + v * kLanes, to_floats(sums[q][v]) * (1 / kWeightLimit));
-    });
+    for_each_sum<Q, V>([&](auto q, auto v)
+                           TREADLE_LAMBDA { write_values(queries[q], first_dimension + v * kLanes, sums[q][v]); });
+  }
+
+  static TREADLE_INLINE void write_values(const Query& query, int dimension, Ints sums) {
+    store(query.accumulator + dimension, to_floats(sums) * (1 / kWeightLimit));
   }
 
   // For add_dots. Here the vector has the signed bytes.

@@ -156,7 +156,7 @@ uint64_t digest_of(const std::string& isa) {
     const bool quantised = number % 2;
     const std::vector states{std::make_shared<State>(1, 2 * 32, false),
                              std::make_shared<State>(1, kDeltaShape.slot_floats(3, quantised), quantised)};
-    for (int start = 0; int count : {1, 270, 1, 2, 3, 7}) {
+    for (int start = 0; int count : {1, 270, 1, 2, 3, 7, 13}) {
       const Batch batch(chunk(start, count, cache->view().window == 0));
       std::vector<float> logits;
       Sampling sampling(draws(count), count, kVocabulary);
