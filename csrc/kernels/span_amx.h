@@ -10,11 +10,11 @@ class AmxSpan : Int8Span {
  public:
   static constexpr int kQueryTile = Amx::kRows;
 
-  // Fewer queries would not repay the copy of the values. Keys are read 64 dimensions at a time, so those of a
-  // smaller head than 32 would be read past the end of their tile.
+  // With smaller heads the softmax takes most of the time, and AMX gains nothing. Fewer queries would not repay the
+  // copy of the values.
   static bool suits(const CacheView& cache, int num_queries) {
     const int size = cache.padded_head_size();
-    return cache.is_integer() && num_queries >= kQueryTile && size >= 32 && size <= kMaxSize;
+    return cache.is_integer() && size % kDepth == 0 && size >= 128 && size <= kMaxSize && num_queries >= 2 * kQueryTile;
   }
 
   AmxSpan(const CacheView& cache, const int* tiles, int count, int head) : Int8Span(cache, tiles, count, head) {
@@ -61,21 +61,17 @@ class AmxSpan : Int8Span {
 
   // Leaves the bits of integer sums in `sums`, for whole register tiles of positions.
   TREADLE_INLINE void multiply_keys(const Query* queries, int count, int num_tiles, Scores* sums) const {
-    // The zeros after a query cancel what is read past a key.
     alignas(kCacheLine) std::byte codes[kQueryTile][kMaxSize];
     for (int q = 0; q < count; ++q)
-      for (int dimension = 0; dimension < round_up(size_, kDepth); dimension += 16) {
-        using Bytes = VectorOf<uint8_t, 16>::type;
-        store(codes[q] + dimension,
-              dimension < size_ ? load<Bytes>(codes_of(queries[q], kCodes) + dimension) : Bytes{});
-      }
+      for (int dimension = 0; dimension < size_; dimension += kDepth)
+        store(codes[q] + dimension, load<Words>(codes_of(queries[q], kCodes) + dimension));
     const int padded_tiles = round_up(num_tiles, kTilePositions / kTileSize);
     for_tiles<kSumRegisters>(padded_tiles, [&](int first, auto tiles) TREADLE_LAMBDA {
       unroll<tiles>([&](auto t) TREADLE_LAMBDA { amx_.zero<Amx::kSums + t>(); });
       for (int dimension = 0; dimension < size_; dimension += kDepth) {
         amx_.load<Amx::kLeft>(codes[0] + dimension, sizeof codes[0]);
         unroll<tiles>([&](auto t) TREADLE_LAMBDA {
-          amx_.load<Amx::kRight + t % 2>(key_planes_[kCodes][first + t] + dimension * kTileSize, 4 * kTileSize);
+          amx_.stream<Amx::kRight + t % 2>(key_planes_[kCodes][first + t] + dimension * kTileSize, 4 * kTileSize);
           amx_.multiply<Amx::kSums + t, Amx::kLeft, Amx::kRight + t % 2>();
         });
       }
@@ -93,7 +89,7 @@ class AmxSpan : Int8Span {
     for (int position = 0; position < num_positions; position += kDepth) {
       amx_.load<Amx::kLeft>(weights[0] + position, sizeof(Weights));
       unroll<V>([&](auto v) TREADLE_LAMBDA {
-        amx_.load<Amx::kRight + v % 2>(values_ + position * size_ + 4 * (first_dimension + v * kLanes), 4 * size_);
+        amx_.stream<Amx::kRight + v % 2>(values_ + position * size_ + 4 * (first_dimension + v * kLanes), 4 * size_);
         amx_.multiply<Amx::kSums + v, Amx::kLeft, Amx::kRight + v % 2, /*kLeftIsSigned=*/false>();
       });
     }

@@ -194,9 +194,10 @@ def test_huge_scores_and_values_stay_finite_in_f16(isa):
 
 @every_isa
 @pytest.mark.parametrize("kv_format", ["f16", "q8", "q8r"])
-def test_nan_left_in_a_block_or_in_a_later_token_is_never_read(isa, kv_format):
-    spec = make_spec(3, 1, 24, 24)
-    qkv = np.vstack([random_qkv(spec, 21), np.full((1, 120), np.nan, np.float32)])
+@pytest.mark.parametrize("size", [24, 128])
+def test_nan_left_in_a_block_or_in_a_later_token_is_never_read(isa, kv_format, size):
+    spec = make_spec(3, 1, size, 24)
+    qkv = np.vstack([random_qkv(spec, 21), np.full((1, 5 * size), np.nan, np.float32)])
     backend = make_backend(isa, spec, qkv, kv_format)
     clean = in_chunks(backend, [21], [0, 1])
     backend.forward(step_inputs([([21] * 32, 0, [0, 1])]))
@@ -204,9 +205,10 @@ def test_nan_left_in_a_block_or_in_a_later_token_is_never_read(isa, kv_format):
 
 
 @pytest.mark.parametrize("window", [None, 3, 16, 100, 257])
-@pytest.mark.parametrize("kv_format", ["f16", "q8", "q8r"])
-def test_any_chunks_threads_and_isa_give_the_same_bits(window, kv_format):
-    spec = make_spec(6, 2, 40, 40, window, has_sinks=window == 100)
+# AMX takes the heads of 128 and more.
+@pytest.mark.parametrize(("kv_format", "size"), [("f16", 40), ("q8", 40), ("q8r", 40), ("q8r", 128), ("q8", 256)])
+def test_any_chunks_threads_and_isa_give_the_same_bits(window, kv_format, size):
+    spec = make_spec(6, 2, size, 40, window, has_sinks=window == 100)
     # The rows differ in size, so that q8r refines some scores of a tile and leaves others.
     qkv = random_qkv(spec, 560) * np.exp(normal(560, 1))
     expected = in_chunks(make_backend("portable", spec, qkv, kv_format, num_threads=1), [560], range(35))

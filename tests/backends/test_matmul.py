@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -117,12 +119,13 @@ def test_bias_activation_and_gate(isa, activation, gated):
 
 
 @every_format
-def test_a_row_has_the_same_bits_in_any_batch_on_any_isa_and_threads(weight_format):
-    x, matrix = normal(150, 600), normal(90, 600)
+@pytest.mark.parametrize("width", [20, 576, 600])
+def test_a_row_has_the_same_bits_in_any_batch_on_any_isa_and_threads(weight_format, width):
+    x, matrix = normal(150, width), normal(90, width)
     expected = product("portable", x, matrix, weight_format, activation="silu", num_threads=1)[0].run()
-    for isa, num_threads in zip(ISAS, [3, 2, 1, 5, 2, 4], strict=False):
+    for isa, num_threads in zip(ISAS, cycle([3, 2, 1, 5, 2, 4])):
         harness, _ = product(isa, x, matrix, weight_format, activation="silu", num_threads=num_threads)
-        for picks in ([5], [9, 2], range(7), range(3, 70), range(150)):
+        for picks in ([5], [9, 2], range(7), range(13), range(17), range(3, 70), range(150)):
             np.testing.assert_array_equal(harness.run(picks), expected[picks])
 
 

@@ -13,7 +13,7 @@ using namespace treadle;
 
 namespace {
 
-constexpr int kWidth = 72, kInner = 300, kHeads = 6, kKvHeads = 2, kHeadSize = 20, kVocabulary = 211, kSlots = 320;
+constexpr int kWidth = 72, kInner = 300, kHeads = 6, kKvHeads = 2, kVocabulary = 211, kSlots = 320;
 constexpr DeltaShape kDeltaShape{1, 2, 32, 64, false};
 
 // The standard library's distributions differ between implementations.
@@ -30,7 +30,7 @@ struct Numbers {
   }
 };
 
-void record(Plan& plan, Device& device, Format format) {
+void record(Plan& plan, Device& device, Format format, int head_size) {
   Numbers numbers;
   const auto arena = std::make_shared<Arena>(1 << 22);
   const auto matrix = [&](int outputs, int inputs, bool gated = false) {
@@ -68,16 +68,16 @@ void record(Plan& plan, Device& device, Format format) {
   };
 
   const int embedded = plan.add_buffer(kWidth), normed = plan.add_buffer(kWidth), sum = plan.add_buffer(kWidth);
-  const int rotation = plan.add_buffer(8), attended = plan.add_buffer(kHeads * kHeadSize),
+  const int rotation = plan.add_buffer(8), attended = plan.add_buffer(kHeads * head_size),
             kept = plan.add_buffer(kWidth);
   plan.embed(matrix(kVocabulary, kWidth), false, 0, kVocabulary, 1.5f, embedded);
   plan.add_norm(embedded, {}, vector(kWidth), nullptr, 1e-5f, 1, false, normed, sum);
   plan.rotation({1, 0.1f, 0.01f, 0.001f}, 1, rotation);
-  const AttentionWeights extras{vector(kHeadSize), vector(kHeadSize), vector(kHeads)};
+  const AttentionWeights extras{vector(head_size), vector(head_size), vector(kHeads)};
   // The scale is so large that q8r refines some of the scores.
-  plan.attention(linear(normed, kWidth, (kHeads + 2 * kKvHeads) * kHeadSize), rotation, 0, kHeads, 4.0f, extras,
+  plan.attention(linear(normed, kWidth, (kHeads + 2 * kKvHeads) * head_size), rotation, 0, kHeads, 4.0f, extras,
                  {1e-6f, 1, true, false, 0.1f, 50}, attended);
-  const int mixed = linear(attended, kHeads * kHeadSize, kWidth);
+  const int mixed = linear(attended, kHeads * head_size, kWidth);
   const auto weight = vector(kWidth), bias = vector(kWidth);
   plan.add_norm(mixed, embedded, weight, bias, 1e-5f, 0, true, normed, sum);
   std::vector<Projection> ups, downs;
@@ -149,10 +149,12 @@ uint64_t digest_of(const std::string& isa) {
   for (size_t number = 0; number < std::size(kFormats); ++number) {
     const Format format = kFormats[number].format;
     Plan plan(device);
-    record(plan, *device, format);
+    // AMX attends only with large heads.
+    const int head_size = number / 4 % 2 ? 120 : 20;
+    record(plan, *device, format, head_size);
     // Over the formats, each kind of cache comes with a window and without.
     const auto cache =
-        std::make_shared<Cache>(CacheFormat(number % 4), kSlots, kKvHeads, kHeadSize, number % 3 == 1 ? 21 : 0);
+        std::make_shared<Cache>(CacheFormat(number % 4), kSlots, kKvHeads, head_size, number % 3 == 1 ? 21 : 0);
     const bool quantised = number % 2;
     const std::vector states{std::make_shared<State>(1, 2 * 32, false),
                              std::make_shared<State>(1, kDeltaShape.slot_floats(3, quantised), quantised)};
