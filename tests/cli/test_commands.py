@@ -127,9 +127,12 @@ def test_bench_accounts_for_all_the_time_and_measures_the_peaks(tiny_folder):
     assert all(0 < peak < 1e6 for _, peak in figures["reached_and_peak"].values())
 
 
-@pytest.mark.parametrize(("flags", "measured"), [([], 7.36e-5), (["-q", "q8"], 0.00342), (["-q", "q4"], 0.183)])
+@pytest.mark.parametrize(
+    ("flags", "measured"),
+    [([], 7.36e-5), (["-q", "q8"], 0.00277), (["-q", "q4"], 0.0452), (["-q", "q4", "--calibration", "none"], 0.129)],
+)
 def test_bench_measures_the_divergence_of_a_format(smol, flags, measured):
-    """The figures are SmolLM2-135M's, which loses more than the 360M model of docs/models.md.
+    """The figures are SmolLM2-135M's, which loses more than the 360M model of docs/formats.md.
 
     Every CPU gives the same bits, so there is no noise to allow for. The margin is for a harmless change of rounding.
     """
