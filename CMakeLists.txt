@@ -7,7 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 option(TREADLE_SAME_BITS "Build the check of all ISAs, which needs no Python, in place of the extension" OFF)
-option(TREADLE_SIMDE "For that check, put the AVX-512 and AMX path on SIMDe in place of the portable one" OFF)
+option(TREADLE_SIMDE "For that check, build only the AVX-512 and AMX paths, in software" OFF)
 option(TREADLE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 # Exactness depends on the compiler neither fusing nor reordering float arithmetic.
@@ -43,13 +43,17 @@ function(add_isa name header)
   target_link_libraries(${PRODUCT} PRIVATE ${name})
 endfunction()
 
+# Headers are named from csrc/isa.
 set(EMULATED_AMX ../../tests/native/emulated_amx.h)
 # Oldest ISA first: of an inline function that units share, the linker keeps the first copy.
 if(TREADLE_SIMDE)
-  add_isa(portable ${EMULATED_AMX} -isystem ${CMAKE_SOURCE_DIR}/tests/native/simde -O1 -Wno-psabi)
-else()
-  add_isa(portable portable.h)
+  set(SIMDE -isystem ${CMAKE_SOURCE_DIR}/tests/native/simde -O1 -Wno-psabi)
+  add_isa(avx512_vnni avx512.h ${SIMDE})
+  add_isa(amx ${EMULATED_AMX} ${SIMDE})
+  target_compile_definitions(${PRODUCT} PRIVATE TREADLE_SIMDE)
+  return()
 endif()
+add_isa(portable portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)

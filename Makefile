@@ -55,7 +55,7 @@ sanitize: build/sanitized/installed
 		$(BIN)/python -S -m pytest --capture=sys $(SANITIZED) -k "not torch and not real and not cpu"
 
 # This takes twenty minutes of a core, so a change to Python alone does not repeat it.
-build/sanitized/installed: .venv/installed
+build/sanitized/installed: .venv/installed tests/native/emulated_amx.h
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
 		-Cbuild-dir=build/sanitizers -Cinstall.strip=false -Ccmake.define.TREADLE_SANITIZE=ON
 	touch $@

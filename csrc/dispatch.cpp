@@ -34,7 +34,7 @@ struct Isa {
   const Kernels& kernels;
 };
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(TREADLE_SIMDE)
 bool can_use_amx() {
 #ifdef __linux__
   unsigned eax, ebx, ecx, edx = 0;
@@ -49,6 +49,9 @@ bool can_use_amx() {
 }
 #endif
 
+#ifdef TREADLE_SIMDE
+std::vector<Isa> detect_isas() { return {{"avx512_vnni", avx512_vnni::kKernels}, {"amx", amx::kKernels}}; }
+#else
 std::vector<Isa> detect_isas() {
   std::vector<Isa> isas{{"portable", portable::kKernels}};
 #if defined(__x86_64__)
@@ -77,6 +80,7 @@ std::vector<Isa> detect_isas() {
 #endif
   return isas;
 }
+#endif
 
 }  // namespace
 

@@ -42,7 +42,7 @@ struct MatmulArgs {
   Activation activation;
   RowsView input, output;
   int num_rows, band_rows;
-  std::byte* staged;  // the input as the format wants it: [band][group of inputs][row]
+  std::byte* staged;  // the input as the format wants it: [band][part of a row][row]
 };
 
 // One of the experts that a row goes through, and the weight of its output.

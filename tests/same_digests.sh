@@ -16,8 +16,7 @@ run() {
 
 : >build/digests
 run "the host" "portable avx2" build/host/same_bits
-# This build has the AVX-512 path, with AMX in software, under the name of the portable one.
-run "SIMDe, where portable is amx" "portable" build/simde/same_bits
+run "SIMDe" "avx512_vnni amx" build/simde/same_bits
 run "Nehalem" "portable" qemu-x86_64 -cpu Nehalem build/host/same_bits
 run "Arm" "portable neon_dotprod neon_i8mm" qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build/arm/same_bits
 [ "$(cut -d' ' -f1 build/digests | sort -u | wc -l)" = 1 ] || { echo "the digests differ" >&2; exit 1; }

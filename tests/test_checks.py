@@ -75,7 +75,7 @@ def prints(*isas, digest="0123456789abcdef"):
 
 GOOD_RUNS = {
     "build/host/same_bits": prints("portable", "avx2"),
-    "build/simde/same_bits": prints("portable", "avx2"),
+    "build/simde/same_bits": prints("avx512_vnni", "amx"),
     "qemu-x86_64": prints("portable"),
     "qemu-aarch64": prints("portable", "neon_dotprod", "neon_i8mm"),
 }
@@ -86,8 +86,8 @@ GOOD_RUNS = {
     [
         ({}, ""),
         ({"build/simde/same_bits": "exit 1"}, "the run on SIMDe"),
-        ({"build/simde/same_bits": prints("portable") + "; exit 1"}, "the run on SIMDe"),
-        ({"build/simde/same_bits": "true"}, "no digest for portable on SIMDe"),
+        ({"build/simde/same_bits": prints("avx512_vnni", "amx") + "; exit 1"}, "the run on SIMDe"),
+        ({"build/simde/same_bits": "true"}, "no digest for avx512_vnni on SIMDe"),
         ({"qemu-aarch64": prints("portable", "neon_dotprod")}, "no digest for neon_i8mm on Arm"),
         ({"qemu-x86_64": prints("portable", digest="f" * 16)}, "the digests differ"),
     ],

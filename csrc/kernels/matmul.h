@@ -56,7 +56,7 @@ TREADLE_INLINE void for_each_block(const MatmulArgs& args, int band, int first_p
   }
 }
 
-// The same as sum_panel above, a block at a time.
+// Rotated formats sum a panel a block at a time.
 template <int kPlaces, Format kFormat>
 void sum_panel(Rotated<kFormat>, const MatmulArgs& args, int band, int num_rows, int first_place, float* totals) {
   using F = Rotated<kFormat>;

@@ -1,6 +1,6 @@
 // The products of rotated.h for many rows, on AMX. Their integer sums are the same, and so are their bits.
 //
-// Formats with a scale for each group gain nothing here: a sum would leave AMX's registers after half of one product.
+// Formats with a scale for each group gain nothing here: their sums would have to be stored after every instruction.
 #pragma once
 
 #include "rotated.h"
@@ -57,7 +57,8 @@ class RotatedOnAmx {
     return unpacked_;
   }
 
-  // For R registers of rows. While AMX works on this pass, the vector units scale the sums of the one before.
+  // For R registers of rows. Those past the last row hold rubbish, whose sums are never used.
+  // While AMX works on this pass, the vector units scale the sums of the one before.
   template <int R>
   TREADLE_INLINE void run_pass(const Block& block, const std::byte* codes, int first_row) {
     const typename F::Input* inputs = block.inputs + first_row;
@@ -91,11 +92,11 @@ class RotatedOnAmx {
     const float* earlier = pass.is_first ? kZeros : totals;
     unroll<kShareRows>([&](auto r) TREADLE_LAMBDA {
       if (first_row + r >= pass.num_rows) return;
-      const auto [scale, start] = pass.inputs[first_row + r].block;
+      const auto input = pass.inputs[first_row + r].block;
       unroll<kVectors>([&](auto v) TREADLE_LAMBDA {
         const int index = r * kPanelRows + v * kLanes;
-        const Floats sum = to_floats(sums_[first_row + r][v] + start);
-        store(totals + index, fma(sum, pass.scales[v] * scale, load(earlier + index)));
+        const Floats sum = to_floats(sums_[first_row + r][v] + input.start);
+        store(totals + index, fma(sum, pass.scales[v] * input.scale, load(earlier + index)));
       });
     });
   }

@@ -18,7 +18,7 @@ class AmxSpan : Int8Span {
   }
 
   AmxSpan(const CacheView& cache, const int* tiles, int count, int head) : Int8Span(cache, tiles, count, head) {
-    // One product covers the values of four tiles, which must lie at an even stride.
+    // One register holds the values of four tiles, which must lie at an even stride.
     const size_t plane_bytes = cache.tile_elements();
     for (int tile = 0; tile < count; ++tile)
       for (size_t offset = 0; offset < plane_bytes; offset += kCacheLine) {
@@ -35,12 +35,12 @@ class AmxSpan : Int8Span {
 
  private:
   static constexpr int kMaxSize = 256;
-  // The terms of each sum in one product, and the registers that hold sums.
+  // The terms that one instruction adds to each sum, and the registers that hold sums.
   static constexpr int kDepth = 4 * Amx::kRows, kSumRegisters = 4;
 
   __attribute__((noinline)) void fill_accumulators(const Query* queries, int count, int end) const {
     alignas(kCacheLine) Scores scores[kQueryTile];
-    multiply_keys(queries, count, ceil_div(end, kTileSize), scores);
+    multiply_keys_on_amx(queries, count, ceil_div(end, kTileSize), scores);
     for (int q = 0; q < count; ++q) {
       const QueryHeader header = header_of(queries[q]);
       for (int position = 0; position < round_up(end, kTilePositions); position += kLanes) {
@@ -55,12 +55,12 @@ class AmxSpan : Int8Span {
     alignas(kCacheLine) Weights weights[kQueryTile];
     for (int q = 0; q < count; ++q) exponentiate(scores[q], queries[q], num_positions / kTileSize, weights[q]);
     for_tiles<kSumRegisters>(size_ / kLanes, [&](int first, auto vectors) TREADLE_LAMBDA {
-      sum_values<vectors>(queries, count, weights, num_positions, first * kLanes);
+      sum_values_on_amx<vectors>(queries, count, weights, num_positions, first * kLanes);
     });
   }
 
-  // Leaves the bits of integer sums in `sums`, for whole register tiles of positions.
-  TREADLE_INLINE void multiply_keys(const Query* queries, int count, int num_tiles, Scores* sums) const {
+  // Leaves the bits of integer sums in `sums`, for whole register tiles of positions. Rows past `count` are rubbish.
+  TREADLE_INLINE void multiply_keys_on_amx(const Query* queries, int count, int num_tiles, Scores* sums) const {
     alignas(kCacheLine) std::byte codes[kQueryTile][kMaxSize];
     for (int q = 0; q < count; ++q)
       for (int dimension = 0; dimension < size_; dimension += kDepth)
@@ -83,8 +83,8 @@ class AmxSpan : Int8Span {
 
   // The weighted sums of V vectors of dimensions.
   template <int V>
-  TREADLE_INLINE void sum_values(const Query* queries, int count, const Weights* weights, int num_positions,
-                                 int first_dimension) const {
+  TREADLE_INLINE void sum_values_on_amx(const Query* queries, int count, const Weights* weights, int num_positions,
+                                        int first_dimension) const {
     unroll<V>([&](auto v) TREADLE_LAMBDA { amx_.zero<Amx::kSums + v>(); });
     for (int position = 0; position < num_positions; position += kDepth) {
       amx_.load<Amx::kLeft>(weights[0] + position, sizeof(Weights));
@@ -100,7 +100,9 @@ class AmxSpan : Int8Span {
   }
 
   const Amx amx_;
-  alignas(kCacheLine) std::byte values_[kSpanSize * kMaxSize];
+  // Too large for the stack, since the caller's thread runs items too. Whatever lies past the span meets zero weights.
+  alignas(kCacheLine) static inline thread_local std::byte threads_values_[kSpanSize * kMaxSize];
+  std::byte* const values_ = threads_values_;
 };
 
 }  // namespace treadle::TREADLE_ISA

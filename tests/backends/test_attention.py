@@ -11,6 +11,8 @@ NUM_BLOCKS = 128
 F16_TOLERANCE = 2**-8
 # Rounding to bytes moves each of a query, a key and a value by 0.6% of its length, and the weights by about 1%.
 BYTES_TOLERANCE = 0.02
+# So many for each KV head, and so large, that AMX takes even a task of a few rows.
+HEADS_FOR_AMX = (12, 128)
 
 
 def make_spec(heads, kv_heads, size, rotated, window=None, has_sinks=False, hides_first=False):
@@ -194,10 +196,10 @@ def test_huge_scores_and_values_stay_finite_in_f16(isa):
 
 @every_isa
 @pytest.mark.parametrize("kv_format", ["f16", "q8", "q8r"])
-@pytest.mark.parametrize("size", [24, 128])
-def test_nan_left_in_a_block_or_in_a_later_token_is_never_read(isa, kv_format, size):
-    spec = make_spec(3, 1, size, 24)
-    qkv = np.vstack([random_qkv(spec, 21), np.full((1, 5 * size), np.nan, np.float32)])
+@pytest.mark.parametrize(("heads", "size"), [(3, 24), HEADS_FOR_AMX])
+def test_nan_left_in_a_block_or_in_a_later_token_is_never_read(isa, kv_format, heads, size):
+    spec = make_spec(heads, 1, size, 24)
+    qkv = np.vstack([random_qkv(spec, 21), np.full((1, (heads + 2) * size), np.nan, np.float32)])
     backend = make_backend(isa, spec, qkv, kv_format)
     clean = in_chunks(backend, [21], [0, 1])
     backend.forward(step_inputs([([21] * 32, 0, [0, 1])]))
@@ -220,9 +222,10 @@ def test_any_chunks_threads_and_isa_give_the_same_bits(window, kv_format, size):
 
 @every_isa
 @pytest.mark.parametrize("window", [None, 290])
-def test_sequences_that_share_a_prefix_get_what_each_gets_alone(isa, window):
-    spec = make_spec(4, 2, 16, 16, window)
-    backend = make_backend(isa, spec, random_qkv(spec, 600), "f16")
+@pytest.mark.parametrize(("kv_format", "group", "size"), [("f16", 2, 16), ("q8r", *HEADS_FOR_AMX)])
+def test_sequences_that_share_a_prefix_get_what_each_gets_alone(isa, window, kv_format, group, size):
+    spec = make_spec(2 * group, 2, size, 16, window)
+    backend = make_backend(isa, spec, random_qkv(spec, 600), kv_format)
     prefix = list(range(33))
     in_chunks(backend, [33 * 16], prefix)
     chunks = [(range(560 + index, 561 + index + index % 3), 33 * 16, [*prefix, 40 + index]) for index in range(20)]
