@@ -19,13 +19,17 @@ size_t mapped_bytes(size_t bytes) {
 
 uint64_t mix(uint64_t digest, uint64_t value) { return std::rotl((digest ^ value) * 0x9e3779b97f4a7c15, 29); }
 
-// Fletcher's sums, in several lanes. The second makes the order of the words count.
+// Fletcher's sums, in several lanes. The second makes the order of the words count. It is rotated, or else changes to
+// the words' highest bits would overflow out of it.
 uint64_t checksum_of(std::span<const std::byte> bytes) {
   constexpr int kSums = 4;
   uint64_t words[kSums], sums[kSums] = {}, sums_of_sums[kSums] = {}, digest = 0;
   for (; bytes.size() >= sizeof words; bytes = bytes.subspan(sizeof words)) {
     std::memcpy(words, bytes.data(), sizeof words);
-    for (int lane = 0; lane < kSums; ++lane) sums_of_sums[lane] += sums[lane] += words[lane];
+    for (int lane = 0; lane < kSums; ++lane) {
+      sums[lane] += words[lane];
+      sums_of_sums[lane] = std::rotl(sums_of_sums[lane], 1) + sums[lane];
+    }
   }
   for (int lane = 0; lane < kSums; ++lane) digest = mix(mix(digest, sums[lane]), sums_of_sums[lane]);
   for (std::byte last : bytes) digest = mix(digest, uint64_t(last));

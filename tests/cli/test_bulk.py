@@ -113,3 +113,16 @@ def test_a_rerun_refuses_what_would_mix_results_or_destroy_a_file(job):
     job.output.write_text("my notes")
     assert "is not a result" in job.run(LINES).stderr
     assert job.output.read_text() == "my notes"
+
+
+def test_a_rerun_goes_by_the_text_that_calibrates_and_not_by_its_name(job, tmp_path):
+    def run(lines, name, text):
+        (tmp_path / name).write_text(text)
+        job.input.write_text("\n".join(lines))
+        return run_cli(*job.arguments, "--max-tokens", 2, "-q", "q4", "--calibration", tmp_path / name)
+
+    assert run(LINES[:1], "one.txt", "warp and weft").returncode == 0
+    assert run(LINES[:2], "one.txt", "another text").returncode != 0
+    assert len(job.results()) == 1
+    assert run(LINES[:2], "two.txt", "warp and weft").returncode == 0
+    assert len(job.results()) == 2

@@ -11,6 +11,8 @@ from tests.backends.harness import ISAS
 from tests.support import TINY_CONFIGS, TREADLE, all_logits, edit_tensors, random_ids, save_tiny_model
 from treadle import ConfigError, EngineArgs, InferEngine
 from treadle.executor import calibration
+from treadle.executor.cache_sizes import STATES_PER_SEQUENCE
+from treadle.executor.rank_worker import RankWorker
 from treadle.quant.input_factors import input_factors
 
 IDS = random_ids(100)
@@ -110,6 +112,19 @@ def test_tensor_parallel_ranks_calibrate_their_own_shares(tmp_path):
     assert error(tmp_path, tensor_parallel_size=2) < 0.6 * error(tmp_path, tensor_parallel_size=2, calibration="none")
 
 
+def test_a_hybrid_calibrates_within_the_states_that_the_smallest_load_has(tmp_path, monkeypatch):
+    save_tiny_model(tmp_path, "qwen3_5_text")
+    slots, allocate = [], RankWorker.allocate_cache
+
+    def spy(rank, config):
+        slots.append(config.num_state_slots)
+        allocate(rank, config)
+
+    monkeypatch.setattr(RankWorker, "allocate_cache", spy)
+    load(tmp_path, num_state_slots=STATES_PER_SEQUENCE)
+    assert slots == [STATES_PER_SEQUENCE] * 2
+
+
 def test_a_model_with_a_tiny_context_calibrates(tmp_path):
     save_tiny_model(tmp_path, "gpt2", n_positions=8)
     assert np.isfinite(all_logits(load(tmp_path), IDS[:8])).all()
@@ -162,6 +177,11 @@ def test_a_bad_text_is_refused_by_name(tiny_folder, tmp_path, content, message):
     with pytest.raises(ConfigError, match=message) as refusal:
         load(tiny_folder, calibration=tmp_path / "mine.txt")
     assert "mine.txt" in str(refusal.value)
+
+
+def test_a_text_in_the_home_of_nobody_is_refused_by_name(tiny_folder):
+    with pytest.raises(ConfigError, match="~no-such-user"):
+        load(tiny_folder, calibration="~no-such-user/mine.txt")
 
 
 @pytest.mark.parametrize("options", [{"calibration": True}, {"calibration": "a.txt", "quantization": "q8"}], ids=str)

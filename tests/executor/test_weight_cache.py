@@ -171,7 +171,12 @@ def test_replacing_a_mapped_weight_changes_this_engine_alone(tiny_folder, start,
     np.testing.assert_equal((all_logits(bystander, IDS), bystander.fingerprint()), before)
 
 
+def flip_highest_bits(data, *places):
+    return bytes(byte ^ 128 if place in places else byte for place, byte in enumerate(data))
+
+
 DAMAGE = {
+    "the highest bits of two words": lambda data: flip_highest_bits(data, 1031, 1031 + 64),
     "empty": lambda data: b"",
     "cut off": lambda data: data[: len(data) // 2],
     "longer": lambda data: data + b"\0",
@@ -231,10 +236,12 @@ def test_a_disk_that_fills_up_leaves_no_file_and_fails_no_start(tiny_folder, sta
     assert os.strerror(errno.EFBIG) in caplog.text
 
 
-def test_the_last_of_a_disk_is_left_free(tiny_folder, start, cache, caplog, monkeypatch):
+def test_the_last_of_a_disk_is_left_free_and_nothing_is_evicted_in_vain(tiny_folder, start, cache, caplog, monkeypatch):
+    size = start(tiny_folder)[0].weight_bytes
+    saved = list(cache.iterdir())
     monkeypatch.setattr(weight_cache, "_LEAST_FREE_BYTES", 1 << 60)
-    start(tiny_folder)
-    assert not list(cache.iterdir())
+    start(tiny_folder, calibration="none", weight_cache_bytes=size + 100)
+    assert list(cache.iterdir()) == saved
     assert "nearly full" in caplog.text
 
 
@@ -242,6 +249,12 @@ def test_a_folder_that_cannot_be_made_fails_no_start(tiny_folder, start, cache, 
     cache.parent.write_text("a file")
     assert_same(start(tiny_folder)[0], start(tiny_folder, weight_cache_bytes=0)[0])
     assert "TREADLE_CACHE_DIR" in caplog.text
+
+
+def test_a_read_only_folder_that_has_nothing_is_reported(tiny_folder, start, caplog, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)
+    start(tiny_folder)
+    assert "is read-only" in caplog.text
 
 
 def test_a_read_only_folder_still_serves_what_it_has(tiny_folder, start, cache, monkeypatch):
@@ -287,13 +300,23 @@ def test_a_model_beyond_the_bound_is_not_saved_and_evicts_nothing(tiny_folder, s
 
 
 def test_what_a_killed_process_left_is_deleted_and_nothing_else(tiny_folder, start, cache):
-    cache.mkdir(parents=True)
+    start(tiny_folder)
     for name in ("dead.partial", "growing.partial", "notes.txt"):
         (cache / name).write_text("some")
     for name in ("dead.partial", "notes.txt"):
         os.utime(cache / name, (0, 0))
     start(tiny_folder)
     assert {path.name for path in cache.iterdir() if path.suffix != ".packed"} == {"growing.partial", "notes.txt"}
+
+
+def test_what_processes_left_just_now_counts_toward_the_bound(tiny_folder, start, cache):
+    size = start(tiny_folder, weight_cache_bytes=0)[0].weight_bytes
+    cache.mkdir(parents=True)
+    for number in range(5):
+        (cache / f"{number}.partial").write_bytes(bytes(size // 2))
+    start(tiny_folder, weight_cache_bytes=2 * size)
+    assert sum(path.stat().st_size for path in cache.iterdir()) <= 2 * size
+    assert not start(tiny_folder)[1]
 
 
 @pytest.mark.parametrize("value", [-1, "lots", 1.5, True])

@@ -154,6 +154,8 @@ def _draft_request(
     if quantization is None and capabilities_of(target.options.dist).has_quantised_weights:
         quantization = "q8"
     shared = {name: getattr(args, name) for name in _SHARED_WITH_DRAFT_MODEL}
+    if args.calibration == "none":
+        shared["calibration"] = "none"
     draft_args = EngineArgs(str(speculation.model), revision=speculation.revision, quantization=quantization, **shared)
     request = request_for(open_checkpoint(repository_of(draft_args)), draft_args)
     has_all_ids = build_model(request.hf_config).vocab_size >= vocab_size

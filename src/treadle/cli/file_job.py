@@ -15,6 +15,7 @@ from treadle.cli.results_file import ERROR, ResultFormat, ResultsFile, digest
 from treadle.cli.results_lock import locked
 from treadle.config import EngineArgs
 from treadle.errors import CheckpointError, ConfigError
+from treadle.executor.calibration import read_passages
 from treadle.progress import progress_bar
 
 # The engine arguments that can change an answer. Results files hold a digest of them, so this list cannot change.
@@ -152,6 +153,8 @@ def _engine_settings(args: EngineArgs) -> dict[str, Any]:
     for name in _RARE_SETTINGS:
         if getattr(args, name) != getattr(EngineArgs, name):
             settings[name] = getattr(args, name)
+    if args.calibration not in ("self", "none"):
+        settings["calibration"] = read_passages(args.calibration)
     if eviction := args.cache_config().eviction:
         settings |= {"cache_eviction": asdict(eviction), "block_size": args.block_size}
     return settings

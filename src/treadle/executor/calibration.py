@@ -14,24 +14,21 @@ import numpy as np
 
 from treadle.config import CacheConfig, EngineArgs
 from treadle.errors import ConfigError
+from treadle.executor.cache_sizes import STATES_PER_SEQUENCE
 from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks.base import Ranks
 from treadle.models import text_config
-from treadle.models.model import Model
-from treadle.ops import Ints, ModelInputs, SampledTokens, SamplingInputs
+from treadle.models.model import Model, Stage
+from treadle.ops import ModelInputs, SampledTokens, SamplingInputs
 from treadle.text.loading import load_tokenizer
 
-# Texts run in waves of this many, a token of each in a step. A wave takes no more cache than a load plans for at least.
-_WAVE = 16
+# Texts run in waves of at most this many, a token of each in a step.
+_MAX_WAVE = 16
 _TEXT_TOKENS = 32
 _NUM_OWN_TEXTS = 32
 _NUM_PASSAGES = 64
 # Only so much of a passage is tokenised, which is more than `_TEXT_TOKENS` tokens in any usual text.
 _PASSAGE_CHARACTERS = 1024
-# Each text has one block and one state.
-_CACHE = CacheConfig(
-    block_size=_TEXT_TOKENS, num_blocks=_WAVE, num_window_blocks=_WAVE, num_state_slots=_WAVE, kv_format="q8r"
-)
 _MASK_BITS = 32
 
 
@@ -41,9 +38,8 @@ class Calibration:
 
     starts: tuple[tuple[int, ...], ...]
 
-    @property
-    def num_steps(self) -> int:
-        return len(self.starts) // _WAVE * _TEXT_TOKENS
+    def num_steps(self, whole: Stage) -> int:
+        return len(self.starts) // _wave_size(whole) * _TEXT_TOKENS
 
 
 # Gives a model's calibration. It is called only if some matrix is in a calibrated format.
@@ -59,27 +55,37 @@ def calibration_source(
     if args.calibration == "self":
         bos_id = generation_config.get("bos_token_id", text_config(hf_config).get("bos_token_id"))
         return lambda model: _from_random_tokens(model, bos_id)
-    passages = _read_passages(Path(args.calibration).expanduser())
+    passages = read_passages(args.calibration)
     tokenizer = load_tokenizer(args)
     starts = [tokenizer.encode(passage)[:_TEXT_TOKENS] for passage in passages]
     return lambda model: _from_passages(model, starts)
 
 
-def run_calibration(ranks: Ranks, model: Model, calibration: Calibration) -> Iterator[None]:
+def run_calibration(ranks: Ranks, whole: Stage, calibration: Calibration) -> Iterator[None]:
     """Yields after each step. It leaves the ranks with a cache of its own."""
-    ranks.call(RankWorker.allocate_cache, _CACHE)
-    for first in range(0, len(calibration.starts), _WAVE):
-        starts = calibration.starts[first : first + _WAVE]
-        drawn = [0] * _WAVE
+    model, wave = whole.model, _wave_size(whole)
+    # Each text has one block and one state.
+    cache = CacheConfig(
+        block_size=_TEXT_TOKENS, num_blocks=wave, num_window_blocks=wave, num_state_slots=wave, kv_format="q8r"
+    )
+    ranks.call(RankWorker.allocate_cache, cache)
+    for first in range(0, len(calibration.starts), wave):
+        starts = calibration.starts[first : first + wave]
+        drawn = [0] * wave
         for position in range(min(_TEXT_TOKENS, model.max_positions)):
             given = zip(starts, drawn, strict=True)
             token_ids = [start[position] if position < len(start) else token_id for start, token_id in given]
-            noise_keys = [_random_bits(f"noise {first + text} {position}") for text in range(_WAVE)]
+            noise_keys = [_random_bits(f"noise {first + text} {position}") for text in range(wave)]
             results = ranks.call(RankWorker.forward, _step(token_ids, position, _draws(model.vocab_size, noise_keys)))
             sampled = cast(SampledTokens, next(result for result in results if result is not None))
             # Damaged weights may leave no token to draw.
             drawn = np.maximum(sampled.chosen["id"], 0).tolist()
             yield
+
+
+def _wave_size(whole: Stage) -> int:
+    """A wave takes no more cache than any load plans for."""
+    return STATES_PER_SEQUENCE if whole.state_specs else _MAX_WAVE
 
 
 def _from_random_tokens(model: Model, bos_id: object) -> Calibration:
@@ -95,11 +101,11 @@ def _from_passages(model: Model, starts: Sequence[Sequence[int]]) -> Calibration
     return Calibration(tuple(tuple(each for each in start if each < model.vocab_size) for start in starts))
 
 
-def _read_passages(path: Path) -> list[str]:
+def read_passages(path: str) -> list[str]:
     """From evenly spaced places of the file."""
     try:
-        text = path.read_text(encoding="utf-8-sig").strip()
-    except (OSError, ValueError) as error:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig").strip()
+    except (OSError, ValueError, RuntimeError) as error:
         raise ConfigError(
             f"calibration is 'self', 'none' or a UTF-8 text file, and {path} cannot be read: {error}"
         ) from None
@@ -115,39 +121,41 @@ def _random_bits(label: str) -> int:
 
 
 def _step(token_ids: list[int], position: int, sampling: SamplingInputs) -> ModelInputs:
-    texts = np.arange(_WAVE, dtype=np.int32)
-    offsets = np.arange(_WAVE + 1, dtype=np.int32)
+    wave = len(token_ids)
+    texts = np.arange(wave, dtype=np.int32)
+    offsets = np.arange(wave + 1, dtype=np.int32)
     return ModelInputs(
         input_ids=np.array(token_ids, np.int32),
-        position_ids=_for_each_text(position),
-        past_kv_lengths=_for_each_text(position),
-        total_kv_lengths=_for_each_text(position + 1),
+        position_ids=np.full(wave, position, np.int32),
+        past_kv_lengths=np.full(wave, position, np.int32),
+        total_kv_lengths=np.full(wave, position + 1, np.int32),
         input_offsets=offsets,
         cu_seqlens=offsets * (position + 1),
         block_tables=texts[:, None],
         slot_mapping=texts * _TEXT_TOKENS + position,
         sampling=sampling,
         logit_rows=texts,
-        past_state_slots=texts if position else _for_each_text(-1),
+        past_state_slots=texts if position else np.full(wave, -1, np.int32),
         state_slots=texts,
     )
 
 
 def _draws(vocab_size: int, noise_keys: list[int]) -> SamplingInputs:
     """At temperature 1, and with no rules."""
-    zeros = np.zeros(_WAVE, np.float32)
-    no_offsets = np.zeros(_WAVE + 1, np.int32)
+    wave = len(noise_keys)
+    zeros = np.zeros(wave, np.float32)
+    no_offsets = np.zeros(wave + 1, np.int32)
     return SamplingInputs(
         vocab_size=vocab_size,
-        forced_ids=_for_each_text(-1),
+        forced_ids=np.full(wave, -1, np.int32),
         temperature=zeros + 1,
-        top_k=_for_each_text(0),
+        top_k=np.full(wave, 0, np.int32),
         top_p=zeros + 1,
         min_p=zeros,
         noise_keys=np.array(noise_keys, np.uint64),
-        num_top=_for_each_text(0),
-        num_candidates=_for_each_text(0),
-        mask_rows=_for_each_text(-1),
+        num_top=np.full(wave, 0, np.int32),
+        num_candidates=np.full(wave, 0, np.int32),
+        mask_rows=np.full(wave, -1, np.int32),
         masks=np.empty((0, -(-vocab_size // _MASK_BITS)), np.uint32),
         bias_offsets=no_offsets,
         bias_ids=np.empty(0, np.int32),
@@ -155,11 +163,7 @@ def _draws(vocab_size: int, noise_keys: list[int]) -> SamplingInputs:
         repetition_penalty=zeros + 1,
         frequency_penalty=zeros,
         presence_penalty=zeros,
-        prompt_lengths=_for_each_text(0),
+        prompt_lengths=np.full(wave, 0, np.int32),
         history_offsets=no_offsets,
         history_ids=np.empty(0, np.int32),
     )
-
-
-def _for_each_text(value: int) -> Ints:
-    return np.full(_WAVE, value, np.int32)

@@ -59,6 +59,8 @@ class _RankState(Mapping[str, Floats]):
 class InferEngine:
     """A model's weights and KV cache. The weights are zero until `load_param` fills them; `from_pretrained` does both.
 
+    Only `from_pretrained` calibrates, so q4, q5 and q6 that are filled by hand equal those with `calibration="none"`.
+
     `plan` says what is in memory, and `reset_cache` keeps it current.
     """
 

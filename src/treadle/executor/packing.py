@@ -87,14 +87,14 @@ def _pack_and_calibrate(ranks: Ranks, plan: LoadPlan, calibration: Calibration) 
         _observe_and_scale(ranks, plan, calibration),
         _read_in_shares(ranks, "calibrated"),
     )
-    with progress_bar("Calibrating", 2 * _NUM_SHARES + calibration.num_steps) as show:
+    with progress_bar("Calibrating", 2 * _NUM_SHARES + calibration.num_steps(plan.whole)) as show:
         for done, _ in enumerate(work, 1):
             show(done)
 
 
 def _observe_and_scale(ranks: Ranks, plan: LoadPlan, calibration: Calibration) -> Iterator[None]:
     ranks.call(RankWorker.start_observing)
-    yield from run_calibration(ranks, plan.whole.model, calibration)
+    yield from run_calibration(ranks, plan.whole, calibration)
     ranks.call(RankWorker.scale_inputs)
 
 

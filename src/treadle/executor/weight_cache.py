@@ -35,7 +35,11 @@ def is_usable() -> bool:
     try:
         folder = _folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return os.access(folder, os.W_OK) or any(folder.glob(f"*{_WHOLE}"))
+        if os.access(folder, os.W_OK):
+            _delete_abandoned(folder)
+        elif not any(folder.glob(f"*{_WHOLE}")):
+            raise OSError(f"{folder} is read-only")
+        return True
     except _DISK_ERRORS as error:
         _report_not_saved(error)
         return False
@@ -67,9 +71,9 @@ def save(weights: PackedWeights, key: str, max_bytes: int) -> None:
     """If that fails, the next start only has to pack them again."""
     try:
         folder = _folder()
-        _trim(folder, max_bytes - weights.num_bytes - _SEAL_BYTES)
         if shutil.disk_usage(folder).free < weights.num_bytes + _LEAST_FREE_BYTES:
             raise OSError(f"the disk of {folder} is nearly full")
+        _trim(folder, max_bytes - weights.num_bytes - _SEAL_BYTES)
         partial = folder / f"{key}.{secrets.token_hex(8)}{_PARTIAL}"
         try:
             with partial.open("xb") as file:
@@ -95,18 +99,27 @@ def _seal(weights: PackedWeights, key: str) -> bytes:
 
 def _trim(folder: Path, max_bytes: int) -> None:
     """Keeps the files that were used last. Deleting one does no harm to a process that has mapped it."""
+    total_bytes = 0
+    for path, status in sorted(_files(folder).items(), key=lambda entry: -entry[1].st_mtime_ns):
+        total_bytes += status.st_size
+        if total_bytes > max_bytes:
+            path.unlink(missing_ok=True)
+
+
+def _delete_abandoned(folder: Path) -> None:
+    for path, status in _files(folder).items():
+        if path.suffix == _PARTIAL and status.st_mtime < time.time() - _ABANDONED_SECONDS:
+            path.unlink(missing_ok=True)
+
+
+def _files(folder: Path) -> dict[Path, os.stat_result]:
+    """Ours, whole or partial. Other processes may be deleting them."""
     statuses = {}
     for path in folder.iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            statuses[path] = path.stat()
-    total_bytes = 0
-    for path, status in sorted(statuses.items(), key=lambda entry: -entry[1].st_mtime_ns):
-        if path.suffix == _WHOLE:
-            total_bytes += status.st_size
-            if total_bytes > max_bytes:
-                path.unlink(missing_ok=True)
-        elif path.suffix == _PARTIAL and status.st_mtime < time.time() - _ABANDONED_SECONDS:
-            path.unlink(missing_ok=True)
+        if path.suffix in (_WHOLE, _PARTIAL):
+            with contextlib.suppress(FileNotFoundError):
+                statuses[path] = path.stat()
+    return statuses
 
 
 def _report_not_saved(error: Exception) -> None:

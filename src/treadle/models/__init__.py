@@ -108,7 +108,7 @@ def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None, 
     if hf_config.get("quantization_config") and not is_mxfp4(hf_config):
         raise CheckpointError(
             "this checkpoint is already quantised in a way that cannot be read; these can: GGUF files, MXFP4,"
-            " and bf16, f16 or f32 weights, which -q q8 or q4 quantises at load"
+            " and bf16, f16 or f32 weights, which -q quantises at load"
         )
     model = _FAMILIES[model_type]({**hf_config, CONTEXT_KEY: max_model_len, PREDICTOR_KEY: with_predictor})
     if with_predictor and not model.predictor:
