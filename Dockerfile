@@ -8,7 +8,7 @@ FROM python:3.12-slim-bookworm
 COPY --from=build /opt/treadle /opt/treadle
 RUN useradd --create-home treadle && install -d -o treadle /models
 USER treadle
-ENV PATH=/opt/treadle/bin:$PATH HF_HOME=/models
+ENV PATH=/opt/treadle/bin:$PATH HF_HOME=/models TREADLE_CACHE_DIR=/models/treadle
 VOLUME /models
 EXPOSE 8000
 ENTRYPOINT ["treadle", "serve", "--host", "0.0.0.0"]
