@@ -44,6 +44,7 @@ emulate:
 
 # With GCC on Linux. Python itself is not instrumented, so the runtimes are preloaded and leaks are not looked for.
 # Its option -S keeps the editable install from taking the place of the instrumented one.
+# The grammars' worker is meant to die of a signal when it runs out of stack or memory, so the sanitizer must let it.
 # The long tests of real models are left out.
 SANITIZED := tests/backends tests/cache tests/decoding tests/engine tests/models/test_against_transformers.py
 sanitize: build/sanitized/installed
@@ -51,10 +52,11 @@ sanitize: build/sanitized/installed
 	TSAN_OPTIONS=halt_on_error=1 setarch -R build/threads
 	cp -r src/treadle build/sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo .venv/lib/python*/site-packages) \
+		ASAN_OPTIONS=detect_leaks=0:handle_segv=0:allocator_may_return_null=1 \
+		PYTHONPATH=build/sanitized:$$(echo .venv/lib/python*/site-packages) \
 		$(BIN)/python -S -m pytest --capture=sys $(SANITIZED) -k "not torch and not real and not cpu"
 
-# This takes twenty minutes of a core, so a change to Python alone does not repeat it.
+# This takes forty minutes of a core, so a change to Python alone does not repeat it.
 build/sanitized/installed: .venv/installed tests/native/emulated_amx.h
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
 		-Cbuild-dir=build/sanitizers -Cinstall.strip=false -Ccmake.define.TREADLE_SANITIZE=ON
