@@ -26,19 +26,32 @@ struct Rotated {
   static_assert(kCodeBits > 4, "AVX2's sums of 4-bit codes hold only one group");
   using Dot = CodeDot<kCodeBits>;
 
-  // A row's block is staged as a cache line with its scale, and then a line of codes for every two groups.
-  static constexpr int kLineInputs = kCacheLine, kLineGroups = kLineInputs / kGroupSize;
-  static constexpr int kBlockLines = 1 + kRotatedInputs / kLineInputs;
-  union Input {
-    struct {
-      float scale;
-      int32_t start;  // of its sums
-    } block;
-    int32_t words[kLineGroups][kSteps];
+  struct InputScale {
+    float scale;
+    int32_t start;  // of the block's sums
   };
 
+  // A row is staged as lines, each with the codes of kLineGroups groups.
+#ifdef TREADLE_HAS_AMX
+  // AMX reads whole cache lines of codes, so the first line of a row's block holds only its InputScale.
+  static constexpr int kLineGroups = 2, kFirstCodeLine = 1;
+  union Input {
+    int32_t words[kLineGroups][kSteps];
+    InputScale block;
+  };
+#else
+  // Only the first line of a row's block has its InputScale.
+  static constexpr int kLineGroups = 1, kFirstCodeLine = 0;
+  struct Input {
+    int32_t words[kLineGroups][kSteps];
+    InputScale block;
+  };
+#endif
+  static constexpr int kLineInputs = kLineGroups * kGroupSize;
+  static constexpr int kBlockLines = kFirstCodeLine + kRotatedInputs / kLineInputs;
+
   static constexpr int staged_length(int count) {
-    return ceil_div(count, kRotatedInputs) + ceil_div(count, kLineInputs);
+    return kFirstCodeLine * ceil_div(count, kRotatedInputs) + ceil_div(count, kLineInputs);
   }
 
   // `factors` are those of the block's inputs, if the format has any.
@@ -56,8 +69,9 @@ struct Rotated {
     hadamard(values, count, rotated);
     const float scale = int8_scale(rotated, count);
     const int32_t sum = round_to_scale(rotated, count, scale, [&](unsigned index, Ints codes) TREADLE_LAMBDA {
-      store_int8(reinterpret_cast<std::byte*>(staged + (1 + index / kLineInputs) * stride) + index % kLineInputs,
-                 codes);
+      store_int8(
+          reinterpret_cast<std::byte*>(staged + (kFirstCodeLine + index / kLineInputs) * stride) + index % kLineInputs,
+          codes);
     });
     staged->block = {scale, zero_point_correction<kCodeBits>(sum)};
   }
@@ -150,7 +164,7 @@ struct Rotated {
     const std::byte* ahead = prefetcher.next;
     for (unsigned group = 0; group < unsigned(block.num_groups); ++group) {
       for (int line = 0; line < prefetcher.lines_per_group; ++line, ahead += kCacheLine) prefetch_far(ahead);
-      add_group(sums, inputs + (1 + group / kLineGroups) * block.stride, group % kLineGroups,
+      add_group(sums, inputs + (kFirstCodeLine + group / kLineGroups) * block.stride, group % kLineGroups,
                 [&](int v, int step) TREADLE_LAMBDA { return codes.read(group, step, size_t(place) + v * kLanes); });
     }
     prefetcher.next = ahead;

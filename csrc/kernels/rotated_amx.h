@@ -66,7 +66,9 @@ class RotatedOnAmx {
     for (int line = 0; line < kLines; ++line, codes += F::kLineGroups * kGroupBytes) {
       if (line * F::kLineGroups < block.num_groups)
         for_each_sum<R, kVectors>([&](auto r, auto v) TREADLE_LAMBDA {
-          if (v == 0) amx_.stream<Amx::kLeft + r>(inputs + (1 + line) * block.stride + r * Amx::kRows, sizeof *inputs);
+          if (v == 0)
+            amx_.stream<Amx::kLeft + r>(inputs + (F::kFirstCodeLine + line) * block.stride + r * Amx::kRows,
+                                        sizeof *inputs);
           if (r == 0) amx_.load<Amx::kRight + v>(codes + 4 * v * kLanes, kStepBytes);
           amx_.multiply<Amx::kSums + 2 * r + v, Amx::kLeft + r, Amx::kRight + v>();
         });
