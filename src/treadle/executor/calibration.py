@@ -84,7 +84,7 @@ def run_calibration(ranks: Ranks, whole: Stage, calibration: Calibration) -> Ite
 
 
 def _wave_size(whole: Stage) -> int:
-    """A wave takes no more cache than any load plans for."""
+    """How many texts run at once. They must fit the smallest cache that a load plans for, which has few states."""
     return STATES_PER_SEQUENCE if whole.state_specs else _MAX_WAVE
 
 
@@ -102,7 +102,7 @@ def _from_passages(model: Model, starts: Sequence[Sequence[int]]) -> Calibration
 
 
 def read_passages(path: str) -> list[str]:
-    """From evenly spaced places of the file."""
+    """The parts of a text file that calibration uses, from evenly spaced places."""
     try:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig").strip()
     except (OSError, ValueError, RuntimeError) as error:
