@@ -62,8 +62,8 @@ void sum_panel(Rotated<kFormat>, const MatmulArgs& args, int band, int num_rows,
   using F = Rotated<kFormat>;
   const int offset = first_place % kPanelRows;
 #ifdef TREADLE_HAS_AMX
-  // The vector units keep up with memory for one tile of rows.
-  if (num_rows > kLongSumRows) {
+  // The vector units keep up with memory for a few rows, and for a whole tile if AMX would have to unpack the codes.
+  if (num_rows > (F::kHasLevels ? kLongSumRows : kLongSumRows / 2)) {
     RotatedOnAmx<kFormat, kPlaces> product(num_rows, offset, totals);
     for_each_block<F>(args, band, first_place, [&](const auto& block) TREADLE_LAMBDA { product.multiply(block); });
     return product.finish();
