@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle.checkpoint.gguf.families import FURTHER_CONFIG
+from treadle.checkpoint.gguf.generation import eos_ids
 from treadle.checkpoint.gguf.header import MAX_QUOTED, StoredTensor
 from treadle.errors import CheckpointError
 from treadle.values import DTYPES
@@ -52,18 +53,6 @@ _SCALING_KEYS = {
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "rope.scaling.yarn_truncate",
 }
-_SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-# A file has room for few end-of-text ids, so the tokens that end a turn are known by name.
-_ENDS_OF_TURNS = {
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<turn|>",
-    "<|tool_response>",
-}
 # Far more than a head has frequencies.
 _MAX_ROPE_FACTORS = 1024
 # A file does not say which size of Gemma 3 it is, but its number of layers does.
@@ -105,7 +94,7 @@ def model_config(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor
         "sliding_window": metadata.get(f"{architecture}.attention.sliding_window") or None,
         "norm_topk_prob": True,
         "rope_scaling": _rope_scaling(metadata, tensors, architecture),
-        "eos_token_id": _eos_ids(metadata),
+        "eos_token_id": eos_ids(metadata),
     }
     if further := FURTHER_CONFIG.get(architecture):
         own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
@@ -156,19 +145,3 @@ def _rope_scaling(
     if scaling.get("rope_type", "none") == "none":
         return {"rope_type": "default"}
     return {"truncate": architecture != "gpt-oss"} | scaling
-
-
-def _eos_ids(metadata: Mapping[str, Any]) -> list[Any]:
-    declared = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
-    tokens = metadata.get("tokenizer.ggml.tokens")
-    if not isinstance(tokens, list):
-        tokens = []
-    # In gpt-oss's format, which has <|return|>, <|end|> closes only one message of a turn.
-    names = _ENDS_OF_TURNS | ({"<|return|>", "<|call|>"} if "<|return|>" in tokens else {"<|end|>"})
-    named = [index for index, token in enumerate(tokens) if token in names]
-    return [index for index in declared if index is not None] + named
-
-
-def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    bos = _picked(metadata, "tokenizer.ggml", {"bos_token_id": "bos_token_id"})
-    return _picked(metadata, "general.sampling", _SAMPLING_KEYS) | bos

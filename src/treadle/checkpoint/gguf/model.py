@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from treadle.checkpoint.gguf import config
+from treadle.checkpoint.gguf import config, generation
 from treadle.checkpoint.gguf.finder import Finder
 from treadle.checkpoint.gguf.header import StoredTensor, read_header
 from treadle.checkpoint.hub import Repository
@@ -68,7 +68,7 @@ class GgufModel:
 
     @property
     def generation_config(self) -> dict[str, Any]:
-        return config.generation_config(self.metadata)
+        return generation.generation_config(self.metadata)
 
     def open_tensors(self, wanted: Container[str]) -> tuple[TensorFinder, list[FileVersion]]:
         finder = Finder(self._tensors, config.architecture_of(self.metadata), self.config)
