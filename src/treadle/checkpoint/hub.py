@@ -20,12 +20,16 @@ _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
+    "tekken.json",
     "tokenizer_config.json",
+    "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     "model.safetensors.index.json",
+    "quantize_config.json",
+    "quant_config.json",
 ]
 # With one of these in the cache, a model counts as downloaded.
 _ANCHORS = ("config.json", "tokenizer.json")
@@ -58,6 +62,15 @@ class Repository:
     def folder_with(self, required: str) -> Path:
         """The folder of the small files: configuration, tokenizer and templates."""
         return self._fetch(_SMALL_FILES, [required])
+
+    def tokenizer_folder(self) -> Path:
+        """The same folder, with tokenizer.json or else Mistral's tekken.json in it."""
+        try:
+            return self.folder_with("tokenizer.json")
+        except CheckpointError:
+            with contextlib.suppress(CheckpointError):
+                return self.folder_with("tekken.json")
+            raise
 
     @cached_property
     def config(self) -> dict[str, Any]:
