@@ -9,6 +9,7 @@
 
 #include "peaks.h"
 #include "plan.h"
+#include "rank_memory.h"
 #include "require.h"
 #include "trace.h"
 
@@ -23,13 +24,6 @@ using Input = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::devic
 template <class T>
 using Output = nb::ndarray<nb::numpy, T>;
 using MaybeRows = std::optional<nb::ndarray<float, nb::c_contig, nb::device::cpu>>;
-
-// What a rank keeps between steps.
-struct Memory {
-  std::vector<std::shared_ptr<Cache>> caches;
-  std::vector<std::shared_ptr<State>> states;
-  int block_size;
-};
 
 template <class T>
 Output<T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape) {
@@ -182,6 +176,25 @@ uint64_t checksum(const Arena& arena, Device& device) {
   return arena.checksum(device.pool);
 }
 
+template <class Byte>
+using ByteRows = nb::ndarray<Byte, nb::ndim<2>, nb::device::cpu>;
+
+template <class Byte, class Element>
+EntryRows<Byte> entry_rows(const ByteRows<Element>& rows) {
+  require(rows.size() == 0 || rows.stride(1) == 1, "the bytes of a row must lie together");
+  return {reinterpret_cast<Byte*>(rows.data()), rows.shape(0), rows.shape(1), rows.stride(0)};
+}
+
+void read_entries(const Memory& memory, Device& device, const std::vector<int>& entries, ByteRows<uint8_t> rows) {
+  const nb::gil_scoped_release released;
+  memory.read_entries(device, entries, entry_rows<std::byte>(rows));
+}
+
+void write_entries(Memory& memory, Device& device, const std::vector<int>& entries, ByteRows<const uint8_t> rows) {
+  const nb::gil_scoped_release released;
+  memory.write_entries(device, entries, entry_rows<const std::byte>(rows));
+}
+
 // Calls `run`, and returns the fields of its Trace.
 nb::tuple trace_jobs(nb::callable run) {
   Trace trace;
@@ -255,7 +268,10 @@ void bind_storage(nb::module_& module) {
       .def("copy", &Cache::copy, "from_slot"_a, "to_slot"_a, "count"_a);
   nb::class_<State>(module, "State").def(nb::init<int, size_t, bool>(), "num_slots"_a, "slot_floats"_a, "quantised"_a);
   nb::class_<Memory>(module, "Memory")
-      .def(nb::init<decltype(Memory::caches), decltype(Memory::states), int>(), "caches"_a, "states"_a, "block_size"_a);
+      .def(nb::init<decltype(Memory::caches), decltype(Memory::states), int>(), "caches"_a, "states"_a, "block_size"_a)
+      .def_prop_ro("entry_bytes", &Memory::entry_bytes)
+      .def("read_entries", &read_entries, "device"_a, "entries"_a, "rows"_a.noconvert())
+      .def("write_entries", &write_entries, "device"_a, "entries"_a, "rows"_a.noconvert());
 }
 
 void bind_plan(nb::module_& module) {
