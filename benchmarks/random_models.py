@@ -22,7 +22,8 @@ from tokenizers.decoders import ByteLevel
 from benchmarks.random_weights import RandomWeights
 from treadle.checkpoint.gguf.config import MODEL_TYPES
 from treadle.checkpoint.hub import Repository
-from treadle.models import build_model, is_mxfp4
+from treadle.checkpoint.quantised import is_mxfp4
+from treadle.models import build_model
 from treadle.models.model import Stage
 
 QWEN3_5 = {

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.codes import ScaledCodes
 from treadle.weights import GROUP_SIZE
 
 # NumPy has no bfloat16, and the package that adds one takes over half a second to import.
@@ -15,7 +16,7 @@ DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": BFLOAT16
 
 @dataclass(frozen=True)
 class QuantisedRows:
-    """Rows in one of GGUF's quantised types."""
+    """Rows of blocks, as GGUF's quantised types have them."""
 
     # The bytes of whole rows, even if only some `columns` count.
     data: NDArray[np.uint8]
@@ -31,10 +32,12 @@ class QuantisedRows:
         return replace(self, columns=columns)
 
 
-Values = NDArray[Any] | QuantisedRows
+Values = NDArray[Any] | QuantisedRows | ScaledCodes
 
 
 def to_floats(values: Values) -> NDArray[np.float32]:
+    if isinstance(values, ScaledCodes):
+        return values.to_floats()
     if not isinstance(values, QuantisedRows):
         if values.dtype == BFLOAT16:
             # A bfloat16 is the upper half of a float32.

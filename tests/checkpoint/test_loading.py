@@ -76,7 +76,7 @@ def test_a_truncated_file_is_named(folder, kept):
         ({"model_type": "gemma3"}, "text_config"),
         ({"hidden_act": "relu2"}, "'relu2' is not supported"),
         ({"rope_parameters": 3, "rope_scaling": {"type": "linear"}}, "rope"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq', which cannot be read"),
     ],
 )
 def test_a_bad_config_is_explained(folder, change, message):

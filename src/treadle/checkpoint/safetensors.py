@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,15 @@ from treadle.weights import GROUP_SIZE, Source, Weight
 
 # A file begins with its header's length, in so many bytes.
 _LENGTH_BYTES = 8
+# A type that is missing here is read as bytes.
+_NUMPY_TYPES = {**DTYPES, "I32": np.int32, "I64": np.int64}
+# How the tensors of a quantised matrix are named: in place of its "weight", or after its whole name.
+_IN_PLACE_OF_WEIGHT = re.compile(r"\.(qweight|qzeros|scales|g_idx)$")
+_AFTER_NAME = re.compile(r"_(blocks|scales|packed|scale|scale_inv|zero_point|g_idx)$")
 
 
 @dataclass(frozen=True)
-class _Stored:
+class StoredTensor:
     """Where a tensor lies in a safetensors file, and its type and shape."""
 
     name: str
@@ -36,10 +41,14 @@ class _Stored:
         check_shape(self.name, self.shape, shape)
 
     def map(self) -> NDArray[Any]:
-        return np.asarray(np.memmap(self.path, DTYPES.get(self.dtype, np.uint8), "r", self.offset, self.shape))
+        return np.asarray(np.memmap(self.path, _NUMPY_TYPES.get(self.dtype, np.uint8), "r", self.offset, self.shape))
+
+    def map_rows(self, expert: int, rows: range) -> NDArray[Any]:
+        """Of a matrix, for which `expert` is 0, or of a stack of them."""
+        return self.map().reshape(-1, *self.shape[-2:])[expert, rows.start : rows.stop]
 
 
-def _read_header(path: Path) -> list[_Stored]:
+def _read_header(path: Path) -> list[StoredTensor]:
     # The library checks the file, but it would copy each tensor and keep the whole file resident.
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:
@@ -52,24 +61,27 @@ def _read_header(path: Path) -> list[_Stored]:
     tensors = []
     for name, entry in header.items():
         offset, _ = entry["data_offsets"]
-        tensors.append(_Stored(name, path, offset=start + offset, dtype=entry["dtype"], shape=tuple(entry["shape"])))
+        tensors.append(
+            StoredTensor(name, path, offset=start + offset, dtype=entry["dtype"], shape=tuple(entry["shape"]))
+        )
     return tensors
 
 
-def _expert_names(stack: str, expert: int) -> list[str]:
+def expert_names(stack: str, expert: int) -> list[str]:
     """The names of one expert's tensors, where the stack of this name is stored as a tensor for each projection."""
     module, _, projections = stack.removesuffix("_proj").rpartition(".")
     return [f"{module}.{expert}.{each}_proj.weight" for each in projections.split("_")]
 
 
 def names_answered_by(stored: str) -> set[str]:
-    """The names for which `find` may read this stored tensor: that of its stack of experts, or of its MXFP4 matrix."""
+    """The names for which `find` may read this stored tensor: its own, its matrix's, and that of a stack of experts."""
+    matrix = _AFTER_NAME.sub("", _IN_PLACE_OF_WEIGHT.sub(".weight", stored))
     stacked = re.sub(
         r"\.\d+\.(gate|up|down)_proj\.weight$",
         lambda found: ".down_proj" if found[1] == "down" else ".gate_up_proj",
-        stored,
+        matrix,
     )
-    return {stacked, re.sub(r"_(blocks|scales)$", "", stored)}
+    return {stored, matrix, stacked}
 
 
 class SafetensorsFiles:
@@ -80,30 +92,48 @@ class SafetensorsFiles:
 
     def find(self, weight: Weight, source: Source, names: list[str]) -> Tensor:
         for name in names:
-            if stored := self._stored.get(name):
-                stored.require(weight.shape_of(source), DTYPES)
-                return array_tensor(weight, source, stored.dtype, stored.map)
-            if weight.inputs and {f"{name}_blocks", f"{name}_scales"} <= self._stored.keys():
-                return self._mxfp4(weight, source, self._stored[f"{name}_blocks"], self._stored[f"{name}_scales"])
-            if weight.is_stacked_in(source) and _expert_names(name, 0)[0] in self._stored:
-                return self._restacked(weight, source, name)
+            if tensor := self._named(weight, source, name):
+                return tensor
+            if weight.is_stacked_in(source) and (tensor := self._restacked(weight, source, name)):
+                return tensor
+        for name in names:
+            if parts := [each for each in self._stored if name in names_answered_by(each)]:
+                raise CheckpointError(
+                    f"the checkpoint has no tensor {source.name}, but has {', '.join(sorted(parts)[:4])},"
+                    " which its quantization_config does not account for"
+                )
         raise CheckpointError(f"the checkpoint has no tensor {source.name}")
 
-    def _restacked(self, weight: Weight, source: Source, name: str) -> Tensor:
+    def _named(self, weight: Weight, source: Source, name: str) -> Tensor | None:
+        if stored := self._stored.get(name):
+            stored.require(weight.shape_of(source), DTYPES)
+            return array_tensor(weight, source, stored.dtype, stored.map)
+        if weight.inputs and {f"{name}_blocks", f"{name}_scales"} <= self._stored.keys():
+            return self._mxfp4(weight, source, self._stored[f"{name}_blocks"], self._stored[f"{name}_scales"])
+        return None
+
+    def _restacked(self, weight: Weight, source: Source, name: str) -> Tensor | None:
         """transformers may save a stack as a tensor for each projection of each expert."""
-        alone = replace(weight, num_experts=0)
+        first_name = expert_names(name, 0)[0]
+        if not self._named(weight, Source(first_name, source.sections[:1], expert=0), first_name):
+            return None
         parts = [
-            [self.find(alone, Source(each, source.sections[:1]), [each]) for each in _expert_names(name, expert)]
+            [
+                self.find(weight, Source(each, source.sections[:1], expert=expert), [each])
+                for each in expert_names(name, expert)
+            ]
             for expert in range(weight.num_experts)
         ]
+        types = {each.type_name for projections in parts for each in projections}
 
         def read(expert: int, rows: range) -> Values:
             section, first = divmod(rows.start, source.sections[0])
             return parts[expert][section].read(0, range(first, first + len(rows)))
 
-        return Tensor(parts[0][0].type_name, read)
+        # A stack has one format, so experts that are quantised in several ways all have to be converted.
+        return Tensor(parts[0][0].type_name if types <= DTYPES.keys() else " with ".join(sorted(types)), read)
 
-    def _mxfp4(self, weight: Weight, source: Source, nibbles: _Stored, scales: _Stored) -> Tensor:
+    def _mxfp4(self, weight: Weight, source: Source, nibbles: StoredTensor, scales: StoredTensor) -> Tensor:
         """An MXFP4 matrix is two tensors. Its groups run along the inputs, even if the source is a transposed one."""
         untransposed = Source(source.name, source.sections, expert=source.expert)
         *stack, rows, inputs = weight.shape_of(untransposed)

@@ -9,6 +9,8 @@ from typing import Any
 
 from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.hub import Repository
+from treadle.checkpoint.quantised import is_mxfp4, read_method
+from treadle.checkpoint.quantised.model import QuantisedModel
 from treadle.config import CacheConfig
 from treadle.errors import ConfigError
 from treadle.executor import ledger
@@ -21,7 +23,7 @@ from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks import introduce, start_ranks
 from treadle.executor.sharding import split_model
 from treadle.executor.stored_types import least_types, report_conversions
-from treadle.models import build_model, is_mxfp4
+from treadle.models import build_model
 from treadle.models.model import Stage
 from treadle.quant.choice import has_calibrated_matrices
 
@@ -99,9 +101,12 @@ class Loader:
     def _open(self, checkpoint: Checkpoint, resources: list[Resources]) -> dict[str, str]:
         """Fetches the files. Returns the types of their matrices, by name."""
         if isinstance(checkpoint, Repository):
+            method = read_method(self._request.hf_config)
             # A trial with the least that the files could hold refuses a model that cannot fit before its download.
-            types = least_types(self._whole.weights, is_mxfp4(self._request.hf_config))
+            types = least_types(self._whole, method, is_mxfp4(self._request.hf_config))
             plan_load(self._whole, self._stages, types, self._request.options, MemoryBudget(tuple(resources)))
+            if method:
+                checkpoint = QuantisedModel(checkpoint, method)
         return dict(ChainMap(*self.ranks.download(RankWorker.open_checkpoint, checkpoint)))
 
     def _fill_weights(self, plan: LoadPlan) -> Calibration | None:

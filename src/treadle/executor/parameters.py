@@ -12,7 +12,7 @@ from treadle.checkpoint.tensors import Tensor, TensorFinder
 from treadle.errors import CheckpointError
 from treadle.models.model import Stage
 from treadle.ops import Floats
-from treadle.values import BFLOAT16, QuantisedRows, Values
+from treadle.values import BFLOAT16, Values
 from treadle.weights import Source, Weight
 
 _TIED_HEAD = "lm_head.weight"
@@ -54,7 +54,7 @@ class Parameter:
                 for start in range(0, len(kept), rows_per_piece):
                     rows = tensor.read(expert, kept[start : start + rows_per_piece])
                     if weight.inputs:
-                        rows = rows.cut(columns) if isinstance(rows, QuantisedRows) else rows[:, columns]
+                        rows = rows[:, columns] if isinstance(rows, np.ndarray) else rows.cut(columns)
                     yield target_row, rows
                     target_row += len(rows)
 

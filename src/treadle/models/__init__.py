@@ -68,11 +68,6 @@ def register_model(model_type: str) -> Callable[[Family], Family]:
     return register
 
 
-def is_mxfp4(hf_config: Mapping[str, Any]) -> bool:
-    quantization = hf_config.get("quantization_config")
-    return isinstance(quantization, Mapping) and quantization.get("quant_method") == "mxfp4"
-
-
 def text_config(hf_config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The configuration itself, unless it is that of a multimodal checkpoint."""
     model_type = str(hf_config.get("model_type"))
@@ -105,11 +100,6 @@ def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None, 
     if model_type not in _FAMILIES:
         known = ", ".join(sorted({*_FAMILIES, *_MULTIMODAL}))
         raise CheckpointError(f"the architecture {model_type!r} is not supported; these are: {known}")
-    if hf_config.get("quantization_config") and not is_mxfp4(hf_config):
-        raise CheckpointError(
-            "this checkpoint is already quantised in a way that cannot be read; these can: GGUF files, MXFP4,"
-            " and bf16, f16 or f32 weights, which -q quantises at load"
-        )
     model = _FAMILIES[model_type]({**hf_config, CONTEXT_KEY: max_model_len, PREDICTOR_KEY: with_predictor})
     if with_predictor and not model.predictor:
         raise ConfigError(

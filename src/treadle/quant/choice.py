@@ -16,6 +16,10 @@ from treadle.weights import Source, Weight
 # - a rank's share of the columns cuts through their groups (`Formats.of`);
 # - they share a packed matrix with values in another format (`Formats.parts`).
 _FALLBACK: MatrixFormat = "q8_0"
+# No format holds 8-bit floats. They become q8, which is no larger, and is faster than the fallback.
+FP8_TYPE = "FP8"
+# By stored type, the format that it gets as a matter of course.
+LOADED_AS: dict[str, MatrixFormat] = {**KEPT_AS, FP8_TYPE: "q8"}
 # The head and the embeddings lose too much at the precision that suits the layers, so they get at least this.
 _LEAST_FOR_VOCABULARY: WeightFormat = "q8"
 
@@ -41,7 +45,7 @@ class Formats:
             return "f32"
         default = _format_for(weight, self.default)
         kept = self.stored.get(source.name, default)
-        if weight.has_whole_groups or kept in DENSE_FORMATS or kept == default:
+        if weight.has_whole_groups or kept in (*DENSE_FORMATS, "q8", default):
             return kept
         # The share is quantised afresh from floats. Whoever asked for fewer than eight bits still gets them.
         return default if FORMATS[default].is_calibrated else _FALLBACK
@@ -78,7 +82,7 @@ def choose_formats(
         return Formats(asked or _dense_format_for(stored_types.values()))
     if asked is not None and asked in DENSE_FORMATS:
         return Formats(asked)
-    stored = {name: KEPT_AS.get(stored_type, _FALLBACK) for name, stored_type in stored_types.items()}
+    stored = {name: LOADED_AS.get(stored_type, _FALLBACK) for name, stored_type in stored_types.items()}
     as_stored = Formats(_commonest_dense_format(stored_types.values()), stored)
     return as_stored.if_asked_for(asked, weights) if asked else as_stored
 
@@ -133,7 +137,8 @@ def _dense_format_for(stored_types: Iterable[str]) -> WeightFormat:
     types = set(stored_types)
     if types == {"F32"}:
         return "f32"
-    return "f16" if types == {"F16"} else "bf16"
+    # Quantised matrices go along with the floats beside them.
+    return "f16" if {KEPT_AS.get(each) for each in types}.intersection(DENSE_FORMATS) == {"f16"} else "bf16"
 
 
 def _commonest_dense_format(stored_types: Iterable[str]) -> WeightFormat:

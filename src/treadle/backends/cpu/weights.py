@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.backends.cpu import _native
+from treadle.codes import ScaledCodes
 from treadle.ops import Floats
+from treadle.quant.blocks import input_order, to_blocks
 from treadle.quant.choice import Formats, Part
 from treadle.quant.formats import FORMATS, KEPT_AS, MatrixFormat
 from treadle.quant.input_factors import input_factors
@@ -75,9 +77,14 @@ class PackedWeights:
             return
         matrix = self.matrices[weight][index]
         matrix_format = self._parts[weight][index].format
+        if isinstance(values, ScaledCodes) and weight.has_whole_groups:
+            blocks = to_blocks(values, FORMATS[matrix_format].stored_type)
+            if blocks is not None and (order := input_order(values)) is not None:
+                matrix.set_input_order(order)  # type: ignore[attr-defined]
+            values = values if blocks is None else blocks
         if isinstance(values, QuantisedRows) and _can_repack(weight, values, matrix_format):
             matrix.repack(self._device, row_in_part, values.data, values.paired_nibbles)
-        elif not isinstance(values, QuantisedRows) and values.dtype in _HALF_FORMATS:
+        elif isinstance(values, np.ndarray) and values.dtype in _HALF_FORMATS:
             matrix.pack(self._device, row_in_part, values.view(np.uint16), _HALF_FORMATS[values.dtype])
         else:
             matrix.pack(self._device, row_in_part, to_floats(values), _native.Format.f32)

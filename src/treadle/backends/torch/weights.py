@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from treadle.ops import Floats
-from treadle.values import BFLOAT16, QuantisedRows, Values, to_floats
+from treadle.values import BFLOAT16, Values, to_floats
 from treadle.weights import Weight
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -29,7 +29,7 @@ class TensorWeights:
 
     def write(self, weight: Weight, first_row: int, values: Values) -> None:
         # A copy, since torch does not take the read-only pages of a checkpoint.
-        if not isinstance(values, QuantisedRows) and values.dtype == BFLOAT16:
+        if isinstance(values, np.ndarray) and values.dtype == BFLOAT16:
             source = torch.from_numpy(np.array(values.view(np.int16))).view(torch.bfloat16)
         else:
             source = torch.from_numpy(np.array(to_floats(values)))
