@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "bpe.h"
 #include "peaks.h"
 #include "plan.h"
 #include "rank_memory.h"
@@ -357,4 +358,5 @@ NB_MODULE(_native, module) {
   module.attr("GROUP_THREADS") = Pool::kGroupThreads;
   bind_storage(module);
   bind_plan(module);
+  bind_bpe(module);
 }

@@ -33,6 +33,7 @@ from tests.support import (
 from treadle import LLM, CheckpointError, ConfigError, InferEngine, TreadleError
 from treadle.checkpoint.gguf.config import model_config
 from treadle.checkpoint.gguf.header import read_header
+from treadle.checkpoint.gguf.strings import Strings
 from treadle.checkpoint.hub import Repository
 
 # As in a Q4_K_M file, the fused projections of attention differ in type.
@@ -180,7 +181,8 @@ def test_another_kind_of_file_is_named(tiny_folder):
 def test_the_header_reads_as_the_library_reads_it(write):
     path = write(metadata={"a.floats": [0.5, 2.0], "a.flag": False, "a.text": "天気"})
     header, library = read_header(path), gguf.GGUFReader(path)
-    assert header.metadata == {
+    as_lists = {name: list(value) for name, value in header.metadata.items() if isinstance(value, np.ndarray | Strings)}
+    assert header.metadata | as_lists == {
         name: field.contents() for name, field in library.fields.items() if not name.startswith("GGUF.")
     }
     assert list(header.tensors) == [tensor.name for tensor in library.tensors]

@@ -139,7 +139,7 @@ def test_random_texts_get_the_ids_of_a_tokenizer_without_control_tokens(name):
     is_sample = name in ("gpt-2", "llama-spm")
     path = samples(f"gguf-vocab/{name}.gguf") if is_sample else llama_cpp(f"ggml-vocab-{name}.gguf")
     tokenizer = tokenizer_from_gguf(read_header(path).metadata)
-    backend = tokenizer.backend_tokenizer
+    backend = tokenizers.Tokenizer.from_str(tokenizer.codec.to_json())
     plain = tokenizers.Tokenizer(backend.model)
     plain.normalizer, plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
     markers = [token.content for token in backend.get_added_tokens_decoder().values()][:25]

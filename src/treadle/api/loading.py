@@ -63,7 +63,7 @@ class LoadedModel:
         processor_type = type(self.processor)
         settings = {
             "executor": executors_own,
-            "tokenizer": hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest(),
+            "tokenizer": tokenizer.codec.digest(),
             "special_tokens": tokenizer.special_tokens_map,
             "chat_templates": [tokenizer.chat_template, _template_for_tools(tokenizer)],
             "processor": f"{processor_type.__module__}.{processor_type.__qualname__}",
@@ -191,6 +191,6 @@ def _with_demand(request: LoadRequest, **changes: Any) -> LoadRequest:
 
 def _same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
     """Added tokens aside: sizes of one family differ in those, and a wrong guess at one does no harm."""
-    added = {index for each in (first, second) for index in each.backend_tokenizer.get_added_tokens_decoder()}
+    added = {index for each in (first, second) for index in each.codec.added_tokens}
     differing = first.get_vocab().items() ^ second.get_vocab().items()
     return all(index in added for _, index in differing)

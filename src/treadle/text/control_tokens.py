@@ -36,17 +36,22 @@ def control_tokens_among(added_tokens: Collection[tokenizers.AddedToken]) -> lis
 
 def _longest_of(texts: list[str]) -> str:
     """A pattern for these sorted texts. It branches as a trie does, since a vocabulary may have thousands of them."""
-    branches = []
-    for _, group in itertools.groupby(filter(None, texts), key=lambda text: text[0]):
+    if len(texts) == 1:
+        return re.escape(texts[0])
+    # Branches that go on alike, as those of <unused0> to <unused6241> do, become one. That is quicker to compile.
+    initials_by_rest: dict[str, str] = {}
+    for initial, group in itertools.groupby(filter(None, texts), key=lambda text: text[0]):
         members = list(group)
         # They are sorted, so all begin with what the first and the last have in common.
         shared = members[0]
         while not members[-1].startswith(shared):
             shared = shared[:-1]
-        branches.append(re.escape(shared) + _longest_of([member.removeprefix(shared) for member in members]))
-    if not branches:
+        rest = re.escape(shared[1:]) + _longest_of([member.removeprefix(shared) for member in members])
+        initials_by_rest[rest] = initials_by_rest.get(rest, "") + re.escape(initial)
+    if not initials_by_rest:
         return ""
-    return f"(?:{'|'.join(branches)})" + ("?" if "" in texts else "")
+    branches = "|".join(f"[{initials}]{rest}" for rest, initials in initials_by_rest.items())
+    return f"(?:{branches})" + ("?" if "" in texts else "")
 
 
 class Markers:
@@ -109,10 +114,11 @@ class MarkedTextEncoder:
         twin_ids = {token.content: twin_id for twin_id, token in self._twin.get_added_tokens_decoder().items()}
         self._original_ids |= {twin_ids[token.content]: [token_id] for token_id, token in added.items()}
 
-    def encode(self, marked_text: str) -> tokenizers.Encoding:
-        """The result has the twin's ids, which `original_ids` translates."""
+    def encode(self, marked_text: str, keeps_tokens: bool = False) -> tokenizers.Encoding:
+        """The result has the twin's ids, which `original_ids` translates, and with `keeps_tokens` their texts too."""
         respelt = self._control_tokens.pattern.sub(lambda found: self._spellings[found[0]], marked_text)
-        (encoding,) = self._twin.encode_batch_fast([respelt.replace(MARK, "")], add_special_tokens=False)
+        encode = self._twin.encode_batch if keeps_tokens else self._twin.encode_batch_fast
+        (encoding,) = encode([respelt.replace(MARK, "")], add_special_tokens=False)
         return encoding
 
     def original_ids(self, encoding: tokenizers.Encoding) -> list[int]:

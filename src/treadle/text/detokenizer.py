@@ -25,8 +25,8 @@ class Vocabulary:
     """The text and the bytes of each token. All detokenisers of an engine share one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.decode = tokenizer.backend_tokenizer.decode
-        self._piece_of = tokenizer.backend_tokenizer.id_to_token
+        self.decode = tokenizer.codec.decode
+        self._piece_of = tokenizer.codec.id_to_token
         self.special_ids = frozenset(tokenizer.all_special_ids)
         # An ordinary token, which `_text_of` puts in front of the one that it decodes.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]

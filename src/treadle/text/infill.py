@@ -33,7 +33,7 @@ class Infill:
     """Writes one tokenizer's prompts for a gap."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        id_of = tokenizer.backend_tokenizer.token_to_id
+        id_of = tokenizer.codec.token_to_id
         for markers in _KNOWN_MARKERS:
             tokens = [token for token in markers if token]
             if all(id_of(token) is not None for token in tokens):

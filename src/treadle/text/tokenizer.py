@@ -11,7 +11,8 @@ import tokenizers
 
 from treadle.checkpoint.files import read_json, read_text
 from treadle.errors import CheckpointError, InvalidRequestError
-from treadle.text.control_tokens import MARK, MarkedTextEncoder, Markers, control_tokens_among
+from treadle.text.codec import Codec, LibraryCodec
+from treadle.text.control_tokens import Markers
 
 TensorType = Literal["np", "pt"] | None
 Conversation = Sequence[Mapping[str, Any]]
@@ -63,15 +64,19 @@ def _read_special_tokens(folder: Path, config: Mapping[str, Any], backend: token
 
 
 class Tokenizer:
-    """A `tokenizers.Tokenizer` with its special tokens and chat templates, under the names that transformers uses."""
+    """A codec with its special tokens and chat templates, under the names that transformers uses."""
+
+    _without_template = "this model has no chat template; give one, or send a plain prompt"
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str], chat_templates: Mapping[str, str]
+        self,
+        backend: tokenizers.Tokenizer | Codec,
+        special_tokens: Mapping[str, str],
+        chat_templates: Mapping[str, str],
     ) -> None:
-        # A prompt is never cut or padded silently.
-        backend.no_truncation()
-        backend.no_padding()
-        self.backend_tokenizer = backend
+        if isinstance(backend, tokenizers.Tokenizer):
+            backend = LibraryCodec(backend, special_tokens.get("unk_token"))
+        self.codec: Codec = backend
         self.padding_side = "right"
         self.special_tokens_map = dict(special_tokens)
         self.chat_template: str | None = chat_templates.get("default")
@@ -81,13 +86,24 @@ class Tokenizer:
         self.pad_token = special_tokens.get("pad_token")
         self.unk_token = special_tokens.get("unk_token")
         token_ids = {
-            role: backend.token_to_id(token) for role, token in special_tokens.items() if role in _ROLES_WITH_IDS
+            role: self.codec.token_to_id(token) for role, token in special_tokens.items() if role in _ROLES_WITH_IDS
         }
         self.bos_token_id = token_ids.get("bos_token")
         self.eos_token_id = token_ids.get("eos_token")
         self.pad_token_id = token_ids.get("pad_token")
         self.unk_token_id = token_ids.get("unk_token")
-        self.all_special_ids = [index for index, token in backend.get_added_tokens_decoder().items() if token.special]
+        self.all_special_ids = [index for index, token in self.codec.added_tokens.items() if token.special]
+
+    @property
+    def backend_tokenizer(self) -> tokenizers.Tokenizer:
+        """Made on demand for GGUF and tekken.json, and used from then on, since the caller may change it."""
+        if not isinstance(self.codec, LibraryCodec):
+            self.codec = LibraryCodec(tokenizers.Tokenizer.from_str(self.codec.to_json()), self.unk_token)
+        return self.codec.backend
+
+    @backend_tokenizer.setter
+    def backend_tokenizer(self, backend: tokenizers.Tokenizer) -> None:
+        self.codec = LibraryCodec(backend, self.unk_token)
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
@@ -106,14 +122,14 @@ class Tokenizer:
     @cached_property
     def _size(self) -> int:
         # The library would build the whole vocabulary to count it.
-        return max([self.vocab_size, *(index + 1 for index in self.backend_tokenizer.get_added_tokens_decoder())])
+        return max([self.vocab_size, *(index + 1 for index in self.codec.added_tokens)])
 
     @property
     def vocab_size(self) -> int:
-        return int(self.backend_tokenizer.get_vocab_size(with_added_tokens=False))
+        return self.codec.vocab_size
 
     def get_vocab(self) -> dict[str, int]:
-        return dict(self.backend_tokenizer.get_vocab())
+        return self.codec.get_vocab()
 
     def __call__(
         self,
@@ -160,27 +176,12 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"the text is not valid Unicode at character {error.start}", "prompt") from None
-        # The batch call releases the GIL, so a long prompt does not stall the engine's thread.
-        backend = self.backend_tokenizer
-        is_marked = MARK in text
-        if is_marked:
-            encoding = self._marked_text_encoder.encode(text)
-        else:
-            (encoding,) = backend.encode_batch_fast([text], add_special_tokens=False)
-        if max_length is not None:
-            num_special = backend.num_special_tokens_to_add(is_pair=False) if add_special_tokens else 0
-            encoding.truncate(max(0, max_length - num_special))
-        encoding = backend.post_process(encoding, add_special_tokens=add_special_tokens)
-        return self._marked_text_encoder.original_ids(encoding) if is_marked else list(encoding.ids)
+        return self.codec.encode(text, add_special_tokens, max_length)
 
-    @cached_property
+    @property
     def control_tokens(self) -> Markers:
         """The added tokens that mark structure, such as the end of a turn."""
-        return Markers(control_tokens_among(self.backend_tokenizer.get_added_tokens_decoder().values()))
-
-    @cached_property
-    def _marked_text_encoder(self) -> MarkedTextEncoder:
-        return MarkedTextEncoder(self.backend_tokenizer, self.control_tokens, self.unk_token_id)
+        return self.codec.control_tokens
 
     def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
         return list(self.convert_ids_to_tokens(self.encode(text, add_special_tokens)))
@@ -190,9 +191,7 @@ class Tokenizer:
     ) -> str:
         if clean_up_tokenization_spaces:
             raise ValueError("clean_up_tokenization_spaces is not supported")
-        # As in encoding, the batch call releases the GIL.
-        (text,) = self.backend_tokenizer.decode_batch([_as_list(token_ids)], skip_special_tokens)
-        return str(text)
+        return self.codec.decode(_as_list(token_ids), skip_special_tokens)
 
     def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False, **options: Any) -> list[str]:
         return [self.decode(token_ids, skip_special_tokens, **options) for token_ids in sequences]
@@ -200,14 +199,14 @@ class Tokenizer:
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         if not isinstance(tokens, str):
             return [self.convert_tokens_to_ids(token) for token in tokens]
-        index = self.backend_tokenizer.token_to_id(tokens)
+        index = self.codec.token_to_id(tokens)
         return self.unk_token_id if index is None else index
 
     def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
         if isinstance(ids, int | np.integer):
-            return self.backend_tokenizer.id_to_token(int(ids))
+            return self.codec.id_to_token(int(ids))
         skipped = set(self.all_special_ids if skip_special_tokens else ())
-        return [self.backend_tokenizer.id_to_token(index) for index in _as_list(ids) if index not in skipped]
+        return [self.codec.id_to_token(index) for index in _as_list(ids) if index not in skipped]
 
     def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
         return self.decode(self.convert_tokens_to_ids(tokens))
@@ -249,7 +248,7 @@ class Tokenizer:
             return self._chat_templates.get(chat_template, chat_template)
         template = self._chat_templates.get("tool_use", self.chat_template) if tools else self.chat_template
         if template is None:
-            raise InvalidRequestError("this model has no chat template; give one, or send a plain prompt", "messages")
+            raise InvalidRequestError(self._without_template, "messages")
         return template
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.checkpoint.gguf.strings import Strings
+
 _KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -18,6 +20,7 @@ _ENDS_OF_TURNS = {
     "<end_of_turn>",
     "<|endoftext|>",
     "<|end_of_text|>",
+    "<eos>",
     "<turn|>",
     "<|tool_response>",
 }
@@ -25,13 +28,14 @@ _ENDS_OF_TURNS = {
 
 def eos_ids(metadata: Mapping[str, Any]) -> list[Any]:
     declared = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
+    # Ollama's converter copies the list in generation_config.json.
+    if isinstance(listed := metadata.get("tokenizer.ggml.eos_token_ids"), list):
+        declared += listed
     tokens = metadata.get("tokenizer.ggml.tokens")
-    if not isinstance(tokens, list):
-        tokens = []
+    ids = tokens.markup if isinstance(tokens, Strings) else {}
     # In gpt-oss's format, which has <|return|>, <|end|> closes only one message of a turn.
-    names = _ENDS_OF_TURNS | ({"<|return|>", "<|call|>"} if "<|return|>" in tokens else {"<|end|>"})
-    named = [index for index, token in enumerate(tokens) if token in names]
-    return [index for index in declared if index is not None] + named
+    names = _ENDS_OF_TURNS | ({"<|return|>", "<|call|>"} if "<|return|>" in ids else {"<|end|>"})
+    return [index for index in declared if index is not None] + sorted(ids[name] for name in names & ids.keys())
 
 
 def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:

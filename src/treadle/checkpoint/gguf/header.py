@@ -12,6 +12,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
+from treadle.checkpoint.gguf.strings import Strings
 from treadle.errors import CheckpointError
 
 # By the number of a value's type, as `struct` spells them.
@@ -28,6 +29,8 @@ _MAX_HEADER_BYTES = 128 << 20
 _MAX_VALUES = 4 << 20
 _MAX_ENTRIES = 1 << 16
 _MAX_AXES = 4
+# These arrays are too long to be made lists. They become `Strings`, or NumPy's arrays.
+_VOCABULARY_KEYS = {f"tokenizer.ggml.{name}" for name in ("tokens", "merges", "scores", "token_type")}
 # The most characters of a name from the file that a message quotes.
 MAX_QUOTED = 99
 
@@ -95,33 +98,20 @@ class _Reader:
         (text,) = self.strings(1)
         return text
 
-    def strings(self, count: int) -> list[str]:
-        # This loop runs for every token of the vocabulary, so it keeps to local names.
-        data = self._data
-        position = self.position
-        length_field = struct.Struct(f"<{_UINT64}")
-        unpack_length = length_field.unpack_from
-        length_bytes = length_field.size
-        strings = []
-        for _ in range(count):
-            (length,) = unpack_length(data, position)
-            start = position + length_bytes
-            position = start + length
-            if position > _MAX_HEADER_BYTES:
-                raise ValueError(f"a string runs past the {_MAX_HEADER_BYTES >> 20} MiB that a header may have")
-            strings.append(data[start:position].decode(errors="replace"))
-        self.position = position
+    def strings(self, count: int) -> Strings:
+        strings = Strings.read(self._data, self.position, count, _MAX_HEADER_BYTES)
+        self.position += len(strings.data)
         return strings
 
-    def value(self) -> Any:
+    def value(self, is_long: bool) -> Any:
         kind = self.integer(_UINT32)
         if kind != _ARRAY:
-            (value,) = self._values(kind, 1)
+            (value,) = self._values(kind, 1, is_long=False)
             return value
         kind = self.integer(_UINT32)
         count = self.count(_UINT64, self._values_left, "values in an array")
         self._values_left -= count
-        return self._values(kind, count)
+        return self._values(kind, count, is_long)
 
     def tensor(self) -> _TensorEntry:
         name = self.string()
@@ -131,12 +121,16 @@ class _Reader:
         offset = self.integer(_UINT64)
         return _TensorEntry(name, shape[::-1], type_number, offset)
 
-    def _values(self, kind: int, count: int) -> list[Any]:
+    def _values(self, kind: int, count: int, is_long: bool) -> Any:
         if kind == _STRING:
-            return self.strings(count)
+            strings = self.strings(count)
+            return strings if is_long else list(strings)
         if kind not in _SCALARS:
             raise ValueError(f"a value has the unknown type {kind}")
-        return list(self.scalars(_SCALARS[kind], count))
+        dtype = np.dtype(f"<{_SCALARS[kind]}")
+        (data,) = self.scalars("s", count * dtype.itemsize)
+        values = np.frombuffer(data, dtype)
+        return values if is_long else values.tolist()
 
 
 def _parse(path: Path, data: mmap.mmap) -> Header:
@@ -150,7 +144,7 @@ def _parse(path: Path, data: mmap.mmap) -> Header:
     metadata = {}
     for _ in range(num_keys):
         key = reader.string()
-        metadata[key] = reader.value()
+        metadata[key] = reader.value(is_long=key in _VOCABULARY_KEYS)
     entries = [reader.tensor() for _ in range(num_tensors)]
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or reader.position > len(data):

@@ -51,11 +51,11 @@ class GrammarCompiler:
 
     def __init__(self, model: ModelTraits, args: EngineArgs) -> None:
         start_spare_worker()
-        backend, size = model.tokenizer.backend_tokenizer, len(model.tokenizer)
-        self._tokenizer = llguidance.LLTokenizer(backend.to_str(), size, sorted(model.eos_ids))
+        codec, size = model.tokenizer.codec, len(model.tokenizer)
+        self._tokenizer = llguidance.LLTokenizer(codec.to_json(), size, sorted(model.eos_ids))
         special = tuple(
             (token.content, index)
-            for index, token in backend.get_added_tokens_decoder().items()
+            for index, token in codec.added_tokens.items()
             if self._tokenizer.is_special_token(index)
         )
         self._names = TokenNames(size, special, min(model.eos_ids))
