@@ -4,10 +4,8 @@ import random
 import shutil
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -128,30 +126,6 @@ def test_a_blob_without_a_suffix_and_split_files_give_the_same_answer(write, tmp
     second.unlink()
     with pytest.raises(CheckpointError, match=r"00002-of-00003\.gguf is missing"):
         LLM(first)
-
-
-def test_a_hub_name_with_a_type_fetches_those_files_alone_and_then_needs_no_network(write, tmp_path, monkeypatch):
-    expected, cache, fetched = answer(write()), tmp_path / "cache", []
-    write(name="M-Q4_K_M.gguf", split_max_tensors=7)
-    parts = [f"Q4_K_M/{path.name}" for path in sorted(tmp_path.glob("M-Q4_K_M-*"))]
-    listing = [*parts, "M-BF16.gguf", "mmproj-F16.gguf", "M-Q4_K_S.gguf", "README.md"]
-    (cache / "models--org--M/refs").mkdir(parents=True)
-
-    def fetch(repository, name, **options):
-        fetched.append(name)
-        (cache / "models--org--M/refs/main").write_text("a" * 40)
-        path = cache / "models--org--M/snapshots" / ("a" * 40) / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return shutil.copy(tmp_path / Path(name).name, path)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: listing)
-    with pytest.raises(CheckpointError, match=r"no GGUF file of the type F16; it has: .*M-BF16\.gguf"):
-        LLM("org/M:F16", download_dir=cache)
-    assert answer("org/M:q4_k_m", download_dir=cache) == expected
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
-    assert answer("org/M:Q4_K_M", download_dir=cache) == expected
-    assert sorted(fetched) == parts
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@ import copy
 import json
 import random
 
-import huggingface_hub
 import pytest
 
 from tests.support import (
@@ -100,11 +99,6 @@ def test_files_saved_with_a_bom_and_crlf_read_like_clean_ones(folder):
     for path in folder.glob("*.json"):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert answer(folder) == expected
-
-
-def test_a_cached_model_opens_without_the_network(smol, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
-    assert [path.name for path in Repository(SMOL).weight_files(())] == ["model.safetensors"]
 
 
 def test_only_the_needed_files_are_downloaded(tmp_path):

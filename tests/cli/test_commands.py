@@ -70,7 +70,7 @@ def test_a_mistake_gives_one_line(tiny_folder, arguments, message):
 
 
 def test_a_model_that_cannot_be_used_gives_one_line(tiny_folder, tmp_path):
-    assert_one_line(run_cli("generate", "HuggingFaceTB/no-such-model", "hi"), "could not be fetched")
+    assert_one_line(run_cli("generate", "HuggingFaceTB/no-such-model", "hi"), "give a token")
     assert_one_line(run_cli("generate", tmp_path / "absent", "hi"), "neither a folder, a GGUF file nor")
     folder = copy_model(tiny_folder, tmp_path)
     edit_json(folder / "tokenizer_config.json", chat_template=None)

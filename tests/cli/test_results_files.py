@@ -158,6 +158,40 @@ def test_the_digest_follows_the_files_that_bear_on_answers_and_no_others(model, 
     assert len(set(digests)) == len(digests)
 
 
+def test_added_tokens_guard_a_file_from_the_first_line_that_knows_of_them(job, model, monkeypatch):
+    (model / "added_tokens.json").write_text('{"<|pad|>": 2}')
+    with monkeypatch.context() as earlier:
+        earlier.setattr(checkpoint_digest, "_LATER_TOKENIZER_FILES", ())
+        lines = job.run(1)
+    assert job.run(2)[:1] == lines
+    assert len(job.run(3)) == 3
+    (model / "added_tokens.json").write_text("{}")
+    with pytest.raises(ConfigError, match=CHANGED):
+        job.run(4)
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "content"),
+    [
+        ("tekken.json", "tokenizer.json", "{}"),
+        ("added_tokens.json", "tokenizer_config.json", '{"added_tokens_decoder": {}}'),
+        ("quantize_config.json", "config.json", '{"quantization_config": {}}'),
+        ("quant_config.json", "config.json", '{"quantization_config": {}}'),
+    ],
+)
+def test_a_file_counts_in_the_digest_unless_another_takes_its_place(tmp_path, name, other, content):
+    def digests():
+        for text in ("{}", "{ }"):
+            (tmp_path / name).write_text(text)
+            yield checkpoint_digest._digest(EngineArgs(str(tmp_path)), ["a"])
+
+    for each in ("config.json", "tekken.json"):
+        (tmp_path / each).write_text("{}")
+    assert len(set(digests())) == 2
+    (tmp_path / other).write_text(content)
+    assert len(set(digests())) == 1
+
+
 def test_the_digest_is_the_same_however_the_shards_are_loaded(tmp_path):
     save_tiny_model(tmp_path, shard_size="50KB")
     expected = digest_on_disk(EngineArgs(str(tmp_path)))

@@ -1,23 +1,24 @@
 """The digest by which a results file knows its checkpoint.
 
 It covers the bytes of files and nothing of Treadle's own, so an upgrade, a copy or a new download leaves it as it is.
-Results files hold it, so neither the lists below nor the way it is made can change.
+Results files hold it, so neither the first two lists below nor the way it is made can change. Files that Treadle learnt
+to read later get a second digest, which follows the first in the few models that have them.
 """
 
 import hashlib
 import json
+from pathlib import Path
 
 from treadle.api.llm_engine import LLMEngine
 from treadle.checkpoint import open_checkpoint, repository_of, tokenizer_repository_of
-from treadle.checkpoint.hub import Repository
+from treadle.checkpoint.hub.small_files import is_read
 from treadle.checkpoint.versions import content_hash
-from treadle.cli.results_file import digest
+from treadle.cli.results_file import ADDITION, digest
 from treadle.config import EngineArgs
 from treadle.executor.parameters import parameters_by_name
 from treadle.models import build_model, with_overrides
 from treadle.models.model import Stage
 
-# The first of each is always there.
 _MODEL_FILES = ("config.json", "generation_config.json")
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -27,6 +28,8 @@ _TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+_LATER_MODEL_FILES = ("quantize_config.json", "quant_config.json")
+_LATER_TOKENIZER_FILES = ("tekken.json", "added_tokens.json")
 
 
 def digest_as_loaded(engine: LLMEngine) -> str:
@@ -43,14 +46,21 @@ def digest_on_disk(args: EngineArgs) -> str:
 
 
 def _digest(args: EngineArgs, weight_file_hashes: list[str]) -> str:
-    small_files = _hashes(repository_of(args), _MODEL_FILES) | _hashes(tokenizer_repository_of(args), _TOKENIZER_FILES)
-    return digest(json.dumps([sorted(set(weight_file_hashes)), small_files], sort_keys=True))
-
-
-def _hashes(repository: Repository, patterns: tuple[str, ...]) -> dict[str, str]:
+    repository, tokenizer_repository = repository_of(args), tokenizer_repository_of(args)
     # A GGUF file holds all this beside its weights.
-    if repository.is_gguf:
+    model = None if repository.is_gguf else repository.folder_with("config.json")
+    tokenizer = None if tokenizer_repository.is_gguf else tokenizer_repository.tokenizer_folder()
+    small_files = _hashes(model, _MODEL_FILES) | _hashes(tokenizer, _TOKENIZER_FILES)
+    first = digest(json.dumps([sorted(set(weight_file_hashes)), small_files], sort_keys=True))
+    later = _hashes(model, _LATER_MODEL_FILES, only_read=True)
+    later |= _hashes(tokenizer, _LATER_TOKENIZER_FILES, only_read=True)
+    return first + ADDITION + digest(json.dumps(later, sort_keys=True)) if later else first
+
+
+def _hashes(folder: Path | None, patterns: tuple[str, ...], only_read: bool = False) -> dict[str, str]:
+    """A file that is not read may be in one copy of a model and not in the next."""
+    if folder is None:
         return {}
-    folder = repository.folder_with(patterns[0])
     paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+    paths = [path for path in paths if not only_read or is_read(path.name, folder)]
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}

@@ -12,6 +12,8 @@ from treadle.cli.request_file import Line
 from treadle.errors import ConfigError
 
 ERROR = "error"
+# What follows this in a checkpoint's digest covers files that an earlier Treadle did not read.
+ADDITION = "."
 _FORMAT_VERSION = "2"
 # Each version adds digests to those of the one before.
 _NUM_DIGESTS = {"1": 2, "2": 3}
@@ -111,7 +113,7 @@ class ResultsFile:
         return False
 
     def check_checkpoint(self, checkpoint: str) -> None:
-        if self.checkpoints - {checkpoint}:
+        if self.checkpoints - {checkpoint, checkpoint.partition(ADDITION)[0]}:
             raise ConfigError(
                 f"the model's weights, configuration or tokenizer have changed since {self._path} was begun;"
                 " restore them, or choose another --output"

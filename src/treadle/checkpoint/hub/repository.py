@@ -1,0 +1,117 @@
+"""A model's files by the name that a user gives: a folder, a GGUF file, or a model on the Hub."""
+
+import re
+from collections.abc import Collection, Container
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from treadle.checkpoint.files import read_json
+from treadle.checkpoint.hub import fetch
+from treadle.checkpoint.hub.client import HubClient
+from treadle.checkpoint.hub.gguf_names import DEFAULT_LABEL
+from treadle.checkpoint.hub.small_files import TOKENIZERS
+from treadle.checkpoint.hub.snapshot import Snapshot
+from treadle.checkpoint.hub.weight_names import weight_names
+from treadle.checkpoint.safetensors import SafetensorsFiles
+from treadle.checkpoint.tensors import TensorFinder
+from treadle.checkpoint.versions import FileVersion, note_versions
+from treadle.errors import CheckpointError
+
+# Ollama's users write the host.
+_HUB_NAME = re.compile(
+    r"(?P<host>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?::(?P<label>[\w./-]+))?"
+)
+_CONFIG = ("config.json",)
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("*") if path.is_file()]
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A folder, a GGUF file, or a model on the Hub. One that is already cached opens without the network."""
+
+    name: str
+    revision: str | None = None
+    download_dir: str | None = None
+    token: str | None = field(default=None, repr=False)
+
+    def folder_with(self, required: str) -> Path:
+        """The folder of the small files: configuration, tokenizer and templates."""
+        return self._folder_with((required,))
+
+    def tokenizer_folder(self) -> Path:
+        """The same folder, with tokenizer.json or else Mistral's tekken.json in it."""
+        return self._folder_with(TOKENIZERS)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.folder_with("config.json") / "config.json")
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return read_json(self.folder_with("config.json") / "generation_config.json")
+
+    @property
+    def is_gguf(self) -> bool:
+        return self._path.is_file() or (not self._path.exists() and self._gguf_label is not None)
+
+    def gguf_file(self) -> Path:
+        """One of its files, with the others beside it."""
+        if not self._path.is_file():
+            return fetch.fetch_gguf(self._hub, self._gguf_label or DEFAULT_LABEL)
+        with self._path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise CheckpointError(f"{self._path} is not a GGUF file; for safetensors, give their folder")
+        return self._path
+
+    def open_tensors(self, wanted: Container[str]) -> tuple[TensorFinder, list[FileVersion]]:
+        paths = self.weight_files(wanted)
+        versions = note_versions(paths)
+        return SafetensorsFiles(paths).find, versions
+
+    def weight_files(self, wanted: Container[str]) -> list[Path]:
+        """Those that hold the tensors of these names."""
+        if not self._path.is_dir():
+            return fetch.fetch_weights(self._hub, self._snapshot, wanted)
+        folder = self.folder_with("config.json")
+        names = weight_names(self.name, folder, _names_in(folder), wanted)
+        for name in names:
+            if not (folder / name).is_file():
+                raise CheckpointError(f"{self.name} has no {name}")
+        return [folder / name for name in names]
+
+    @property
+    def _path(self) -> Path:
+        return Path(self.name).expanduser()
+
+    @property
+    def _gguf_label(self) -> str | None:
+        found = _HUB_NAME.fullmatch(self.name)
+        if found and not found["label"] and found["host"] and "gguf" in found["repository"].lower():
+            return DEFAULT_LABEL
+        return found["label"] if found else None
+
+    @property
+    def _hub(self) -> HubClient:
+        found = _HUB_NAME.fullmatch(self.name)
+        if not found:
+            raise CheckpointError(f"{self.name!r} is neither a folder, a GGUF file nor the name of a Hub model")
+        return HubClient(found["repository"], self.revision or "main", self.download_dir, self.token)
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        """It is pickled with the rest, so ranks on other hosts take their weights from the same commit."""
+        return fetch.fetch_small_files(self._hub, _CONFIG)
+
+    def _folder_with(self, one_of: Collection[str]) -> Path:
+        folder, listing = self._path, None
+        if not folder.is_dir():
+            snapshot = self._snapshot if one_of == _CONFIG else fetch.fetch_small_files(self._hub, one_of)
+            folder, listing = snapshot.folder, snapshot.listing()
+        if not any((folder / name).is_file() for name in one_of):
+            raise fetch.missing_file_error(self.name, one_of, listing or _names_in(folder))
+        return folder

@@ -1,0 +1,71 @@
+"""Says which of a repository's small files a model needs: its configuration, its tokenizer and its templates."""
+
+import fnmatch
+from collections.abc import Collection
+from pathlib import Path
+
+from treadle.checkpoint.files import read_json
+from treadle.checkpoint.hub.weight_names import INDEX, SINGLE_FILE
+
+TOKENIZERS = ("tokenizer.json", "tekken.json")
+_QUANTISATION_FILES = ("quantize_config.json", "quant_config.json")
+_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    *TOKENIZERS,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX,
+    *_QUANTISATION_FILES,
+)
+# A safetensors file begins with the names of its tensors.
+_PEEKED_BYTES = 1 << 16
+
+
+def small_files_among(names: Collection[str]) -> set[str]:
+    """Those to download. tekken.json takes 15 MB, and is read only in the place of tokenizer.json."""
+    found = {name for name in SMALL_FILES if name in names} | set(fnmatch.filter(names, _MORE_TEMPLATES))
+    return found - {"tekken.json"} if "tokenizer.json" in found else found
+
+
+def is_read(name: str, folder: Path) -> bool:
+    """Whether this small file would bear on answers, beside those that the folder has."""
+    if name == "tekken.json":
+        return not (folder / "tokenizer.json").is_file()
+    if name == "added_tokens.json":
+        return "added_tokens_decoder" not in read_json(folder / "tokenizer_config.json")
+    if name == "chat_template.json":
+        return not read_json(folder / "tokenizer_config.json").get("chat_template")
+    if name in _QUANTISATION_FILES:
+        return "quantization_config" not in read_json(folder / "config.json") and _may_be_quantised(folder)
+    return True
+
+
+def _may_be_quantised(folder: Path) -> bool:
+    def has_codes(path: Path) -> bool:
+        with path.open("rb") as file:
+            return b'.qweight"' in file.read(_PEEKED_BYTES)
+
+    weights = [path for path in folder.glob("*.safetensors") if path.is_file()]
+    return not weights or any(map(has_codes, weights))
+
+
+def lacking(folder: Path, listing: Collection[str]) -> list[str]:
+    """What the repository has, and a model in this folder cannot do without."""
+    return sorted(name for name in small_files_among(listing) if _is_wanting(name, folder))
+
+
+def perhaps_lacking(folder: Path, known_absent: Collection[str]) -> list[str]:
+    """The same without a listing, so the repository may not have them either."""
+    unlikely = {*known_absent, INDEX} if (folder / SINGLE_FILE).is_file() else known_absent
+    names = [name for name in SMALL_FILES if name not in unlikely and _is_wanting(name, folder)]
+    # transformers writes further templates only beside the first.
+    return [*names, _MORE_TEMPLATES] if (folder / "chat_template.jinja").is_file() else names
+
+
+def _is_wanting(name: str, folder: Path) -> bool:
+    return not (folder / name).is_file() and is_read(name, folder)
