@@ -338,7 +338,9 @@ def test_a_damaged_listing_is_asked_for_again(hub, files, cache, opened, damage)
     ("needed", "unneeded"),
     [
         (["tekken.json", "model.safetensors"], ["consolidated.safetensors", "params.json"]),
-        (["tokenizer.json", "added_tokens.json", "model.safetensors"], ["tekken.json", "adapter_model.safetensors"]),
+        (["tokenizer.json", "added_tokens.json", "model.safetensors"], ["adapter_model.safetensors"]),
+        (["tokenizer.json", "chat_template.jinja", "model.safetensors"], ["tekken.json"]),
+        (["tokenizer.json", "tekken.json", "model.safetensors"], []),
         (["tokenizer.json", "quantize_config.json", "gptq_model-4bit-128g.safetensors"], ["consolidated.safetensors"]),
         (["tokenizer.json", "quant_config.json", "awq_model_w4_g128.safetensors"], ["original/model.safetensors"]),
     ],

@@ -185,7 +185,7 @@ def test_a_file_counts_in_the_digest_unless_another_takes_its_place(tmp_path, na
             (tmp_path / name).write_text(text)
             yield checkpoint_digest._digest(EngineArgs(str(tmp_path)), ["a"])
 
-    for each in ("config.json", "tekken.json"):
+    for each in ("config.json", "tekken.json", "chat_template.jinja"):
         (tmp_path / each).write_text("{}")
     assert len(set(digests())) == 2
     (tmp_path / other).write_text(content)

@@ -58,9 +58,15 @@ def _fetch_latest(hub: HubClient, one_of: Collection[str]) -> Snapshot:
     snapshot, listing = hub.latest()
     if listing.isdisjoint(one_of):
         raise missing_file_error(hub.repository, one_of, listing)
-    hub.download(snapshot, small_files_among(listing))
+    _download_small_files(hub, snapshot, listing)
     hub.adopt(snapshot, listing)
     return snapshot
+
+
+def _download_small_files(hub: HubClient, snapshot: Snapshot, listing: set[str]) -> None:
+    # tekken.json takes 15 MB, and the other files show whether it is needed.
+    hub.download(snapshot, small_files_among(listing) - {"tekken.json"})
+    hub.download(snapshot, lacking(snapshot.folder, listing))
 
 
 def missing_file_error(model: str, one_of: Collection[str], names: Collection[str]) -> CheckpointError:
@@ -76,7 +82,7 @@ def _wanting(snapshot: Snapshot) -> list[str]:
 def _complete(hub: HubClient, snapshot: Snapshot, wait: float | None = None) -> set[str]:
     """Fetches the small files, and returns the listing."""
     listing = hub.listing(snapshot, wait)
-    hub.download(snapshot, small_files_among(listing))
+    _download_small_files(hub, snapshot, listing)
     return listing
 
 

@@ -27,15 +27,13 @@ _PEEKED_BYTES = 1 << 16
 
 
 def small_files_among(names: Collection[str]) -> set[str]:
-    """Those to download. tekken.json takes 15 MB, and is read only in the place of tokenizer.json."""
-    found = {name for name in SMALL_FILES if name in names} | set(fnmatch.filter(names, _MORE_TEMPLATES))
-    return found - {"tekken.json"} if "tokenizer.json" in found else found
+    return {name for name in SMALL_FILES if name in names} | set(fnmatch.filter(names, _MORE_TEMPLATES))
 
 
 def is_read(name: str, folder: Path) -> bool:
     """Whether this small file would bear on answers, beside those that the folder has."""
     if name == "tekken.json":
-        return not (folder / "tokenizer.json").is_file()
+        return not ((folder / "tokenizer.json").is_file() and _has_template(folder))
     if name == "added_tokens.json":
         return "added_tokens_decoder" not in read_json(folder / "tokenizer_config.json")
     if name == "chat_template.json":
@@ -43,6 +41,11 @@ def is_read(name: str, folder: Path) -> bool:
     if name in _QUANTISATION_FILES:
         return "quantization_config" not in read_json(folder / "config.json") and _may_be_quantised(folder)
     return True
+
+
+def _has_template(folder: Path) -> bool:
+    stored = (read_json(folder / name).get("chat_template") for name in ("tokenizer_config.json", "chat_template.json"))
+    return (folder / "chat_template.jinja").is_file() or any(stored)
 
 
 def _may_be_quantised(folder: Path) -> bool:
