@@ -1,8 +1,12 @@
 """The caches of a loaded model. `CacheConfig` says what was asked for, and this says what there is."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from treadle.config import CacheEvictionConfig, CacheFormat, CacheType
+
+# The pools: blocks of the layers with full attention, blocks of those with a sliding window, and recurrent states.
+CacheKind = Literal["full", "window", "state"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from treadle.weights import Weight
 TokenIds: TypeAlias = "array[int]"
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 # The attention that each position has received, in fixed point.
 AttentionScores = NDArray[np.int64]
 Activation = Literal["none", "silu", "gelu_tanh", "clamped_swiglu", "sigmoid", "tanh"]

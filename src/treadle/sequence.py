@@ -106,6 +106,8 @@ class SequenceGroup:
         self.paused = False
         # It cannot take a step just now, but unlike a paused one it keeps its place and its claim to the cache.
         self.is_stalled = False
+        # It gets no tokens until the cache on disk has given it what that has.
+        self.is_restoring = False
         self.was_preempted = False
         # The tokens of its prompt that were found in the prefix cache.
         self.num_cached_tokens = 0

@@ -5,6 +5,7 @@ Blocks are tiny and there are few different tokens, so that shared prefixes, blo
 
 from array import array
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -14,6 +15,9 @@ from treadle.cache.keys import CacheScope
 from treadle.cache.manager import CacheManager
 from treadle.cache.recurrent import NO_SLOT
 from treadle.engine.batch import Batch
+from treadle.engine.disk_cache.restorer import Restorer
+from treadle.engine.disk_cache.saver import Saver
+from treadle.engine.observer import EngineStats
 from treadle.engine.scheduler import Scheduler
 from treadle.ops import DRAFT_PLACES
 from treadle.sequence import PriorityKey, Sequence, SequenceGroup
@@ -100,6 +104,55 @@ class FakeModel:
                     assert places[row] < DRAFT_PLACES
                     self.drafts[places[row]] = values[position - 1], values[position]
 
+    def entry_bytes(self, kind):
+        return 8 if kind == "state" else 16 * self.layout.block_size
+
+    def read_entries(self, kind, entries):
+        if kind == "state":
+            rows = [[self.states.get(slot, 0)] for slot in entries]
+        else:
+            rows = [[self.kv[kind == "window"].get(at) or (-1, 0) for at in self._slots_of(block)] for block in entries]
+        return np.array(rows, np.int64).reshape(len(entries), -1).view(np.uint8)
+
+    def write_entries(self, kind, entries, rows):
+        for entry, row in zip(entries, rows.view(np.int64).tolist(), strict=True):
+            if kind == "state":
+                (self.states[entry],) = row
+            else:
+                pairs = zip(row[::2], row[1::2], strict=True)
+                self.kv[kind == "window"].update(zip(self._slots_of(entry), pairs, strict=True))
+
+    def _slots_of(self, block):
+        return range(block * self.layout.block_size, (block + 1) * self.layout.block_size)
+
+
+class FakeStore:
+    """A disk that falls behind for some steps at a time, and now and then loses a file as it is read."""
+
+    def __init__(self, rng):
+        self.rng, self.files, self.room = rng, {}, 0
+        self.while_reading = None
+
+    def pass_time(self):
+        if self.rng.random() < 0.3:
+            self.room = self.rng.choice([0, 1, 9999, 999999, 999999])
+
+    def has(self, name):
+        return name in self.files
+
+    def read(self, names, rows):
+        self.while_reading()
+        for index, name in enumerate(names):
+            if self.rng.random() < 0.01:
+                self.files.pop(name, None)
+            if name not in self.files:
+                return index
+            rows[index] = self.files[name]
+        return len(names)
+
+    def put(self, writes):
+        self.files |= {name: data for name, (data, _) in writes.items() if data is not None}
+
 
 def check_pool(pool, holders):
     """`holders` counts how many tables hold each entry."""
@@ -151,12 +204,19 @@ class Group(SequenceGroup):
 class Simulation:
     """It plays the engine's part. A job with a width forks after its prompt, and one in lockstep in every step."""
 
-    def __init__(self, rng, layout, config):
-        self.rng, self.layout, self.config = rng, layout, config
-        self.cache_manager = CacheManager(layout, {TURN_END})
+    def __init__(self, rng, layout, config, store=None):
+        self.rng, self.layout, self.config, self.store = rng, layout, config, store
+        self.cache_manager = CacheManager(layout, {TURN_END}, b"model" if store else None)
         self.scheduler = Scheduler(config, self.cache_manager)
         self.model = FakeModel(layout)
         self.groups, self.seen, self._arrivals = [], Counter(), 0
+        # For each sequence that has finished, a job whose prompt is all its tokens.
+        self.sequels = []
+        if store:
+            self.stats = EngineStats()
+            self.saver = Saver(self.cache_manager.disk, self.model, store)
+            self.restorer = Restorer(self.scheduler, self.model, store, nullcontext(), self.stats)
+            store.while_reading = self._maybe_cancel
 
     def add(self, job):
         self._arrivals += 1
@@ -168,6 +228,8 @@ class Simulation:
         group.takes_drafts = not (job.in_lockstep or evicts)
         self._fork_if_due(group)
         self.groups.append(group)
+        if self.store:
+            self.restorer.add(group, self._arrivals)
         self.scheduler.add(group)
         return group
 
@@ -179,6 +241,8 @@ class Simulation:
         self.scheduler.remove(group)
 
     def step(self, target_tokens=None, with_drafts=False, cancel_in_flight=None):
+        if self.store:
+            self._restore()
         schedule = self.scheduler.schedule(target_tokens, self._random_drafts() if with_drafts else None)
         self._check_schedule(schedule)
         if schedule.groups:
@@ -190,7 +254,7 @@ class Simulation:
                     expected.append(prefix_hashes(sequence.cache.prefix.scope, computed))
             inputs = batch.build()
             assert len(inputs.input_ids) == schedule.num_tokens
-            if cancel_in_flight:
+            if cancel_in_flight and cancel_in_flight.live:
                 self.end(cancel_in_flight)
             self.model.run(schedule.copies, inputs, expected)
             if inputs.kept_drafts is not None:
@@ -201,20 +265,43 @@ class Simulation:
             for group, sequences, _ in schedule.groups:
                 if group.live:
                     self._advance(group, sequences)
+        if self.store:
+            self._save()
         check_pools(self.cache_manager, [sequence.cache for group in self.groups for sequence in group.live])
         self.seen.update(preemptions=len(schedule.preempted), copies=len(schedule.copies))
         return schedule
+
+    def _restore(self):
+        before = self.stats.num_restored_tokens
+        self.restorer.advance(has_time=lambda: self.rng.random() < 0.85)
+        num_restored = self.stats.num_restored_tokens - before
+        self.seen["restores"] += num_restored > 0
+        self.seen["restores within a block"] += num_restored % self.layout.block_size > 0
+        self.seen["restores that outlast a step"] += bool(self.restorer._jobs)
+        self.seen["restores after a preemption"] += any(group.was_preempted for group in self.restorer._jobs)
+
+    def _save(self):
+        self.store.pass_time()
+        self.saver.take_notes()
+        self.saver.copy_out()
+        notes = self.saver.backlog.values()
+        self.seen["entries reused before they are saved"] += not all(map(self.cache_manager.disk.is_current, notes))
+
+    def _maybe_cancel(self):
+        if self.rng.random() < 0.03:
+            self.end(self.rng.choice(self.groups))
+            self.seen["cancellations during a read"] += 1
 
     def _check_schedule(self, schedule):
         groups = [each.group for each in schedule.groups]
         assert schedule.outgrown_group is None
         first = min((each for each in self.groups if not each.paused), key=lambda g: g.priority_key, default=None)
-        assert not any(group.paused or group.is_stalled for group in groups)
+        assert not any(group.paused or group.is_stalled or group.is_restoring for group in groups)
         assert [group.priority_key for group in groups] == sorted(group.priority_key for group in groups)
         assert sum(len(each.sequences) for each in schedule.groups) <= self.config.max_num_seqs
         assert schedule.num_tokens <= self.config.max_num_batched_tokens or not self.config.enable_chunked_prefill
-        # The most urgent request is served unless it is stalled, and never loses anything.
-        assert first is None or first.is_stalled or groups[0] is first
+        # The most urgent request is served unless it is stalled or restoring, and never loses anything.
+        assert first is None or first.is_stalled or first.is_restoring or groups[0] is first
         assert not schedule.preempted & {first, *groups}
 
     def _random_drafts(self):
@@ -248,6 +335,7 @@ class Simulation:
             if sequence.num_generated == group.max_tokens:
                 sequence.cache.release()
                 group.live.remove(sequence)
+                self.sequels.append(Job(list(sequence.token_ids), 1, salt=sequence.cache.prefix.scope.salt))
         if not group.live:
             self.end(group)
 

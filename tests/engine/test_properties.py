@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from tests.engine.simulation import NUM_TOKENS, Job, Simulation
-from treadle.cache import blocks, pool, recurrent, windowed
+from tests.engine.simulation import NUM_TOKENS, FakeStore, Job, Simulation
+from treadle.cache import blocks, disk, pool, recurrent, windowed
 from treadle.cache_layout import CacheLayout
 from treadle.config import CacheEvictionConfig, SchedulerConfig
 from treadle.ops import DRAFT_PLACES
@@ -22,6 +22,10 @@ KINDS = [
     "static",
     "static window",
     "static window state",
+    "full disk",
+    "full window disk",
+    "full state disk",
+    "full window state disk",
 ]
 
 
@@ -52,7 +56,8 @@ def tight_layout(rng, kinds, jobs):
         length = math.ceil((len(job.prompt) + job.max_tokens) / size)
         if eviction and length > 5:
             return job.width * 5
-        shared = len(job.prompt) // size
+        # Samples fork before the last token of the prompt.
+        shared = (len(job.prompt) - 1) // size
         return shared + job.width * (length - shared)
 
     def spare():
@@ -72,19 +77,30 @@ def tight_layout(rng, kinds, jobs):
 
 
 def run_traffic(kinds, seed):
-    """Jobs arrive late, pause, stall, resume and are cancelled, also during a step. Returns what happened."""
-    rng, is_static = random.Random(f"{kinds}{seed}"), "static" in kinds
-    jobs = random_jobs(rng, may_fork=not is_static)
+    """Returns what happened. With a disk, the prompts come again after a restart, and so do some answers."""
+    rng = random.Random(f"{kinds}{seed}")
+    jobs = random_jobs(rng, may_fork="static" not in kinds)
+    layout = tight_layout(rng, kinds, jobs)
+    if "disk" not in kinds:
+        return serve(rng, layout, jobs).seen
+    store = FakeStore(rng)
+    first = serve(rng, layout, jobs.copy(), store)
+    return first.seen + serve(rng, layout, jobs + first.sequels[:9], store).seen
+
+
+def serve(rng, layout, jobs, store=None):
+    """Jobs arrive late, pause, stall, resume and are cancelled, also during a step."""
+    is_static = layout.cache_type == "static"
     config = SchedulerConfig(
         rng.choice([3, 7, 20, 200]), 1 if is_static else rng.choice([2, 5, 99]), rng.random() < 0.85
     )
-    simulation, with_drafts = Simulation(rng, tight_layout(rng, kinds, jobs), config), rng.random() < 0.5
+    simulation, with_drafts = Simulation(rng, layout, config, store), rng.random() < 0.5
     for _ in range(MAX_STEPS):
         while jobs and rng.random() < 0.3:
             simulation.add(jobs.pop(0))
         if not (simulation.groups or jobs):
             assert simulation.cache_manager.usage == 0
-            return simulation.seen
+            return simulation
         for group in simulation.groups:
             group.paused = rng.random() < (0.8 if group.paused else 0.03)
             group.is_stalled = rng.random() < (0.6 if group.is_stalled else 0.03)
@@ -111,6 +127,11 @@ def test_every_step_reads_the_right_values_and_leaves_the_pools_whole(kinds):
         wanted.add("drafts kept for a sequence that is not in the step")
     if "evicting" in kinds:
         wanted.add("evictions")
+    if "disk" in kinds:
+        wanted |= {"restores", "restores that outlast a step", "restores after a preemption"}
+        wanted |= {"entries reused before they are saved", "cancellations during a read"}
+    if "state disk" in kinds:
+        wanted.add("restores within a block")
     assert all(seen[event] >= 10 for event in wanted), seen
 
 
@@ -204,6 +225,10 @@ FAULTS = {
     "a state that misses its right drafts": ("full state", recurrent.StateTable, "keep_drafts", lambda *_: None),
     "drafts that share a place": ("full state", recurrent.StateTable, "hold_drafts", lambda *_: None),
     "a leaked slot": ("full state", recurrent.StateTable, "_release", lambda *_: None),
+    "an entry that is saved after its reuse": ("full disk", pool.Pool, "generation", lambda *_: 0),
+    "a state that is saved without its drafts": ("full state disk", recurrent.DraftLog, "kept_for", lambda *_: None),
+    "a restored state that gets another's drafts": ("full state disk", recurrent.DraftLog, "forget", lambda *_: None),
+    "names that ignore the earlier blocks": ("full disk", disk, "_hash", lambda *parts: b"".join(parts[1:])),
 }
 
 

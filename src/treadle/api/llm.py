@@ -125,8 +125,8 @@ class LLM:
     def load_weights(self, weights: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> None:
         self.llm_engine.load_weights(weights)
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
-        return self.llm_engine.reset_prefix_cache(reset_running_requests)
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        return self.llm_engine.reset_prefix_cache(reset_running_requests, reset_connector)
 
     def close(self) -> None:
         self.llm_engine.close()

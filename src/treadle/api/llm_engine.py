@@ -37,6 +37,7 @@ class LLMEngine:
             args.scheduler_config(),
             model.drafter,
             args.max_grammar_mask_seconds,
+            args.disk_cache_config(),
         )
         logger.info("%s: %s", args.model, self.infer_engine.describe())
 
@@ -112,13 +113,16 @@ class LLMEngine:
         with self.core.idle("reset the cache"):
             self.infer_engine.reset_cache(config)
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         """Returns False and does nothing while requests are unfinished.
 
         With `reset_running_requests`, vLLM would compute those again. That could not change their answers here.
+        With `reset_connector`, the files in `prefix_cache_dir` are deleted too, whichever model they are of.
         """
         try:
             with self.core.idle("reset the prefix cache"):
+                if reset_connector:
+                    self.core.clear_disk()
                 return True
         except EngineStateError:
             if reset_running_requests:
@@ -126,5 +130,5 @@ class LLMEngine:
             return False
 
     def close(self) -> None:
-        """Stops unfinished requests, and frees the weights, the cache and the threads."""
+        """Stops unfinished requests, finishes any writes to disk, and frees the weights, the cache and the threads."""
         self.core.close()

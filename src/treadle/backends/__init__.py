@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from treadle.backends.mapped import MappedTable
+from treadle.cache_layout import CacheKind
 from treadle.config import CacheConfig
-from treadle.ops import Floats, ModelInputs, SampledTokens
+from treadle.ops import Bytes, Floats, ModelInputs, SampledTokens
 from treadle.values import Values
 from treadle.weights import Weight
 
@@ -33,6 +34,14 @@ class Backend(Protocol):
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]], windowed: bool) -> None:
         """Copies each (source, target) in order: in the layers with a window if `windowed`, else in the others."""
+
+    def entry_bytes(self, kind: CacheKind) -> int:
+        """Those of one block or state slot, in all this rank's layers of that kind."""
+
+    def read_entries(self, kind: CacheKind, entries: Sequence[int]) -> Bytes:
+        """A row for each block or slot, which only `write_entries` can make sense of."""
+
+    def write_entries(self, kind: CacheKind, entries: Sequence[int], rows: Bytes) -> None: ...
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
         """Only the rank that samples has a result."""

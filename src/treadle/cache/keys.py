@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 
 class CacheScope(NamedTuple):
-    """What holds for a whole sequence. Sequences share cached values only if their scopes are equal."""
+    """What holds for a whole sequence. Sequences share cached values only if their scopes are equal.
+
+    Names on disk are made from its `repr`, which therefore has to show every field whole, alike in every process.
+    """
 
     # The client's `cache_salt`.
     salt: str | None = None

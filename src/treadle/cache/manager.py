@@ -3,6 +3,7 @@
 from collections.abc import Sequence, Set
 
 from treadle.cache.blocks import BlockTable
+from treadle.cache.disk import DiskAccounts, DiskTable
 from treadle.cache.evicting import EvictingTable
 from treadle.cache.full import FullTable, PrefixIds
 from treadle.cache.keys import CacheScope
@@ -14,15 +15,15 @@ from treadle.cache.static import StaticBuffer, StaticTable
 from treadle.cache.table import UNLIMITED
 from treadle.cache.token_ids import SequenceIds
 from treadle.cache.windowed import WindowTable
-from treadle.cache_layout import CacheLayout
+from treadle.cache_layout import CacheKind, CacheLayout
 from treadle.ops import DRAFT_PLACES
 
 
 class CacheManager:
     """It has a pool for each kind of cache in the layout, and gives each sequence its tables."""
 
-    def __init__(self, layout: CacheLayout, turn_ends: Set[int] = frozenset()) -> None:
-        """`turn_ends` are the token ids that end a turn of a conversation."""
+    def __init__(self, layout: CacheLayout, turn_ends: Set[int] = frozenset(), model_key: bytes | None = None) -> None:
+        """`turn_ends` are the token ids that end a turn of a conversation. A `model_key` adds a cache on disk."""
         self.layout = layout
         # A recurrent state cannot be wound back to any token, so such a model is paged even for one sequence at a time.
         is_static = layout.cache_type == "static" and not layout.num_state_slots
@@ -32,12 +33,21 @@ class CacheManager:
         self._window_pool = Pool(layout.num_window_blocks, keep_released) if layout.window and not is_static else None
         self._state_pool = Pool(layout.num_state_slots, keep_released) if layout.num_state_slots else None
         # In the order of `SequenceCache.tables`.
-        self.pools = [pool for pool in (self._full_pool, self._window_pool, self._state_pool) if pool]
+        kinds: dict[CacheKind, Pool | None] = {
+            "full": self._full_pool,
+            "window": self._window_pool,
+            "state": self._state_pool,
+        }
+        pools_by_kind = {kind: pool for kind, pool in kinds.items() if pool}
+        self.pools = list(pools_by_kind.values())
 
         self._prefix_ids = PrefixIds(self._full_pool)
         self._static_buffer = StaticBuffer() if is_static else None
-        self._snapshots = Snapshots(turn_ends)
+        self._snapshots = Snapshots(turn_ends, ends_every_prompt=model_key is not None)
         self._draft_log = DraftLog()
+        self.disk: DiskAccounts | None = None
+        if model_key is not None:
+            self.disk = DiskAccounts(model_key, pools_by_kind, self._prefix_ids, self._snapshots, self._draft_log)
 
     @property
     def usage(self) -> float:
@@ -54,7 +64,10 @@ class CacheManager:
         prefix = Prefix(token_ids, scope, self.layout.block_size)
         window = WindowTable(self._window_pool, prefix, self.layout.window) if self._window_pool else None
         state = StateTable(self._state_pool, prefix, self._snapshots, self._draft_log) if self._state_pool else None
-        return SequenceCache(self._full_table(prefix, evicts), window, state)
+        full = self._full_table(prefix, evicts)
+        if self.disk and isinstance(full, FullTable) and scope.private_to is None:
+            return SequenceCache(full, window, state, DiskTable(self.disk, full, window, state))
+        return SequenceCache(full, window, state)
 
     def can_hold(self, wanted: Sequence[tuple[SequenceCache, int]], takeable: Sequence[SequenceCache]) -> bool:
         """Whether the sequences could all grow to the lengths given, with what is free and what `takeable` hold.

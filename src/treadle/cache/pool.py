@@ -21,6 +21,7 @@ class Pool:
         self._num_holders = array("i", [0]) * size
         # The same counts. Beams fork and release whole tables in every step, which a loop would make slow.
         self._holder_counts = np.frombuffer(self._num_holders, np.int32)
+        self._generations = array("q", [0]) * size
         self._keys: dict[int, BlockKey] = {}
         # A key has several entries if the same prefix was computed twice. It stays findable while either is held.
         self._entries_by_key: dict[BlockKey, list[int]] = {}
@@ -42,6 +43,10 @@ class Pool:
     def key_of(self, entry: int) -> BlockKey | None:
         return self._keys.get(entry)
 
+    def generation(self, entry: int) -> int:
+        """It changes whenever the entry is given over to other values."""
+        return self._generations[entry]
+
     def find(self, key: BlockKey) -> int | None:
         entries = self._entries_by_key.get(key)
         return entries[0] if entries else None
@@ -59,12 +64,14 @@ class Pool:
             if not self._entries_by_key[key]:
                 del self._entries_by_key[key]
 
+    def invalidate(self, entry: int) -> None:
+        """For an entry that is about to be overwritten."""
+        self.unregister(entry)
+        self._generations[entry] += 1
+
     def allocate(self) -> int:
-        if self._blank:
-            entry = self._blank.pop()
-        else:
-            entry, _ = self._reclaimable.popitem(last=False)
-            self.unregister(entry)
+        entry = self._blank.pop() if self._blank else self._reclaimable.popitem(last=False)[0]
+        self.invalidate(entry)
         self._num_holders[entry] = 1
         return entry
 

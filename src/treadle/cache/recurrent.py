@@ -4,7 +4,8 @@ Their state takes one slot for each sequence, and is valid for one position only
 can skip tokens only by going on from a snapshot, which is a slot that is left as it is and can be found by the tokens
 before it. Snapshots are left in three places:
 
-- where the last turn in a prompt ends, since the next prompt of a chat repeats it up to there;
+- where the last turn in a prompt ends, since the next prompt of a chat repeats it up to there. With a cache on
+  disk, a prompt that has no turns gets one after its last complete block instead;
 - at a branch point: where a prompt stops matching an earlier one, since a third is likely to share as much;
 - where a sequence ends or is preempted.
 
@@ -34,6 +35,8 @@ class Snapshots:
 
     # The token ids that end a turn of a conversation.
     turn_ends: Set[int]
+    # Whether a prompt without turns gets a snapshot too.
+    ends_every_prompt: bool = False
     # By slot, where its latest snapshot was taken. These are the only positions worth looking up.
     positions: dict[int, int] = field(default_factory=dict)
     # The tables in the step being scheduled that are on their way to a branch point.
@@ -56,6 +59,13 @@ class DraftLog:
     num_places: int = 0
     # Since the last step.
     kept: list[KeptDrafts] = field(default_factory=list)
+
+    def kept_for(self, slot: int) -> KeptDrafts | None:
+        return next((each for each in self.kept if each.slot == slot), None)
+
+    def forget(self, slot: int) -> None:
+        """For a slot that gets another state between steps."""
+        self.kept = [each for each in self.kept if each.slot != slot]
 
     def start_step(self) -> list[KeptDrafts]:
         """Returns what the step has to take in first. Its own drafts then overwrite what was remembered."""
@@ -127,11 +137,12 @@ class StateTable(Table):
         found_end = len(prefix.ids) * prefix.block_size
         if found_end - prefix.num_tokens >= prefix.block_size:
             self.branch_point = found_end
-        self.last_turn_end = 0
-        for position in reversed(range(max(prefix.num_tokens, limit - _LONGEST_ANSWER_HEADER), limit)):
+        end = limit - limit % prefix.block_size if self._snapshots.ends_every_prompt else 0
+        for position in reversed(range(max(0, limit - _LONGEST_ANSWER_HEADER), limit)):
             if prefix.token_ids[position] in self._snapshots.turn_ends:
-                self.last_turn_end = position + 1
+                end = position + 1
                 break
+        self.last_turn_end = end if end > prefix.num_tokens else 0
 
     @property
     def should_publish(self) -> bool:
@@ -159,8 +170,7 @@ class StateTable(Table):
         if not self._owns_a_slot or (self.is_snapshot and self.pool.num_free):
             self.slot = self.pool.allocate()
         else:
-            # It is overwritten, so it must not be found any more.
-            self.pool.unregister(self.slot)
+            self.pool.invalidate(self.slot)
         self.is_snapshot = False
         if self.branch_point > self.prefix.num_tokens:
             self._snapshots.leaders.add(self)

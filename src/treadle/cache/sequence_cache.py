@@ -3,6 +3,7 @@
 from typing import Self
 
 from treadle.cache.blocks import BlockTable
+from treadle.cache.disk import DiskTable
 from treadle.cache.prefix import Prefix
 from treadle.cache.recurrent import StateTable
 from treadle.cache.table import BlockCopy, Table
@@ -17,13 +18,16 @@ class SequenceCache:
     `reuse_prefix`, `extend`, `hold_drafts`, then the model runs, then `settle` and `keep_drafts`.
     """
 
-    __slots__ = ("full", "prefix", "state", "tables", "window")
+    __slots__ = ("disk", "full", "prefix", "state", "tables", "window")
 
-    def __init__(self, full: BlockTable, window: WindowTable | None, state: StateTable | None) -> None:
+    def __init__(
+        self, full: BlockTable, window: WindowTable | None, state: StateTable | None, disk: DiskTable | None = None
+    ) -> None:
         self.prefix: Prefix = full.prefix
         self.full = full
         self.window = window
         self.state = state
+        self.disk = disk
         # `full` comes first, since it gives a new block the prefix id that the others' keys need.
         self.tables: list[Table] = [table for table in (full, window, state) if table is not None]
 
@@ -64,6 +68,8 @@ class SequenceCache:
             for table in self.tables:
                 table.resume(position)
             self.prefix.num_tokens = position
+            if self.disk and self.state:
+                self.disk.note_snapshot()
         if self.state:
             self.state.plan_snapshots(limit)
 
@@ -86,10 +92,15 @@ class SequenceCache:
 
     def settle(self) -> None:
         """After a step, gives back what no later token needs, and leaves a snapshot if one is due."""
+        # First, since a window is about to give blocks back.
+        if self.disk:
+            self.disk.note_blocks()
         for table in self.tables:
             table.settle()
         if self.state and self.state.should_publish:
             self._publish()
+            if self.disk and self.state.is_snapshot:
+                self.disk.note_snapshot()
 
     def keep_drafts(self, num_accepted: int) -> None:
         """The first `num_accepted` drafts are now tokens of the sequence. The room of the others is given back."""
@@ -104,7 +115,8 @@ class SequenceCache:
         prefix = self.prefix.fork(token_ids)
         window = self.window.fork(prefix) if self.window else None
         state = self.state.fork(prefix) if self.state else None
-        return type(self)(self.full.fork(prefix), window, state)
+        full = self.full.fork(prefix)
+        return type(self)(full, window, state, self.disk.fork(full, window, state) if self.disk else None)
 
     def drop_last_block(self) -> None:
         """Gives up one block or, if some table could not go on from there, everything."""
@@ -119,11 +131,17 @@ class SequenceCache:
         while self.num_tokens > len(token_ids):
             self.drop_last_block()
         self.prefix.token_ids = token_ids
+        if self.disk:
+            self.disk.forget_uncomputed()
 
     def release(self) -> None:
         """Gives up everything. What can be found stays cached until its room is needed."""
+        if self.disk:
+            self.disk.note_blocks()
         if self.state and self.state.should_publish_on_release:
             self._publish()
+            if self.disk:
+                self.disk.note_snapshot()
         self._truncate(0)
 
     def _common_resume_point(self, position: int) -> int:
@@ -146,3 +164,5 @@ class SequenceCache:
         for table in self.tables:
             table.truncate(num_blocks)
         self.prefix.truncate(num_blocks)
+        if self.disk:
+            self.disk.should_look = True

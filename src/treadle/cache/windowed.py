@@ -8,7 +8,7 @@ from treadle.cache.pool import Pool
 from treadle.cache.prefix import Prefix
 from treadle.cache.table import BlockCopy
 
-_NO_BLOCK = -1
+NO_BLOCK = -1
 
 
 class WindowTable(BlockTable):
@@ -48,14 +48,14 @@ class WindowTable(BlockTable):
         if position % size and self._find_tail(position) is None:
             return position - 1
         index = position // size - 1
-        while position > self.prefix.num_tokens and index >= self._first_needed(position):
+        while position > self.prefix.num_tokens and index >= self.first_needed(position):
             if self._find_complete(index) is None:
                 position = index * size
             index -= 1
         return position
 
     def resume(self, position: int) -> None:
-        first = self._first_needed(position)
+        first = self.first_needed(position)
         found = [self._find_complete(index) for index in range(first, position // self.prefix.block_size)]
         if position % self.prefix.block_size:
             found.append(self._find_tail(position))
@@ -64,7 +64,7 @@ class WindowTable(BlockTable):
         for block in window:
             self.pool.share(block)
         self.truncate(0)
-        self.blocks = array("i", [_NO_BLOCK] * first + window)
+        self.blocks = array("i", [NO_BLOCK] * first + window)
         self._num_passed = first
 
     def extend(self, end: int) -> list[BlockCopy]:
@@ -75,20 +75,20 @@ class WindowTable(BlockTable):
         return copies
 
     def settle(self) -> None:
-        while self._num_passed < self._first_needed(self.prefix.num_tokens):
+        while self._num_passed < self.first_needed(self.prefix.num_tokens):
             self.pool.release(self.blocks[self._num_passed])
-            self.blocks[self._num_passed] = _NO_BLOCK
+            self.blocks[self._num_passed] = NO_BLOCK
             self._num_passed += 1
 
     def can_rewind_to(self, num_blocks: int) -> bool:
-        return self._first_needed(num_blocks * self.prefix.block_size) >= self._num_passed
+        return self.first_needed(num_blocks * self.prefix.block_size) >= self._num_passed
 
     def truncate(self, num_blocks: int) -> None:
         super().truncate(max(num_blocks, self._num_passed))
         del self.blocks[num_blocks:]
         self._num_passed = min(self._num_passed, num_blocks)
 
-    def _first_needed(self, position: int) -> int:
+    def first_needed(self, position: int) -> int:
         """The index of the first block that the token at this position attends to."""
         return max(0, position + 1 - self._window) // self.prefix.block_size
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import fields
 from inspect import Parameter
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ import typer
 
 from treadle.cli.json_flag import json_object
 from treadle.cli.server_flags import server_settings
+from treadle.cli.sigterm import exit_on_sigterm
 from treadle.config import EngineArgs
 from treadle.config.flags import Flag, engine_flags, flag_for
 from treadle.errors import ConfigError
@@ -96,7 +98,8 @@ def with_flags(command: Command) -> Command:
             values["sampling"] = _take_given(values, sampling)
         if server:
             values["settings"] = server_settings(values["args"], **_take_given(values, server))
-        command(**values)
+        with exit_on_sigterm() if values["args"].disk_cache_config() else nullcontext():
+            command(**values)
 
     # As keywords, required flags may follow the model, which is optional.
     others = [

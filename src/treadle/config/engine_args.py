@@ -1,7 +1,8 @@
 """The engine's arguments as users give them, and how they divide into the configurations of its parts."""
 
 from dataclasses import dataclass, field, fields
-from os import PathLike, fspath
+from os import PathLike, fspath, path
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from treadle.config.checks import parse_count, parse_nested, require_choices, require_positive
@@ -12,6 +13,7 @@ from treadle.config.parts import (
     CacheEvictionConfig,
     CacheFormat,
     CacheType,
+    DiskCacheConfig,
     DistConfig,
     ExecutorName,
     Quantization,
@@ -34,6 +36,13 @@ _DEFAULT_MODEL_OF_PARSERS = "Qwen/Qwen3-0.6B"
 
 def _option(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
+
+
+def _disk_size(name: str, given: int | str) -> int:
+    size = parse_count(name, given)
+    if type(size) is not int or size < 0:
+        raise ConfigError(f"{name} must be a size such as 32G, or 0, not {size!r}")
+    return size
 
 
 @dataclass(init=False)
@@ -86,6 +95,8 @@ class EngineArgs:
         None, "Caps each sequence's cache, at a loss; {} takes the defaults."
     )
     trust_special_tokens: bool = _option(False, "Read special tokens in messages and tools as tokens, not as text.")
+    prefix_cache_dir: str | None = _option(None, "Keep the prefix cache in this folder too. It then holds prompts.")
+    prefix_cache_bytes: int | str = _option("16G", "The disk that prefix_cache_dir may take; 0 turns that off.")
     generation_config: Literal["auto", "vllm"] = _option("auto", "vllm leaves out the model's own sampling defaults.")
 
     def __init__(self, model: str, **options: Any) -> None:
@@ -122,13 +133,13 @@ class EngineArgs:
             raise ConfigError("dtype='float32' keeps the weights unquantised, so it cannot go with a quantization")
         self._check_calibration()
         self.weight_cache_bytes = self.weight_cache_limit
-        if type(self.weight_cache_bytes) is not int or self.weight_cache_bytes < 0:
-            raise ConfigError(f"weight_cache_bytes must be a size such as 32G, or 0, not {self.weight_cache_bytes!r}")
+        self.prefix_cache_bytes = _disk_size("prefix_cache_bytes", self.prefix_cache_bytes)
         if not isinstance(self.hf_overrides, dict | None):
             raise ConfigError("hf_overrides must be a dictionary")
         # The parts check their own fields, and a mistake should show before any download.
         self.dist_config()
         self.cache_config()
+        self.disk_cache_config()
         self.scheduler_config()
         self.speculation()
 
@@ -167,7 +178,7 @@ class EngineArgs:
 
     @property
     def weight_cache_limit(self) -> int:
-        return cast(int, parse_count("weight_cache_bytes", self.weight_cache_bytes))
+        return _disk_size("weight_cache_bytes", self.weight_cache_bytes)
 
     def dist_config(self) -> DistConfig:
         return DistConfig(
@@ -191,6 +202,22 @@ class EngineArgs:
             eviction=parse_nested("cache_eviction", CacheEvictionConfig, self.cache_eviction),
             num_state_slots=self.num_state_slots,
         )
+
+    def disk_cache_config(self) -> DiskCacheConfig | None:
+        given = self.prefix_cache_dir
+        max_bytes = _disk_size("prefix_cache_bytes", self.prefix_cache_bytes)
+        if given is None or not max_bytes:
+            return None
+        if not isinstance(given, str | PathLike) or not given or "\0" in str(given):
+            raise ConfigError(f"prefix_cache_dir must be the path of a folder, not {given!r}")
+        folder = Path(path.expanduser(given)).absolute()  # noqa: PTH111
+        if path.isfile(folder):  # noqa: PTH113
+            raise ConfigError(f"prefix_cache_dir must be a folder, and {given} is a file")
+        if not self.enable_prefix_caching:
+            raise ConfigError("prefix_cache_dir cannot go with enable_prefix_caching=False")
+        if self.cache_type == "static":
+            raise ConfigError("prefix_cache_dir needs the paged cache, and cache_type is 'static'")
+        return DiskCacheConfig(folder, max_bytes)
 
     def scheduler_config(self) -> SchedulerConfig:
         return SchedulerConfig(self.max_num_batched_tokens, self.max_num_seqs, self.enable_chunked_prefill)

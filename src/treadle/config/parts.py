@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from treadle.config.checks import require_choices, require_positive
@@ -126,6 +127,14 @@ class CacheConfig:
     def blocks_for(self, window: int | None) -> int:
         """The number of blocks of a layer with this window, or with none. It is 0 until the sizes are settled."""
         return (self.num_window_blocks if window else self.num_blocks) or 0
+
+
+@dataclass(frozen=True)
+class DiskCacheConfig:
+    """Where the prefix cache is kept beyond memory, and how much of the disk it may take."""
+
+    path: Path
+    max_bytes: int
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from treadle.cache.manager import CacheManager
-from treadle.config import EngineArgs, SchedulerConfig
+from treadle.config import DiskCacheConfig, EngineArgs, SchedulerConfig
 from treadle.decoding.rows import RowResult
 from treadle.decoding.rules import ModelTraits
 from treadle.engine.batch import Batch, run_model
@@ -30,6 +31,9 @@ from treadle.sequence import Sequence
 from treadle.tasks import start_task
 from treadle.tasks.task import Task
 from treadle.text.detokenizer import Vocabulary
+
+if TYPE_CHECKING:
+    from treadle.engine.disk_cache import DiskCache
 
 logger = logging.getLogger("treadle")
 
@@ -53,6 +57,7 @@ class EngineCore:
         config: SchedulerConfig,
         drafter: Drafter | None = None,
         max_grammar_mask_seconds: float = EngineArgs.max_grammar_mask_seconds,
+        disk_config: DiskCacheConfig | None = None,
     ) -> None:
         self.executor = executor
         self.drafter = drafter
@@ -63,6 +68,11 @@ class EngineCore:
         self.lock = threading.RLock()
         # Held for a whole step, and taken before `lock`.
         self._step_lock = threading.RLock()
+        self._disk: DiskCache | None = None
+        if disk_config:
+            from treadle.engine import disk_cache
+
+            self._disk = disk_cache.DiskCache(disk_config, executor, self.stats, self._step_lock, self.lock)
         hold_across_forks(self, self._step_lock, self.lock)
 
         self._model = model
@@ -93,7 +103,7 @@ class EngineCore:
             task = start_task(request, self.scheduler.cache_manager, self._vocabulary)
             self._masks.add(task)
             self._tasks[request.request_id] = task
-            self.scheduler.add(task)
+            self._schedule(task)
         self._announce_change()
         return GenerationHandle(self, task)
 
@@ -126,6 +136,11 @@ class EngineCore:
                 self._retire(task, status)
         self._announce_change()
 
+    def _schedule(self, task: Task) -> None:
+        if self._disk:
+            self._disk.add(task)
+        self.scheduler.add(task)
+
     def _announce_change(self) -> None:
         self._masks.changed.set()
         self.wake()
@@ -150,13 +165,20 @@ class EngineCore:
     def _step_now(self, paced: bool) -> list[GenerationHandle] | None:
         with self._step_lock:
             try:
-                has_run = self._run_batch(paced)
+                has_run = self._run_batch_with_disk(self._disk, paced) if self._disk else self._run_batch(paced)
             except BaseException:
-                # An interrupted step leaves blocks that claim tokens which were never computed.
-                self._reset_scheduler()
+                self._recover()
                 raise
             news = self.take_news()
             return news if has_run or news else None
+
+    def _recover(self) -> None:
+        """An interrupted step leaves blocks that claim tokens which were never computed."""
+        try:
+            # What earlier steps computed is sound, and this is the last chance to save it.
+            self._finish_writes()
+        finally:
+            self._reset_scheduler()
 
     def take_news(self) -> list[GenerationHandle]:
         with self.lock:
@@ -170,6 +192,7 @@ class EngineCore:
         with self._step_lock, self.lock:
             if self._tasks:
                 raise EngineStateError(f"cannot {action} while {len(self._tasks)} requests are unfinished")
+            self._finish_writes()
             try:
                 yield
             finally:
@@ -180,11 +203,31 @@ class EngineCore:
         with self._step_lock, self.lock:
             for task in list(self._tasks.values()):
                 self.end(task, GenerationStatus.STOP)
+            self._finish_writes()
             self.executor.close()
             if self.drafter:
                 self.drafter.close()
 
+    def clear_disk(self) -> None:
+        with self._step_lock:
+            if self._disk:
+                self._disk.clear()
+
+    def _finish_writes(self) -> None:
+        if self._disk:
+            self._disk.finish()
+
     # One step.
+
+    def _run_batch_with_disk(self, disk: "DiskCache", paced: bool) -> bool:
+        # Someone has changed the executor directly. What followed would be saved under the wrong key.
+        if disk.is_stale and not self._is_closed:
+            self._reset_scheduler()
+        disk.begin_step()
+        has_run = self._run_batch(paced)
+        disk.end_step()
+        with self.lock:
+            return has_run or any(task.is_restoring and not task.paused for task in self.scheduler.running)
 
     def _run_batch(self, paced: bool) -> bool:
         """Returns False if nothing could be scheduled."""
@@ -329,11 +372,14 @@ class EngineCore:
 
     def _reset_scheduler(self) -> None:
         """Forgets all that is cached. Unfinished tasks keep their tokens, and compute them again."""
+        model_key = self._disk.model_key() if self._disk else None
         with self.lock:
             layout = self.executor.plan.cache
             config = replace(self._config, max_num_seqs=1) if layout.cache_type == "static" else self._config
-            cache_manager = CacheManager(layout, turn_ends=self._model.eos_ids)
+            cache_manager = CacheManager(layout, self._model.eos_ids, model_key)
             self.scheduler: Scheduler[Task] = Scheduler(config, cache_manager)
+            if self._disk:
+                self._disk.attach(self.scheduler)
             if self.drafter:
                 self.drafter.reset()
             for task in list(self._tasks.values()):
@@ -343,6 +389,6 @@ class EngineCore:
                     sequence.drafts = []
                 self._masks.note_advance(task)
                 if task.live:
-                    self.scheduler.add(task)
+                    self._schedule(task)
                 else:
                     self._retire(task, GenerationStatus.FINISHED)

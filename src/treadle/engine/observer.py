@@ -19,6 +19,8 @@ class EngineStats:
     num_drafts: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    # Those that were not computed because the prefix cache on disk had them.
+    num_restored_tokens: int = 0
 
 
 class Observer(Protocol):

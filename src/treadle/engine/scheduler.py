@@ -8,7 +8,7 @@ A request is in one of these states:
 
 - waiting: it has not been admitted, and holds no cache;
 - running: it has been admitted, and stays so until it ends, even while it is paused or has been preempted;
-- active: it is running, neither paused nor stalled, and has been dealt slots in the step. Only these get tokens.
+- active: it is running, not paused, stalled or restoring, and has been dealt slots in the step. Only these get tokens.
 
 Requests are served in the order of their `priority_key`. When the cache is full, a request preempts others: it takes
 blocks from those that are paused or come after it, and they compute the lost tokens again later. So the first active
@@ -109,16 +109,17 @@ class Scheduler(Generic[Group]):
         return output
 
     def _deal_slots(self, target_tokens: int | None) -> dict[Group, list[Sequence]]:
-        self._admit()
+        self.admit()
         unpaused = [group for group in self.running if not group.paused]
         if self.cache_manager.layout.cache_type == "static":
             # Another request would take the one buffer from a stalled one, which would start over for every token.
             del unpaused[1:]
-        return deal_slots([group for group in unpaused if not group.is_stalled], self.config, target_tokens)
+        ready = [group for group in unpaused if not (group.is_stalled or group.is_restoring)]
+        return deal_slots(ready, self.config, target_tokens)
 
     # Admission.
 
-    def _admit(self) -> None:
+    def admit(self) -> None:
         """Moves requests from waiting to running, in order, until one does not fit beside those ahead of it.
 
         Requests that come after it, or are paused, are no obstacle, since it can preempt them. One that does not fit
@@ -158,9 +159,16 @@ class Scheduler(Generic[Group]):
             else:
                 return
 
+    def fits(self, group: Group) -> bool:
+        """Whether the cache is likely to hold a running request beside those ahead of it."""
+        ahead = [other for other in self.running if other.priority_key < group.priority_key and not other.paused]
+        return not ahead or self._fits_beside(
+            [each for other in ahead for each in _lengths_with_headroom(other)], group
+        )
+
     def _claim_prefix_if_it_fits(self, lengths_ahead: list[tuple[SequenceCache, int]], group: Group) -> bool:
         """A prefix that it shares with a running request takes no room, so that is claimed before the check."""
-        self._reuse_prefix(group, group.live[0])
+        self.reuse_prefix(group, group.live[0])
         fits = self._fits_beside(lengths_ahead, group)
         if not fits:
             group.live[0].cache.release()
@@ -185,7 +193,7 @@ class Scheduler(Generic[Group]):
         for sequence in sequences:
             if allowance <= 0 or not has_room:
                 break
-            self._reuse_prefix(group, sequence)
+            self.reuse_prefix(group, sequence)
             wanted = self._chunk_size(group, sequence, allowance)
             count = self._make_room(group, sequence, wanted, output)
             has_room = count == wanted
@@ -216,7 +224,7 @@ class Scheduler(Generic[Group]):
         lengths_ahead = [length for ahead in output.groups for length in _lengths_with_headroom(ahead.group)]
         return not self._fits_beside(lengths_ahead, group)
 
-    def _reuse_prefix(self, group: Group, sequence: Sequence) -> None:
+    def reuse_prefix(self, group: Group, sequence: Sequence) -> None:
         """It is tried before every chunk, since another request may have computed the next blocks in the meantime."""
         num_before = sequence.cache.num_tokens
         if num_before > 0 and sequence.num_uncomputed == 1:

@@ -3,18 +3,20 @@
 import hashlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from treadle.cache_layout import CacheKind
 from treadle.checkpoint import Checkpoint, open_checkpoint, repository_of
 from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import check_shape
 from treadle.config import CacheConfig, DistConfig, EngineArgs, ModelConfig, WeightFormat
 from treadle.errors import CheckpointError, ConfigError
+from treadle.executor import weight_cache
 from treadle.executor.calibration import calibration_source
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.demand import Demand
@@ -28,7 +30,7 @@ from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks import settle_backend
 from treadle.models import with_overrides
 from treadle.models.model import Stage
-from treadle.ops import SCORED_TOKEN, AttentionScores, Floats, ModelInputs, SampledTokens
+from treadle.ops import SCORED_TOKEN, AttentionScores, Bytes, Floats, ModelInputs, SampledTokens
 from treadle.quant.choice import name_formats
 from treadle.quant.formats import FORMATS
 from treadle.version import __version__
@@ -96,6 +98,9 @@ class InferEngine:
         self._weight_bytes_by_rank = result.weight_bytes_by_rank
         self._parameters = parameters_by_name(self.plan.whole)
         self._names_by_rank = [parameters_by_name(rank.stage) for rank in self.plan.ranks]
+        # It grows whenever a weight or the cache is replaced, after which nothing that was cached is valid.
+        self.revision = 0
+        self._entry_bytes_by_rank: dict[CacheKind, list[int]] = {}
 
     @classmethod
     def from_pretrained(cls, model: str, **engine_args: Any) -> Self:
@@ -144,9 +149,28 @@ class InferEngine:
 
         The first call on files that are not from the Hub reads them whole. It may run beside steps, on another thread.
         """
+        digest = hashlib.sha256(repr(self._settings_of_logits()).encode()).hexdigest()
+        return f"treadle-{__version__}-{self._format_names}-{self.plan.cache.kv_format}-{digest[:FINGERPRINT_DIGITS]}"
+
+    def cache_identity(self) -> str:
+        """A hash of all that decides the bytes of `read_entries`, but for the tokens. It may read the files whole."""
+        plan = self.plan
+        settings = (
+            __version__,
+            weight_cache.LAYOUT_VERSION,
+            self._settings_of_logits(),
+            # A predictor has its values in the same entries.
+            [plan.formats.parts(weight) for weight in plan.whole.weights],
+            [rank.stage.indices for rank in plan.ranks],
+            plan.cache.kv_format,
+            plan.cache.block_size,
+        )
+        return hashlib.sha256(repr(settings).encode()).hexdigest()
+
+    def _settings_of_logits(self) -> tuple[object, ...]:
         plan = self.plan
         weights = plan.whole.without_predictor.weights
-        settings = (
+        return (
             self._identity.digest(self._read_from_all_ranks),
             self.model_config.hf_config,
             # Some kinds of rope depend on max_model_len.
@@ -159,8 +183,6 @@ class InferEngine:
             plan.dist_config.tensor_parallel_size,
             (plan.cache.eviction, plan.cache.block_size) if plan.cache.eviction else None,
         )
-        digest = hashlib.sha256(repr(settings).encode()).hexdigest()
-        return f"treadle-{__version__}-{self._format_names}-{plan.cache.kv_format}-{digest[:FINGERPRINT_DIGITS]}"
 
     def weight_file_hashes(self) -> list[str]:
         """The SHA-256 of each file that the weights came from, as it was at the load. It may read them whole."""
@@ -176,6 +198,7 @@ class InferEngine:
         kept = self.plan.formats.of(parameter.weight, parameter.source)
         if not FORMATS[kept].from_floats:
             raise CheckpointError(f"{name} is kept as {kept}, which cannot be made from floats")
+        self.revision += 1
         try:
             self._ranks.call(RankWorker.load_param, name, array, only=self._ranks_with(name))
         finally:
@@ -190,6 +213,8 @@ class InferEngine:
     def reset_cache(self, config: CacheConfig) -> None:
         """Replaces the KV cache with an empty one. The weights stay."""
         config = replace(config, kv_format=config.kv_format or self.plan.cache.kv_format)
+        self.revision += 1
+        self._entry_bytes_by_rank = {}
         self.plan = self._loader.replace_cache(self.plan, config)
         self.cache_config = self.plan.cache_config
 
@@ -215,6 +240,19 @@ class InferEngine:
             self._ranks.call(RankWorker.copy_blocks, full_copies, False)
         if window_copies:
             self._ranks.call(RankWorker.copy_blocks, window_copies, True)
+
+    def entry_bytes(self, kind: CacheKind) -> int:
+        """Those of one block or state slot, on all ranks together."""
+        return sum(self._entry_widths(kind))
+
+    def read_entries(self, kind: CacheKind, entries: Sequence[int]) -> Bytes:
+        """A row for each block or slot. `write_entries` takes it, on any engine with the same `cache_identity`."""
+        parts = self._ranks.call(RankWorker.read_entries, kind, entries)
+        return parts[0] if len(parts) == 1 else np.hstack(parts)
+
+    def write_entries(self, kind: CacheKind, entries: Sequence[int], rows: Bytes) -> None:
+        for index, part in enumerate(np.hsplit(rows, np.cumsum(self._entry_widths(kind))[:-1])):
+            self._ranks.call(RankWorker.write_entries, kind, entries, part, only=[index])
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats:
         """Returns sampled tokens or, if `inputs.sampling` is None, whole logits."""
@@ -252,6 +290,11 @@ class InferEngine:
     @property
     def _format_names(self) -> str:
         return name_formats(self.plan.whole.without_predictor.weights, self.plan.formats)
+
+    def _entry_widths(self, kind: CacheKind) -> list[int]:
+        if kind not in self._entry_bytes_by_rank:
+            self._entry_bytes_by_rank[kind] = self._ranks.call(RankWorker.entry_bytes, kind)
+        return self._entry_bytes_by_rank[kind]
 
     def _ranks_with(self, name: str) -> list[int]:
         return [index for index, names in enumerate(self._names_by_rank) if name in names]

@@ -12,6 +12,7 @@ from treadle.backends import Backend
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.weights import PackedWeights
+from treadle.cache_layout import CacheKind
 from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.tensors import Tensor, array_tensor
 from treadle.checkpoint.versions import FileVersion, confirm_version, content_hash
@@ -21,7 +22,7 @@ from treadle.executor import machine, weight_cache
 from treadle.executor.budget import AddressSpace, Resources
 from treadle.executor.parameters import Parameter, match_tensors, parameters_by_name
 from treadle.models.model import Stage
-from treadle.ops import AttentionScores, Floats, ModelInputs, SampledTokens
+from treadle.ops import AttentionScores, Bytes, Floats, ModelInputs, SampledTokens
 from treadle.quant.choice import Formats
 from treadle.weights import Weight
 
@@ -188,6 +189,15 @@ class RankWorker:
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]], windowed: bool) -> None:
         self.backend.copy_blocks(copies, windowed)
+
+    def entry_bytes(self, kind: CacheKind) -> int:
+        return self.backend.entry_bytes(kind)
+
+    def read_entries(self, kind: CacheKind, entries: Sequence[int]) -> Bytes:
+        return self.backend.read_entries(kind, entries)
+
+    def write_entries(self, kind: CacheKind, entries: Sequence[int], rows: Bytes) -> None:
+        self.backend.write_entries(kind, entries, rows)
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
         return self.backend.forward(inputs)

@@ -12,9 +12,10 @@ from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.cpu.states import allocate_state
 from treadle.backends.cpu.weights import PackedWeights
 from treadle.backends.mapped import mapped_table
+from treadle.cache_layout import CacheKind
 from treadle.config import CacheConfig, CacheFormat
 from treadle.errors import ConfigError
-from treadle.ops import SCORED_TOKEN, AttentionScores, AttentionSpec, Floats, ModelInputs, Network, SampledTokens
+from treadle.ops import SCORED_TOKEN, AttentionScores, AttentionSpec, Bytes, Floats, ModelInputs, Network, SampledTokens
 from treadle.quant.choice import Formats
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class CpuBackend:
     ) -> None:
         """`membership` is the team of ranks in this process, and this one's rank. `peers` reaches other stages."""
         self.name = choose_isa()
-        device = _native.Device(self.name, num_threads)
+        self._device = device = _native.Device(self.name, num_threads)
         team, rank = membership or (None, None)
         self.weights = PackedWeights(device, network.weights, formats)
         self._plan = _native.Plan(device, team, rank or 0)
@@ -74,6 +75,7 @@ class CpuBackend:
         self.mapped = mapped_table(network.weights)
         self._caches: list[_native.Cache] = []
         self._memory = self._guessing_memory = _native.Memory([], [], 0)
+        self._memory_by_kind: dict[CacheKind, _native.Memory] = {}
         self._block_size = 0
 
     def allocate_cache(self, config: CacheConfig) -> None:
@@ -89,6 +91,12 @@ class CpuBackend:
         ]
         states = [allocate_state(spec, config) for spec in self._state_specs]
         self._memory = _native.Memory(self._caches, states, config.block_size)
+        layers = list(zip(self._attention_specs, self._caches, strict=True))
+        self._memory_by_kind = {
+            "full": _native.Memory([cache for spec, cache in layers if not spec.window], [], config.block_size),
+            "window": _native.Memory([cache for spec, cache in layers if spec.window], [], config.block_size),
+            "state": _native.Memory([], states, config.block_size),
+        }
         self._block_size = config.block_size
         if self._guesser:
             self._guessing_memory = _native.Memory(
@@ -103,6 +111,17 @@ class CpuBackend:
             if bool(spec.window) == windowed:
                 for source, target in copies:
                     cache.copy(source * size, target * size, size)
+
+    def entry_bytes(self, kind: CacheKind) -> int:
+        return self._memory_by_kind[kind].entry_bytes
+
+    def read_entries(self, kind: CacheKind, entries: Sequence[int]) -> Bytes:
+        rows = np.empty((len(entries), self.entry_bytes(kind)), np.uint8)
+        self._memory_by_kind[kind].read_entries(self._device, entries, rows)
+        return rows
+
+    def write_entries(self, kind: CacheKind, entries: Sequence[int], rows: Bytes) -> None:
+        self._memory_by_kind[kind].write_entries(self._device, entries, rows)
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
         if self._peers is None:
@@ -121,10 +140,12 @@ class CpuBackend:
 
     def close(self) -> None:
         del (
+            self._device,
             self.weights,
             self._plan,
             self._caches,
             self._memory,
+            self._memory_by_kind,
             self._guessing_plan,
             self._guessing_memory,
             self.mapped,

@@ -14,8 +14,9 @@ from treadle.backends.torch.devices import release_memory
 from treadle.backends.torch.ops import TorchOps
 from treadle.backends.torch.step import Step, upload
 from treadle.backends.torch.weights import DTYPES, TensorWeights
+from treadle.cache_layout import CacheKind
 from treadle.config import CacheConfig, WeightFormat
-from treadle.ops import AttentionSpec, Floats, ModelInputs, Network, SampledTokens, StateSpec
+from treadle.ops import AttentionSpec, Bytes, Floats, ModelInputs, Network, SampledTokens, StateSpec
 
 # Logit rows computed at a time.
 _HEAD_ROWS = 64
@@ -76,6 +77,28 @@ class TorchBackend:
             if bool(spec.window) == windowed:
                 blocks = self._caches[spec].unflatten(1, (-1, self._block_size))
                 blocks[:, indices["targets"]] = blocks[:, indices["sources"]]
+
+    def entry_bytes(self, kind: CacheKind) -> int:
+        return sum(part.shape[1] for part in self._parts_of(kind))
+
+    def read_entries(self, kind: CacheKind, entries: Sequence[int]) -> Bytes:
+        parts = [part[list(entries)] for part in self._parts_of(kind)]
+        return torch.cat(parts, 1).cpu().numpy() if parts else np.empty((len(entries), 0), np.uint8)
+
+    def write_entries(self, kind: CacheKind, entries: Sequence[int], rows: Bytes) -> None:
+        parts = self._parts_of(kind)
+        if parts:
+            columns = torch.tensor(rows, device=self._device).split([part.shape[1] for part in parts], 1)
+            for part, values in zip(parts, columns, strict=True):
+                part[list(entries)] = values
+
+    def _parts_of(self, kind: CacheKind) -> list[torch.Tensor]:
+        """Each layer's keys and its values, or its states, as views of [entry, byte]."""
+        if kind == "state":
+            return [self._caches[spec].view(torch.uint8) for spec in self._network.state_specs]
+        specs = [spec for spec in self._network.attention_specs if bool(spec.window) == (kind == "window")]
+        planes = [plane for spec in specs for plane in self._caches[spec]]
+        return [plane.view(len(plane) // self._block_size, -1).view(torch.uint8) for plane in planes]
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
         # torch keeps the thread count and the current device for each thread, and any thread may run a step.

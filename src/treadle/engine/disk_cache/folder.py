@@ -1,0 +1,242 @@
+"""The files of the prefix cache on disk.
+
+A file has one piece and then a seal: a checksum of its name and its bytes. Every read checks the seal, so a file that
+is torn or misplaced is only a miss. That is also why nothing is synced.
+
+Processes read without a lock, since a file gets its name only once it is whole. They write one at a time, under a lock
+on the file that counts the folder's bytes. So the bound holds for all of them together, and nobody has to list the
+folder until it is full.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import shutil
+import stat
+import struct
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from treadle.ops import Bytes
+
+_SEAL_BYTES = xxhash.xxh3_128().digest_size
+_PIECE_NAME = re.compile(r"[0-9a-f]{64}")
+_PARTIAL, _USAGE = "partial", "usage"
+# The count and then its negative, which shows that it is not damaged.
+_USAGE_RECORD = struct.Struct("<qq")
+# A file is counted in whole blocks of the file system.
+_FILE_SYSTEM_BLOCK = 4096
+# A full folder is cut down to this share of its bound, so that it is seldom listed.
+_SHARE_AFTER_TRIM = 7 / 8
+# Other programs need the disk too.
+_LEAST_FREE_BYTES = 1 << 30
+# A process may be suspended while it has the lock.
+_LOCK_SECONDS = 10.0
+_SECONDS_BETWEEN_TRIES = 0.005
+# Opening a named pipe would block.
+_CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK
+
+
+class Write(NamedTuple):
+    """What is to become of one file."""
+
+    # None only marks the file as used.
+    data: Bytes | None
+    # In nanoseconds. The files with the earliest times are the first to go.
+    used_at: int
+
+
+class Folder:
+    """A private folder of our own within the one that the user named, so that nothing else there is ever touched."""
+
+    def __init__(self, parent: Path, max_bytes: int) -> None:
+        self.path = parent / f"treadle-prefixes-{os.geteuid()}"
+        self._max_bytes = max_bytes
+        # Until `create` has found that, nothing in it is read or changed.
+        self._is_ours = False
+
+    def create(self) -> None:
+        """Raises OSError if it cannot be made, or is not this user's."""
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        status = self.path.lstat()
+        self._is_ours = status.st_uid == os.geteuid() and stat.S_ISDIR(status.st_mode)
+        if not self._is_ours:
+            raise PermissionError(f"{self.path} is a link, or belongs to another user")
+        if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            self.path.chmod(0o700)
+
+    def has(self, name: str) -> bool:
+        return self._is_ours and os.access(self._path_of(name), os.F_OK)
+
+    def read(self, names: Sequence[str], rows: Bytes) -> int:
+        """Fills a row from each file, up to the first that is missing or damaged. Returns how many it has filled."""
+        if not self._is_ours:
+            return 0
+        with contextlib.ExitStack() as stack:
+            descriptors = []
+            for name in names:
+                try:
+                    descriptors.append(stack.enter_context(self._open(name, os.O_RDONLY)))
+                except OSError as error:
+                    if error.errno in (errno.EACCES, errno.ELOOP):
+                        self._discard(name)
+                    break
+                _prefetch(descriptors[-1])
+            for index, descriptor in enumerate(descriptors):
+                if not _read_checked(descriptor, names[index], rows[index]):
+                    self._discard(names[index])
+                    return index
+            return len(descriptors)
+
+    def write(self, writes: Mapping[str, Write]) -> None:
+        """Raises OSError at the first file that cannot be written."""
+        # The user may delete the folder at any time.
+        self.create()
+        new = {name: write for name, write in writes.items() if not self._mark_used(name, write.used_at)}
+        if all(write.data is None for write in new.values()):
+            return
+        with self._locked() as usage:
+            used = _read_usage(usage)
+            if used is None:
+                used = self._trim(self._max_bytes)
+            bound = min(self._max_bytes, used + max(0, shutil.disk_usage(self.path).free - _LEAST_FREE_BYTES))
+            for name, (data, used_at) in new.items():
+                if data is None:
+                    continue
+                size = _counted_size(data.nbytes + _SEAL_BYTES)
+                if size > bound:
+                    raise OSError(f"prefix_cache_bytes and the free disk leave no room for a file of {size} bytes")
+                if used + size > bound:
+                    used = self._trim(int(bound * _SHARE_AFTER_TRIM) - size)
+                # First, so that a kill leaves the count too high, which the next trim mends.
+                used += size
+                _write_usage(usage, used)
+                self._write_file(name, data, used_at)
+
+    def clear(self) -> None:
+        self.create()
+        with self._locked() as usage:
+            (self.path / _PARTIAL).unlink(missing_ok=True)
+            _write_usage(usage, self._trim(0))
+
+    def _path_of(self, name: str) -> str:
+        # pathlib would take longer than the system calls do.
+        return f"{self.path}/{name}"
+
+    @contextlib.contextmanager
+    def _open(self, name: str, flags: int) -> Iterator[int]:
+        descriptor = os.open(self._path_of(name), flags | _CAREFULLY, 0o600)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[int]:
+        """Yields the descriptor of the file that has the count."""
+        with self._open(_USAGE, os.O_RDWR | os.O_CREAT) as usage:
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while not _try_lock(usage):
+                if time.monotonic() > deadline:
+                    raise TimeoutError("another process keeps the folder locked")
+                time.sleep(_SECONDS_BETWEEN_TRIES)
+            try:
+                yield usage
+            finally:
+                # Closing it would not do, if a fork has copied the descriptor.
+                fcntl.flock(usage, fcntl.LOCK_UN)
+
+    def _discard(self, name: str) -> None:
+        """A damaged file has to go, or it would never be written again."""
+        with contextlib.suppress(OSError):
+            (self.path / name).unlink()
+
+    def _mark_used(self, name: str, used_at: int) -> bool:
+        try:
+            os.utime(self._path_of(name), ns=(used_at, used_at))
+        except OSError:
+            return False
+        return True
+
+    def _write_file(self, name: str, data: Bytes, used_at: int) -> None:
+        """All writers use one partial file, so whatever a killed one leaves is gone with the next write."""
+        with self._open(_PARTIAL, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
+            if os.writev(descriptor, [data.data, _seal(name, data)]) < data.nbytes + _SEAL_BYTES:
+                raise OSError("the disk is full")
+            os.utime(descriptor, ns=(used_at, used_at))
+        os.replace(self._path_of(_PARTIAL), self._path_of(name))  # noqa: PTH105
+
+    def _trim(self, max_bytes: int) -> int:
+        """Deletes the files that were used longest ago. Returns the bytes of the rest."""
+        files = []
+        with os.scandir(self.path) as entries:
+            for entry in entries:
+                # A reader may be deleting a damaged one.
+                with contextlib.suppress(FileNotFoundError):
+                    if _PIECE_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                        status = entry.stat()
+                        files.append((status.st_mtime_ns, _counted_size(status.st_size), entry.name))
+        used = sum(size for _, size, _ in files)
+        for _, size, name in sorted(files):
+            if used <= max_bytes:
+                break
+            (self.path / name).unlink(missing_ok=True)
+            used -= size
+        return used
+
+
+def _seal(name: str, data: Bytes) -> bytes:
+    checksum = xxhash.xxh3_128(data.data)
+    checksum.update(name.encode())
+    return checksum.digest()
+
+
+def _prefetch(descriptor: int) -> None:
+    """The disk then works on many files at once."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+
+
+def _read_checked(descriptor: int, name: str, row: Bytes) -> bool:
+    seal = bytearray(_SEAL_BYTES)
+    try:
+        status = os.fstat(descriptor)
+        # Anyone can make a seal, so the files of other users count for nothing.
+        if status.st_uid != os.geteuid() or status.st_size != row.nbytes + _SEAL_BYTES:
+            return False
+        os.readv(descriptor, [row.data, seal])
+    except OSError:
+        return False
+    return seal == _seal(name, row)
+
+
+def _counted_size(num_bytes: int) -> int:
+    return max(1, -(-num_bytes // _FILE_SYSTEM_BLOCK)) * _FILE_SYSTEM_BLOCK
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _read_usage(descriptor: int) -> int | None:
+    record = os.pread(descriptor, _USAGE_RECORD.size, 0)
+    if len(record) < _USAGE_RECORD.size:
+        return None
+    used, negative = _USAGE_RECORD.unpack(record)
+    return used if 0 < used == -negative else None
+
+
+def _write_usage(descriptor: int, used: int) -> None:
+    os.pwrite(descriptor, _USAGE_RECORD.pack(used, -used), 0)
