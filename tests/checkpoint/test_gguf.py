@@ -29,7 +29,6 @@ from tests.support import (
     save_tiny_model,
 )
 from treadle import LLM, CheckpointError, ConfigError, InferEngine, TreadleError
-from treadle.checkpoint.gguf.config import model_config
 from treadle.checkpoint.gguf.header import read_header
 from treadle.checkpoint.gguf.strings import Strings
 from treadle.checkpoint.hub import Repository
@@ -65,9 +64,10 @@ def answer(model, **options):
     )
 
 
-def reference_for(floats):
+def reference_for(floats, **settings):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=260, num_hidden_layers=1, **sizes)).eval()
+    config = transformers.LlamaConfig(vocab_size=260, num_hidden_layers=1, **sizes, **settings)
+    model = transformers.LlamaForCausalLM(config).eval()
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
     for name, weight in model.named_parameters():
         values = torch.tensor(floats[names.get_name(name.removesuffix(".weight"))])
@@ -139,12 +139,49 @@ def test_a_blob_without_a_suffix_and_split_files_give_the_same_answer(write, tmp
         ({"metadata": {"tokenizer.ggml.pre": "new"}}, "pre-tokenizer 'new' is not supported"),
         ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "vocabulary is damaged"),
         ({"metadata": {"tokenizer.ggml.token_type": [1]}}, "token_type"),
+        ({"metadata": {"llama.attention.scale": 0.5}}, "'llama.attention.scale' = 0.5, which can change"),
+        ({"metadata": {"llama.attention.causal": False}}, "'llama.attention.causal' = False"),
+        ({"metadata": {"llama.attention.sliding_window": 64}}, "'llama.attention.sliding_window' = 64"),
+        ({"metadata": {"llama.final_logit_softcapping": 30.0}}, "'final_logit_softcapping' = 30.0"),
+        ({"metadata": {"llama.rope.dimension_count": 16}}, "'llama.rope.dimension_count' = 16"),
+        ({"metadata": {"llama.rope.scaling.attn_factor": 2.0}}, "'llama.rope.scaling.attn_factor' = 2.0"),
+        ({"metadata": {"llama.not_invented_yet": 3}}, "'llama.not_invented_yet' = 3"),
         ({"types": {"ffn_up": "Q8_K"}}, "has the type Q8_K; these can be read: .*Q4_K"),
     ],
 )
 def test_what_cannot_be_read_is_named(write, options, message):
     with pytest.raises(CheckpointError, match=message):
         LLM(write(**options))
+
+
+def test_a_key_that_changes_nothing_is_accepted_and_an_override_waives_any_other(write):
+    neutral = {"attention.causal": True, "logit_scale": 0.0, "expert_group_count": 1, "rope.scaling.finetuned": True}
+    neutral |= {"attention.sliding_window": 512, "tensor_data_layout": "Meta AI original pth", "pooling_type": 1}
+    expected = answer(write())
+    assert answer(write(metadata={f"llama.{key}": value for key, value in neutral.items()})) == expected
+    path = write(metadata={"llama.attention.scale": 0.5})
+    assert answer(path, hf_overrides={"llama.attention.scale": None}) == expected
+
+
+_YARN_KEYS = {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.original_context_length": 64}
+_YARN = {"rope_type": "yarn", "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("keys", "rope"),
+    [
+        ({"scale_linear": 4.0}, {"rope_type": "linear"}),
+        ({"scaling.factor": 4.0}, {"rope_type": "linear"}),
+        (_YARN_KEYS | {"scaling.attn_factor": 0.5}, _YARN | {"attention_factor": 0.5 + 0.05 * np.log(4).item()}),
+        (_YARN_KEYS | {"scaling.yarn_attn_factor": 0.9}, _YARN | {"attention_factor": 0.9}),
+        (_YARN_KEYS | {"scaling.yarn_attn_factor": 0.8782488562869419}, _YARN | {"attention_factor": 1.0}),
+    ],
+)
+def test_every_spelling_of_ropes_scaling_is_applied(write, keys, rope):
+    path = write(metadata={f"llama.rope.{key}": value for key, value in keys.items()})
+    expected = reference_logits(reference_for(write.floats, rope_parameters=rope | {"factor": 4.0}), random_ids(80))
+    logits = all_logits(InferEngine.from_pretrained(path, dtype="float32"), random_ids(80))
+    assert np.sqrt(np.square(logits - expected).mean()) / expected.std() < 1e-5
 
 
 def test_another_kind_of_file_is_named(tiny_folder):
@@ -272,10 +309,3 @@ def test_llama_cpps_converter_gives_the_same_layer_for_multi_token_prediction(co
     engine.close()
     with pytest.raises(ConfigError, match="checkpoint has none"):
         InferEngine.from_pretrained(converter(tmp_path, "--outtype", "f32", "--no-mtp"), **options)
-
-
-def test_ollamas_gemma_gets_the_scaling_that_it_leaves_out_and_loses_its_cap(write):
-    metadata = {"general.architecture": "gemma3", "gemma3.block_count": 34, "gemma3.final_logit_softcapping": 30.0}
-    config = model_config(metadata | {"gemma3.rope.global.freq_base": 1e6}, read_header(write()).tensors)
-    assert config["rope_scaling"] == {"rope_type": "linear", "factor": 8.0}
-    assert "final_logit_softcapping" not in config

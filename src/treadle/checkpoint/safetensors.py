@@ -48,7 +48,7 @@ class StoredTensor:
         return self.map().reshape(-1, *self.shape[-2:])[expert, rows.start : rows.stop]
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def read_header(path: Path) -> list[StoredTensor]:
     # The library checks the file, but it would copy each tensor and keep the whole file resident.
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:
@@ -88,7 +88,7 @@ class SafetensorsFiles:
     """The tensors of a checkpoint's safetensors files. Only the headers are read until rows are asked for."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._stored = {tensor.name: tensor for path in paths for tensor in _read_header(path)}
+        self._stored = {tensor.name: tensor for path in paths for tensor in read_header(path)}
 
     def find(self, weight: Weight, source: Source, names: list[str]) -> Tensor:
         for name in names:

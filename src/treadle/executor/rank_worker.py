@@ -15,6 +15,7 @@ from treadle.backends.cpu.weights import PackedWeights
 from treadle.cache_layout import CacheKind
 from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.tensors import Tensor, array_tensor
+from treadle.checkpoint.unread import refuse_unread_tensors
 from treadle.checkpoint.versions import FileVersion, confirm_version, content_hash
 from treadle.config import CacheConfig, DistConfig
 from treadle.errors import EngineStateError
@@ -105,6 +106,9 @@ class RankWorker:
         """Fetches the files that hold this rank's tensors. Returns the types of its large matrices, by name."""
         find, self._files = checkpoint.open_tensors(self._parameters)
         self._tensors = match_tensors(self._parameters, find)
+        # Only the first rank of a stage has every bias.
+        if self._index % self._config.tensor_parallel_size == 0:
+            refuse_unread_tensors(checkpoint, self._files, self._parameters)
         for parameter, tensor in self._tensors.items():
             if parameter.weight.is_mapped:
                 self._tensors[parameter] = _mapped_now(tensor, parameter.weight.rows)

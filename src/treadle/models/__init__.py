@@ -25,6 +25,7 @@ from treadle.models import (
 from treadle.models.model import Model, Stage
 from treadle.models.predictor import PREDICTOR_KEY
 from treadle.models.rope import CONTEXT_KEY
+from treadle.models.settings import plain_context, refuse_unread_gguf_keys, refuse_unread_settings
 
 Family = Callable[[Mapping[str, Any]], Model]
 
@@ -46,6 +47,7 @@ _FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen3_moe.build,
     "smollm3": smollm3.build,
 }
+_OWN_FAMILIES = dict(_FAMILIES)
 # Checkpoints that can also see or hear, and the usual type of the text model inside.
 _MULTIMODAL = {
     "gemma3": "gemma3_text",
@@ -56,6 +58,8 @@ _MULTIMODAL = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
+# What the outer configuration of such a checkpoint says about its text model.
+_FOR_THE_TEXT_MODEL = ("is_causal", "quantization_config", "tie_word_embeddings")
 
 
 def register_model(model_type: str) -> Callable[[Family], Family]:
@@ -76,7 +80,7 @@ def text_config(hf_config: Mapping[str, Any]) -> Mapping[str, Any]:
     inner = hf_config.get("text_config")
     if not isinstance(inner, Mapping):
         raise CheckpointError("the model's configuration has no text_config")
-    outer = {name: hf_config[name] for name in ("tie_word_embeddings", "quantization_config") if name in hf_config}
+    outer = {name: hf_config[name] for name in _FOR_THE_TEXT_MODEL if name in hf_config}
     # When transformers saves a Mistral 3 model, it says "tied" in the outer configuration even if the head is not.
     if model_type == "mistral3" and inner.get("tie_word_embeddings") is False:
         outer["tie_word_embeddings"] = False
@@ -100,7 +104,11 @@ def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None, 
     if model_type not in _FAMILIES:
         known = ", ".join(sorted({*_FAMILIES, *_MULTIMODAL}))
         raise CheckpointError(f"the architecture {model_type!r} is not supported; these are: {known}")
-    model = _FAMILIES[model_type]({**hf_config, CONTEXT_KEY: max_model_len, PREDICTOR_KEY: with_predictor})
+    refuse_unread_gguf_keys(hf_config)
+    family = _FAMILIES[model_type]
+    model = family({**hf_config, CONTEXT_KEY: max_model_len, PREDICTOR_KEY: with_predictor})
+    if family is _OWN_FAMILIES.get(model_type):
+        refuse_unread_settings(hf_config, model.max_positions)
     if with_predictor and not model.predictor:
         raise ConfigError(
             "speculative_config's method 'mtp' needs a Qwen3.5 checkpoint with its layer for multi-token prediction,"
@@ -109,5 +117,5 @@ def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None, 
     specs = Stage(model, range(len(model.layers))).attention_specs
     if len({spec.window for spec in specs} - {None}) > 1:
         raise CheckpointError("sliding windows of several sizes in one model are not supported")
-    limits = [spec.rope.max_positions for spec in specs if spec.rope and spec.rope.max_positions]
-    return replace(model, max_positions=min([model.max_positions, *limits]))
+    limits = [model.max_positions, plain_context(hf_config), *(spec.rope.max_positions for spec in specs if spec.rope)]
+    return replace(model, max_positions=min(filter(None, limits)))

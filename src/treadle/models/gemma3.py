@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle.errors import CheckpointError
 from treadle.models.config import read_config
 from treadle.models.decoder import (
     DecoderConfig,
@@ -37,15 +36,13 @@ class Gemma3Config(DecoderConfig):
     sliding_window: int | None = 4096
     sliding_window_pattern: int = 6
     layer_types: list[str] | None = None
+    final_logit_softcapping: float | None = None
 
     def norm(self, module: str, size: int | None = None) -> Norm:
         return replace(super().norm(module, size), offset=1.0)
 
 
 def build(hf_config: Mapping[str, Any]) -> Model:
-    for name in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
-        if hf_config.get(name):
-            raise CheckpointError(f"Gemma 3 with {name} is not supported")
     config = read_config(Gemma3Config, {**hf_config, "hidden_act": hf_config.get("hidden_activation")})
     global_rope = read_rope({"rope_theta": 1e6, **hf_config}, config.head_size, "full_attention")
     local = {"rope_theta": hf_config.get("rope_local_base_freq"), "rope_scaling": None}
@@ -68,4 +65,5 @@ def build(hf_config: Mapping[str, Any]) -> Model:
             ),
         )
 
-    return replace(decoder_model(config, layer), embedding_scale=config.hidden_size**0.5)
+    model = decoder_model(config, layer)
+    return replace(model, embedding_scale=config.hidden_size**0.5, logit_cap=config.final_logit_softcapping)

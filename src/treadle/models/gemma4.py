@@ -148,12 +148,14 @@ class Gemma4Layer:
 def _global_sizes(hf_config: Mapping[str, Any]) -> dict[str, Any]:
     """The head size and the KV heads of the global layers. Newer files list these by layer, in `per_layer_config`."""
     listed = hf_config.get("per_layer_config")
-    if not isinstance(listed, Mapping):
+    if listed is None:
         # In older files, num_global_key_value_heads counts only where the keys serve as values.
         return {} if hf_config.get("attention_k_eq_v") else {"num_global_key_value_heads": None}
-    sizes: Any = next(iter(listed.values()), {})
+    sizes: Any = next(iter(listed.values()), {}) if isinstance(listed, Mapping) else None
     if not isinstance(sizes, Mapping) or any(each != sizes for each in listed.values()):
         raise CheckpointError("per_layer_config is supported only with the same sizes for every global layer")
+    if others := sizes.keys() - {"head_dim", "num_key_value_heads"}:
+        raise CheckpointError(f"per_layer_config is not supported with {min(others)!r}")
     return {
         "global_head_dim": {**hf_config, **sizes}.get("head_dim"),
         "num_global_key_value_heads": sizes.get("num_key_value_heads"),
@@ -239,8 +241,6 @@ def _attention(
 
 
 def build(hf_config: Mapping[str, Any]) -> Model:
-    if hf_config.get("use_bidirectional_attention") == "all":
-        raise CheckpointError("Gemma 4 with use_bidirectional_attention is not supported")
     config = read_config(
         Gemma4Config, {**hf_config, "hidden_act": hf_config.get("hidden_activation"), **_global_sizes(hf_config)}
     )

@@ -14,6 +14,13 @@ from treadle.weights import Source, Split, Weight
 
 # GPT-2's name for a linear layer whose matrix is stored transposed.
 _conv1d = partial(linear, bias=True, transposed=True)
+# From the usual names of fields to GPT-2's. Where a file has both, transformers goes by the usual one.
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,8 @@ def _layer(config: GPT2Config, index: int) -> DecoderLayer:
 
 
 def build(hf_config: Mapping[str, Any]) -> Model:
-    config = read_config(GPT2Config, hf_config)
+    renamed = {own: hf_config[usual] for usual, own in _ALIASES.items() if usual in hf_config}
+    config = read_config(GPT2Config, {**hf_config, **renamed})
     if config.n_embd % config.n_head:
         raise CheckpointError(f"the model's n_head ({config.n_head}) does not divide n_embd ({config.n_embd})")
     embedding = vocabulary("transformer.wte", config.vocab_size, config.n_embd)

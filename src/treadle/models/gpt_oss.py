@@ -16,7 +16,7 @@ from treadle.models.decoder import (
 )
 from treadle.models.layers import DecoderLayer, Mixture, router, vector
 from treadle.models.model import Model
-from treadle.models.rope import read_rope
+from treadle.models.rope import read_rope, with_usual_rope
 from treadle.ops import SWIGLU_LIMIT, SWIGLU_SLOPE, Experts, Linear
 from treadle.weights import Source, Split, Weight
 
@@ -72,8 +72,7 @@ def build(hf_config: Mapping[str, Any]) -> Model:
         raise CheckpointError(
             f"only a swiglu_limit of {SWIGLU_LIMIT} and a swiglu_alpha of {SWIGLU_SLOPE} are supported"
         )
-    usual = {} if hf_config.get("rope_scaling") else {"rope_parameters": _USUAL_ROPE}
-    rope = read_rope({"rope_theta": 150000.0, **usual, **hf_config}, config.head_size)
+    rope = read_rope({"rope_theta": 150000.0, **with_usual_rope(hf_config, _USUAL_ROPE)}, config.head_size)
 
     def layer(index: int) -> DecoderLayer:
         window = layer_window(config.sliding_window, config.layer_types, index, usually=index % 2 == 0)

@@ -8,8 +8,18 @@ from treadle.models.config import read_config
 from treadle.models.decoder import DecoderConfig, decoder_layer, decoder_model, self_attention
 from treadle.models.layers import DecoderLayer
 from treadle.models.model import Model
-from treadle.models.rope import read_rope, rope_parameters
+from treadle.models.rope import read_rope, rope_parameters, with_usual_rope
 from treadle.ops import NO_QUERY_SCALING
+
+_USUAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +41,7 @@ class _QueryScaling:
 
 
 def build(hf_config: Mapping[str, Any]) -> Model:
+    hf_config = with_usual_rope(hf_config, _USUAL_ROPE)
     config = read_config(Ministral3Config, hf_config)
     rope = read_rope(hf_config, config.head_size)
     parameters = rope_parameters(hf_config)

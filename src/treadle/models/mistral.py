@@ -1,4 +1,4 @@
-"""Mistral: Llama with, in its first version, a sliding window in every layer."""
+"""Mistral: Llama with a sliding window: in every layer of its first version, and in most of Ministral 8B's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from treadle.models.decoder import (
     DecoderConfig,
     decoder_layer,
     decoder_model,
+    layer_window,
     self_attention,
 )
 from treadle.models.layers import DecoderLayer
@@ -23,6 +24,7 @@ class MistralConfig(DecoderConfig):
     num_key_value_heads: int | None = 8
     max_position_embeddings: int = 131072
     sliding_window: int | None = 4096
+    layer_types: list[str] | None = None
 
 
 def build(hf_config: Mapping[str, Any]) -> Model:
@@ -30,6 +32,7 @@ def build(hf_config: Mapping[str, Any]) -> Model:
     rope = read_rope(hf_config, config.head_size)
 
     def layer(index: int) -> DecoderLayer:
-        return decoder_layer(config, index, self_attention(config, index, rope, window=config.sliding_window))
+        window = layer_window(config.sliding_window, config.layer_types, index, usually=True)
+        return decoder_layer(config, index, self_attention(config, index, rope, window=window))
 
     return decoder_model(config, layer)

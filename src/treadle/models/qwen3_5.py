@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.errors import CheckpointError
-from treadle.models.config import Index, read_config
+from treadle.models.config import Index, activation_named, read_config
 from treadle.models.decoder import DecoderConfig, decoder_layer, decoder_model, layer_type, self_attention
 from treadle.models.layers import DecoderLayer, Sublayer, linear, rms_norm
 from treadle.models.model import Model
@@ -49,6 +49,10 @@ class _PredictorConfig:
 
 
 def _delta_rule(config: Qwen35Config, index: int) -> DeltaRule:
+    if activation_named(config.hidden_act) != "silu":
+        raise CheckpointError(
+            f"the delta rule's convolution is not supported with the hidden_act {config.hidden_act!r}"
+        )
     name = f"model.layers.{index}.linear_attn"
     width = config.hidden_size
     key_heads = config.linear_num_key_heads

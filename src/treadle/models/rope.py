@@ -6,7 +6,7 @@ radian when nothing is scaled.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,8 @@ class _Yarn(_Stretched):
     truncate: bool = True
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    # Multiplies the factor that follows from the stretch, as in vLLM. transformers passes over it.
+    attn_factor: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +84,9 @@ class _LongRope(_Stretched):
 
     short_factor: list[float]
     long_factor: list[float]
+
+
+PARAMETER_NAMES = {each.name for kind in (_Base, _Linear, _Llama3, _Yarn, _LongRope) for each in fields(kind)}
 
 
 def _rope(frequencies: Any, magnitude: float = 1.0, max_positions: int | None = None) -> Rope:
@@ -136,7 +141,7 @@ def _yarn(periods: Floats, parameters: Parameters) -> Rope:
     ramp_width = (high - low) or 1e-3
     kept = 1 - np.clip((np.arange(num_pairs, dtype=np.float32) - low) / ramp_width, 0, 1)
     frequencies = 1 / (config.stretch * periods) * (1 - kept) + 1 / periods * kept
-    return _rope(frequencies, config.attention_factor or _yarn_magnitude(config))
+    return _rope(frequencies, config.attention_factor or config.attn_factor * _yarn_magnitude(config))
 
 
 def _yarn_magnitude(config: _Yarn) -> float:
@@ -195,6 +200,12 @@ def rope_parameters(hf_config: Mapping[str, Any], layer_type: str = "full_attent
     if original := hf_config.get("original_max_position_embeddings"):
         parameters["original_max_position_embeddings"] = original
     return parameters
+
+
+def with_usual_rope(hf_config: Mapping[str, Any], usual: Parameters) -> Mapping[str, Any]:
+    """For a family whose rope is a scaled one unless its configuration names another."""
+    is_named = hf_config.get("rope_parameters") or hf_config.get("rope_scaling")
+    return hf_config if is_named else {**hf_config, "rope_parameters": usual}
 
 
 def read_rope(

@@ -1,46 +1,78 @@
-"""What the headers of the hybrid families, Gemma 4 and Ministral 3 say beyond the usual keys."""
+"""What the headers of some families say beyond the usual keys."""
 
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
+from treadle.checkpoint.gguf.keys import Keys
 from treadle.errors import CheckpointError
 
 Values = Mapping[str, Any]
 
+# A file does not say which size of Gemma 3 it is, but its number of layers does: 4B, 12B or 27B.
+GEMMA3_LARGER_LAYERS = (34, 48, 62)
+_HUGE_DIVISOR = 1e20
 
-def _by_layer(values: Values, key: str) -> list[Any]:
+
+def _by_layer(keys: Keys, key: str) -> list[Any]:
     """A key's list with an entry for each layer or, if it has one value for all layers, a list of that one."""
-    value = values.get(key)
+    value = keys.get(key)
     return value if isinstance(value, list) and value else [value]
 
 
-def _positive_integer(values: Values, key: str) -> int:
-    value = values.get(key)
+def _positive_integer(keys: Keys, key: str) -> int:
+    value = keys.get(key)
     if type(value) is not int or value < 1:
         raise CheckpointError(f"the GGUF file has no usable {key}")
     return value
 
 
-def _lfm2(values: Values, config: Values, tensors: Container[str]) -> Values:
+def _layer_types(is_windowed: Any) -> list[str] | None:
+    if not isinstance(is_windowed, list):
+        return None
+    return ["sliding_attention" if each else "full_attention" for each in is_windowed]
+
+
+def _gemma3(keys: Keys, config: Values, tensors: Container[str]) -> Values:
+    pattern = keys.get("attention.sliding_window_pattern")
+    width, heads = _positive_integer(keys, "embedding_length"), _positive_integer(keys, "attention.head_count")
+    is_27b = config.get("num_hidden_layers") == GEMMA3_LARGER_LAYERS[-1]
+    return {
+        "query_pre_attn_scalar": width // heads if is_27b else config["head_dim"],
+        "rope_local_base_freq": keys.get("rope.freq_base_swa"),
+        "layer_types": _layer_types(pattern),
+        "sliding_window_pattern": None if isinstance(pattern, list) else pattern,
+    }
+
+
+def _gpt_oss(keys: Keys, config: Values, tensors: Container[str]) -> Values:
+    key = "attention.sliding_window_pattern"
+    # A number is the distance between layers of full attention.
+    pattern = keys.get(key, 2)
+    if pattern != 2 and not isinstance(pattern, list):
+        raise CheckpointError(f"the GGUF file has no usable {key}")
+    return {"layer_types": _layer_types(pattern)}
+
+
+def _lfm2(keys: Keys, config: Values, tensors: Container[str]) -> Values:
     # A layer without KV heads is a convolution.
-    kv_heads = _by_layer(values, "attention.head_count_kv")
+    kv_heads = _by_layer(keys, "attention.head_count_kv")
     return {
         "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
         "num_key_value_heads": next((count for count in kv_heads if count), None),
-        "conv_L_cache": values.get("shortconv.l_cache"),
+        "conv_L_cache": keys.get("shortconv.l_cache"),
         "block_auto_adjust_ff_dim": False,
     }
 
 
-def _qwen35(values: Values, config: Values, tensors: Container[str]) -> Values:
-    num_layers = _positive_integer(values, "block_count")
-    value_heads = _positive_integer(values, "ssm.time_step_rank")
-    inner_size = _positive_integer(values, "ssm.inner_size")
+def _qwen35(keys: Keys, config: Values, tensors: Container[str]) -> Values:
+    num_layers = _positive_integer(keys, "block_count")
+    value_heads = _positive_integer(keys, "ssm.time_step_rank")
+    inner_size = _positive_integer(keys, "ssm.inner_size")
     # The last layers may be for multi-token prediction.
-    num_predicting = values.get("nextn_predict_layers")
+    num_predicting = keys.get("nextn_predict_layers")
     if type(num_predicting) is not int:
         num_predicting = 0
-    is_recurrent = values.get("attention.recurrent_layers")
+    is_recurrent = keys.get("attention.recurrent_layers")
     layer_types = None
     if isinstance(is_recurrent, list):
         layer_types = ["linear_attention" if each else "full_attention" for each in is_recurrent]
@@ -48,62 +80,74 @@ def _qwen35(values: Values, config: Values, tensors: Container[str]) -> Values:
         "num_hidden_layers": num_layers - num_predicting,
         "mtp_num_hidden_layers": num_predicting,
         "layer_types": layer_types,
-        "full_attention_interval": values.get("full_attention_interval"),
-        "linear_conv_kernel_dim": values.get("ssm.conv_kernel"),
-        "linear_key_head_dim": values.get("ssm.state_size"),
-        "linear_num_key_heads": values.get("ssm.group_count"),
+        "full_attention_interval": keys.get("full_attention_interval"),
+        "linear_conv_kernel_dim": keys.get("ssm.conv_kernel"),
+        "linear_key_head_dim": keys.get("ssm.state_size"),
+        "linear_num_key_heads": keys.get("ssm.group_count"),
         "linear_num_value_heads": value_heads,
         "linear_value_head_dim": inner_size // value_heads,
-        "linear_value_heads_tiled": True,
+        "linear_value_heads_tiled": keys.get("ssm.v_head_reordered", True),
         "num_experts": config.get("num_local_experts"),
-        "shared_expert_intermediate_size": values.get("expert_shared_feed_forward_length"),
+        "shared_expert_intermediate_size": keys.get("expert_shared_feed_forward_length"),
     }
 
 
-def _gemma4(values: Values, config: Values, tensors: Container[str]) -> Values:
-    is_windowed = _by_layer(values, "attention.sliding_window_pattern")
-    inner = _by_layer(values, "feed_forward_length")
+def _gemma4(keys: Keys, config: Values, tensors: Container[str]) -> Values:
+    is_windowed = _by_layer(keys, "attention.sliding_window_pattern")
+    inner = _by_layer(keys, "feed_forward_length")
     # The first layer is windowed and the last is global, so the two ends of a list give both kinds' sizes.
-    kv_heads = _by_layer(values, "attention.head_count_kv")
+    kv_heads = _by_layer(keys, "attention.head_count_kv")
     first_global = next((index for index, each in enumerate(is_windowed) if not each), 0)
-    # The file has a divisor for each frequency: 1 if its pair turns, and a huge one if it does not. The quarter keeps
-    # the count right when the share is multiplied out and rounded down.
-    divisors = config["rope_scaling"].get("long_factor", [1])
-    turned = {"rope_type": "proportional", "partial_rotary_factor": (divisors.count(1) + 0.25) / len(divisors)}
+    keys.expect("rope.dimension_count_swa", keys.get("attention.key_length_swa"))
     return {
-        "layer_types": ["sliding_attention" if each else "full_attention" for each in is_windowed],
-        "head_dim": values.get("attention.key_length_swa"),
+        "layer_types": _layer_types(is_windowed),
+        "head_dim": keys.get("attention.key_length_swa"),
         "num_key_value_heads": kv_heads[0],
         "per_layer_config": {"all": {"head_dim": config.get("head_dim"), "num_key_value_heads": kv_heads[-1]}},
         "attention_k_eq_v": f"blk.{first_global}.attn_v.weight" not in tensors,
-        "num_kv_shared_layers": values.get("attention.shared_kv_layers"),
+        "num_kv_shared_layers": keys.get("attention.shared_kv_layers"),
         "intermediate_size": inner[0],
         "use_double_wide_mlp": inner[-1] != inner[0],
-        "hidden_size_per_layer_input": values.get("embedding_length_per_layer_input", 0),
+        "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", 0),
         "vocab_size_per_layer_input": config["vocab_size"],
         "enable_moe_block": bool(config.get("num_local_experts")),
         "num_experts": config.get("num_local_experts"),
         "top_k_experts": config.get("num_experts_per_tok"),
-        "partial_rotary_factor": None,
         "rope_scaling": None,
         "rope_parameters": {
-            "full_attention": turned | {"rope_theta": config.get("rope_theta")},
-            "sliding_attention": {"rope_theta": config.get("rope_local_base_freq")},
+            "full_attention": _proportional_rope(config["rope_scaling"]) | {"rope_theta": config.get("rope_theta")},
+            "sliding_attention": {"rope_theta": keys.get("rope.freq_base_swa")},
         },
     }
 
 
-def _mistral3(values: Values, config: Values, tensors: Container[str]) -> Values:
-    own = {
-        "llama_4_scaling_beta": values.get("attention.temperature_scale"),
-        "mscale_all_dim": values.get("rope.scaling.yarn_log_multiplier") or None,
-    }
-    return {"rope_scaling": config["rope_scaling"] | own | {"mscale": 1.0}}
+def _proportional_rope(scaling: dict[str, Any]) -> dict[str, Any]:
+    """The file has a divisor for each frequency: 1 if its pair turns, and a huge one if it does not."""
+    divisors = scaling.get("long_factor")
+    if not divisors:
+        return scaling
+    num_turned = divisors.count(1)
+    if min(divisors[num_turned:], default=_HUGE_DIVISOR) < _HUGE_DIVISOR:
+        raise CheckpointError("Gemma 4's rope_freqs.weight may only stop the slowest pairs from turning")
+    # The quarter keeps the count right when the share is multiplied out and rounded down.
+    return {"rope_type": "proportional", "partial_rotary_factor": (num_turned + 0.25) / len(divisors)}
+
+
+def _mistral3(keys: Keys, config: Values, tensors: Container[str]) -> Values:
+    scaling = dict(config["rope_scaling"])
+    if scaling["rope_type"] == "yarn":
+        scaling |= {"mscale": 1.0, "mscale_all_dim": keys.get("rope.scaling.yarn_log_multiplier")}
+    if beta := keys.get("attention.temperature_scale"):
+        scaling["llama_4_scaling_beta"] = beta
+        scaling["original_max_position_embeddings"] = keys.get("rope.scaling.original_context_length")
+    return {"rope_scaling": scaling}
 
 
 # Each takes the architecture's own keys, the configuration so far and the tensors' names, and returns more of it.
-FURTHER_CONFIG: dict[str, Callable[[Values, Values, Container[str]], Values]] = {
+FURTHER_CONFIG: dict[str, Callable[[Keys, Values, Container[str]], Values]] = {
+    "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "gpt-oss": _gpt_oss,
     "lfm2": _lfm2,
     "mistral3": _mistral3,
     "qwen35": _qwen35,

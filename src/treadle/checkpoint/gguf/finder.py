@@ -1,6 +1,7 @@
 """Undoes what llama.cpp's converter did to the names of tensors, to the order of their rows and to some values."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from treadle.checkpoint.gguf.header import StoredTensor
 from treadle.checkpoint.tensors import Tensor, check_shape
+from treadle.checkpoint.unread import Inventory
 from treadle.errors import CheckpointError
 from treadle.ops import Floats
 from treadle.values import DTYPES, QuantisedRows, Values, to_floats
@@ -18,6 +20,8 @@ _EXPERT = re.compile(
     r"model\.layers\.(?P<layer>\d+)\.(?:mlp\.)?experts\.(?:\d+\.)?"
     r"(?P<projection>gate|up|down|gate_up)_proj[._]?(?P<suffix>weight|bias|)"
 )
+_USUAL_PREFIXES = ("lm_head.", "model.", "mtp.")
+_ALIKE = re.compile(r"\.language_model\.|\.experts\.[1-9]")
 # GGUF's names for the tensors that the library's table lacks, by the last part of our name.
 _RENAMED = {
     "sinks": "attn_sinks.weight",
@@ -44,7 +48,7 @@ _JOINED = {
 # Architectures whose norms multiply by one plus their weight. The file holds that sum.
 _OFFSET_NORMS = ("gemma3", "qwen35", "qwen35moe")
 # Architectures for which the converter reorders the rows of the queries' and the keys' projections.
-_PERMUTED_HEADS = ("llama", "mistral3", "smollm3")
+PERMUTED_HEADS = ("llama", "mistral3", "smollm3")
 
 
 class _Part(NamedTuple):
@@ -89,6 +93,12 @@ class Finder:
         type_names = dict.fromkeys(part.tensor.type_name for part in parts)
         return Tensor("/".join(type_names), read)
 
+    def inventory(self, wanted: Iterable[str]) -> Inventory:
+        # One name for each tensor will do, and the first expert stands for its stack.
+        usual = (name for name in wanted if name.startswith(_USUAL_PREFIXES) and not _ALIKE.search(name))
+        read = {self._holder(gguf_name) for name in usual for gguf_name in self._gguf_names(name)}
+        return Inventory(self._tensors, read.__contains__, lambda name: not self._tensors[name].map().any())
+
     def _gguf_names(self, name: str) -> list[str]:
         """One name or, for experts' gate and up projections that the file keeps apart, two."""
         if name.startswith("mtp."):
@@ -117,16 +127,22 @@ class Finder:
 
     def _locate(self, name: str, stack: tuple[int, ...], rows: int, columns: tuple[int, ...]) -> _Part:
         """Finds a tensor, alone or in its pair, and checks its shape. `stack` and `columns` are an axis or none."""
-        _, _, stem = name.removesuffix(".weight").rpartition(".")
-        pair, is_second = _JOINED.get(stem, (stem, False))
-        joined_name = name.replace(stem, pair)
-        is_joined = name not in self._tensors and joined_name in self._tensors
-        tensor = self._stored(joined_name if is_joined else name)
+        tensor = self._stored(holder := self._holder(name))
+        is_joined = holder != name
         # A matrix of one row may have lost that axis.
         shape = (1, *tensor.shape) if columns and len(tensor.shape) == 1 else tensor.shape
         all_rows = max(rows, shape[0]) if is_joined else rows
         check_shape(tensor.name, shape, (*stack, all_rows, *columns))
+        is_second = is_joined and _JOINED[_stem(name)][1]
         return _Part(tensor, first_row=all_rows - rows if is_second else 0)
+
+    def _holder(self, name: str) -> str:
+        """The name itself, or that of its pair if the file has it joined."""
+        if name in self._tensors or _stem(name) not in _JOINED:
+            return name
+        pair, _ = _JOINED[_stem(name)]
+        joined_name = name.replace(_stem(name), pair)
+        return joined_name if joined_name in self._tensors else name
 
     def _stored(self, name: str) -> StoredTensor:
         if name not in self._tensors:
@@ -142,7 +158,7 @@ class Finder:
 
         In some architectures llama.cpp's rope turns dimensions 2i and 2i + 1 together, where ours turns i and i + half.
         """
-        if self._architecture not in _PERMUTED_HEADS or not re.search(r"\.[qk]_proj\.", name):
+        if self._architecture not in PERMUTED_HEADS or not re.search(r"\.[qk]_proj\.", name):
             return slice(rows.start, rows.stop)
         size = self._config["head_dim"]
         head, dimension = np.divmod(np.arange(rows.start, rows.stop), size)
@@ -160,6 +176,10 @@ class Finder:
                 # The file holds -exp(A_log).
                 return np.log(-vector)
             return vector - offset
+
+
+def _stem(name: str) -> str:
+    return name.removesuffix(".weight").rpartition(".")[2]
 
 
 @cache

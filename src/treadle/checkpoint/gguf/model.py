@@ -1,7 +1,7 @@
 """A model in one GGUF file or several."""
 
 import re
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +10,10 @@ from typing import Any
 from treadle.checkpoint.gguf import config, generation
 from treadle.checkpoint.gguf.finder import Finder
 from treadle.checkpoint.gguf.header import StoredTensor, read_header
+from treadle.checkpoint.gguf.ollama import Contents
 from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import TensorFinder
+from treadle.checkpoint.unread import Inventory
 from treadle.checkpoint.versions import FileVersion, note_versions
 from treadle.errors import CheckpointError
 
@@ -52,24 +54,29 @@ class GgufModel:
         return note_versions(self._paths)
 
     @cached_property
-    def _tensors(self) -> dict[str, StoredTensor]:
+    def _contents(self) -> Contents:
         tensors: dict[str, StoredTensor] = {}
         # The first part comes last, since only one header stays cached and that one has the metadata.
         for version in reversed(self._versions):
             tensors.update(read_header(version.path).tensors)
         if self.metadata.get("split.count") not in (None, 0, len(self._paths)):
             raise CheckpointError(f"{self._paths[0]} is one of several parts, which must keep their numbered names")
-        return tensors
+        return config.contents_of(self.metadata, tensors)
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        tensors = self._tensors
-        return config.model_config(self.metadata, tensors)
+        return config.model_config(self._contents) | {"eos_token_id": generation.eos_ids(self.metadata)}
 
     @property
     def generation_config(self) -> dict[str, Any]:
         return generation.generation_config(self.metadata)
 
+    @cached_property
+    def _finder(self) -> Finder:
+        return Finder(self._contents.tensors, self._contents.architecture, self.config)
+
     def open_tensors(self, wanted: Container[str]) -> tuple[TensorFinder, list[FileVersion]]:
-        finder = Finder(self._tensors, config.architecture_of(self.metadata), self.config)
-        return finder.find, self._versions
+        return self._finder.find, self._versions
+
+    def inventory(self, wanted: Collection[str]) -> Inventory:
+        return self._finder.inventory(wanted)
