@@ -101,6 +101,24 @@ def test_a_draft_model_that_was_slow_at_first_is_used_all_the_same(replay, num_s
     assert drafting.engine.stats.num_accepted_tokens > (150 if num_slow_steps == 1 else 100)
 
 
+def test_a_stall_in_the_first_step_with_drafts_does_not_put_an_end_to_them(replay):
+    drafting = replay("draft_model", "a sharp roofline")
+    executor, stalls = drafting.engine.core.executor, [drafting.seconds_of(1)]
+    forward = executor.forward
+
+    def stall_once(inputs):
+        if stalls and 1 < len(inputs.input_ids) < 10:
+            drafting.clock += stalls.pop()
+        return forward(inputs)
+
+    executor.forward = stall_once
+    drafting.run([chat(0, 12)])
+    assert not stalls
+    for _ in range(2):
+        drafting.run([chat(seed, 50) for seed in (1, 2)])
+    assert drafting.engine.stats.num_accepted_tokens > 40
+
+
 def test_a_draft_model_that_is_slower_than_its_target_is_tried_ever_less(replay):
     drafting, counts = replay("draft_model", "a sharp roofline", draft_share=2), []
     for seed in range(3):

@@ -28,6 +28,8 @@ _NOISE = 0.07
 _MOST_SURPRISE = 2
 # What was learnt fades over this many steps, so that rows which once seemed dear are tried again.
 _MEMORY_STEPS = 2000
+# Early on, a single stall can be all that is known. So the memory starts short, and each pair of steps adds this much.
+_MEMORY_STEPS_FOR_A_PAIR = 16
 # A step empties the CPU's caches, and the first calls of NumPy after it are slow. So the curve is fitted only once in
 # so many steps, unless it was wrong by more than the noise explains.
 _STEPS_BETWEEN_FITS = 32
@@ -48,6 +50,7 @@ class RowCosts:
         # Since the last fit: the steps, and for neighbours of unequal size, their rows and the log of their ratio.
         self._num_steps = 0
         self._pairs: list[tuple[int, int, float]] = []
+        self._memory_steps = _MEMORY_STEPS_FOR_A_PAIR
         self._tabulate()
 
     def relative(self, num_rows: float) -> float:
@@ -74,11 +77,12 @@ class RowCosts:
         for rows_before, num_rows, log_ratio in self._pairs:
             self._learn(_spans(num_rows) - _spans(rows_before), log_ratio)
         self._tabulate()
+        self._memory_steps = min(self._memory_steps + len(self._pairs) * _MEMORY_STEPS_FOR_A_PAIR, _MEMORY_STEPS)
         self._num_steps = 0
         self._pairs = []
 
     def _fade(self) -> None:
-        kept = math.exp(-self._num_steps / _MEMORY_STEPS)
+        kept = math.exp(-self._num_steps / self._memory_steps)
         self._powers = kept * self._powers + (1 - kept) * _FIRST_POWERS
         self._covariance = kept**2 * self._covariance + (1 - kept**2) * _FIRST_COVARIANCE
 
