@@ -7,6 +7,8 @@ import resource
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -87,13 +89,44 @@ def test_a_second_start_packs_nothing_and_has_the_same_bits(tmp_path, start, mod
     assert_same(first, start(tmp_path / "model", weight_cache_bytes=0, **options)[0])
 
 
-def test_a_quantised_gguf_file_is_saved_too(tiny_folder, tmp_path, start):
-    path = tmp_path / "model.gguf"
-    write_llama(path, tiny_folder, GGUF_TYPES)
-    first, _ = start(path, None)
-    second, packed = start(path, None)
+@pytest.fixture
+def gguf_file(tiny_folder, tmp_path):
+    write_llama(tmp_path / "model.gguf", tiny_folder, GGUF_TYPES)
+    return tmp_path / "model.gguf"
+
+
+@pytest.mark.parametrize("options", [{}, {"tensor_parallel_size": 2}], ids=str)
+def test_a_gguf_file_answers_before_it_is_hashed_or_saved(gguf_file, start, cache, monkeypatch, options):
+    may_save, save = threading.Event(), weight_cache.save
+    monkeypatch.setattr(weight_cache, "save", lambda *arguments: may_save.wait(30) and save(*arguments))
+    first, _ = start(gguf_file, None, **options)
+    logits = all_logits(first, IDS)
+    assert not any(path.is_file() for path in cache.parent.rglob("*"))
+    may_save.set()
+    first.close()
+    second, packed = start(gguf_file, None, **options)
     assert not packed
-    assert_same(first, second)
+    np.testing.assert_array_equal(all_logits(second, IDS), logits)
+
+
+def test_a_weight_that_is_replaced_at_once_does_not_reach_the_saved_file(gguf_file, start, monkeypatch):
+    save = weight_cache.save
+    monkeypatch.setattr(weight_cache, "save", lambda *arguments: time.sleep(0.2) or save(*arguments))
+    first, _ = start(gguf_file, None)
+    logits = all_logits(first, IDS)
+    first.load_param("model.layers.0.self_attn.q_proj.weight", np.ones((256, 256), np.float32))
+    first.close()
+    second, packed = start(gguf_file, None)
+    assert not packed
+    np.testing.assert_array_equal(all_logits(second, IDS), logits)
+
+
+def test_a_gguf_file_that_was_written_again_is_packed_again(gguf_file, tiny_folder, start):
+    start(gguf_file, None)[0].close()
+    with gguf_file.open("r+b") as file:
+        file.seek(-1000, os.SEEK_END)
+        file.write(b"other")
+    assert start(gguf_file, None)[1]
 
 
 @pytest.mark.slow
@@ -367,6 +400,7 @@ def test_other_packed_bytes_come_with_another_version_of_the_layout(tmp_path, st
     write_llama(tmp_path / "model.gguf", folder, GGUF_TYPES)
     for arguments in [*((folder, name) for name in ROTATED_FORMATS), (tmp_path / "model.gguf", None)]:
         engine, _ = start(*arguments)
+        engine.close()
         (path,) = cache.iterdir()
         digest.update(path.read_bytes()[: engine.weight_bytes])
         path.unlink()

@@ -15,6 +15,7 @@ from treadle.executor.ranks.base import Ranks
 from treadle.executor.weight_cache import LAYOUT_VERSION
 from treadle.progress import progress_bar
 from treadle.quant.choice import has_quantised_matrices
+from treadle.quant.formats import FORMATS
 from treadle.version import __version__
 
 logger = logging.getLogger("treadle")
@@ -39,7 +40,13 @@ def fill_weights(
         ranks.call(RankWorker.read_tensors, "all")
     files_were_unchanged = all(ranks.call(RankWorker.close_checkpoint))
     if key and files_were_unchanged:
-        ranks.call(RankWorker.save_weights, key, cache_bytes)
+        can_wait = _is_only_repacked(plan) and ranks.are_in_this_process
+        ranks.call(RankWorker.start_saving_weights if can_wait else RankWorker.save_weights, key, cache_bytes)
+
+
+def _is_only_repacked(plan: LoadPlan) -> bool:
+    """Such weights pack in less time than it takes to hash or to save them, so neither may hold up their start."""
+    return all(FORMATS[part.format].stored_type for weight in plan.whole.weights for part in plan.formats.parts(weight))
 
 
 def _uses_cache(ranks: Ranks, plan: LoadPlan, cache_bytes: int) -> bool:
@@ -56,10 +63,11 @@ def _uses_cache(ranks: Ranks, plan: LoadPlan, cache_bytes: int) -> bool:
 def _key(ranks: Ranks, plan: LoadPlan, hf_config: Mapping[str, Any], calibration: Calibration | None) -> str:
     """Covers all that decides the packed bytes. Through calibration, each rank's depend on those of all the others."""
     weights = [weight for rank in plan.ranks for weight in rank.stage.weights]
+    files = ranks.call(RankWorker.loaded_files)
     settings = (
         __version__,
         LAYOUT_VERSION,
-        hash_files(ranks, ranks.call(RankWorker.loaded_files)),
+        files if _is_only_repacked(plan) else hash_files(ranks, files),
         hf_config,
         # Some kinds of rope depend on max_model_len.
         list(dict.fromkeys(spec.rope for spec in plan.whole.attention_specs)),

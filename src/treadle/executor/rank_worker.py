@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
@@ -63,6 +64,7 @@ class RankWorker:
         self._files: list[FileVersion] = []
         self._cache_config: CacheConfig | None = None
         self._peers: Peers | None = None
+        self._saving: threading.Thread | None = None
         # Where other ranks reach this one.
         self.address = "127.0.0.1"
         # Another thread sets this to cut a load short.
@@ -157,6 +159,9 @@ class RankWorker:
     def save_weights(self, key: str, max_bytes: int) -> None:
         weight_cache.save(self._packed, f"{key}-{self._index}", max_bytes)
 
+    def start_saving_weights(self, key: str, max_bytes: int) -> None:
+        self._saving = weight_cache.save_in_background(self._packed, f"{key}-{self._index}", max_bytes)
+
     def clear_weights(self) -> None:
         self._packed.arena.clear()
 
@@ -174,6 +179,7 @@ class RankWorker:
         self._cache_config = config
 
     def load_param(self, name: str, values: NDArray[Any]) -> None:
+        self._finish_saving()
         parameter = self._parameters[name]
         # A mapped table keeps what it is given.
         values = values.copy() if parameter.weight.is_mapped else values
@@ -218,6 +224,7 @@ class RankWorker:
         return self.backend.multiply_adds()
 
     def close(self) -> None:
+        self._finish_saving()
         if hasattr(self, "backend"):
             self.backend.close()
 
@@ -225,6 +232,11 @@ class RankWorker:
     def _packed(self) -> PackedWeights:
         """Only quantised weights are calibrated or saved, and only the native back end has those."""
         return cast(CpuBackend, self.backend).weights
+
+    def _finish_saving(self) -> None:
+        # The garbage collector may close an engine on any thread.
+        if self._saving and self._saving is not threading.current_thread():
+            self._saving.join()
 
     def _is_selected(self, weight: Weight, selection: Selection) -> bool:
         if selection == "all but matrices":

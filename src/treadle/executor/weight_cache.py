@@ -10,9 +10,12 @@ import logging
 import os
 import secrets
 import shutil
+import sys
+import threading
 import time
 from pathlib import Path
 
+from treadle.backends.cpu import _native
 from treadle.backends.cpu.weights import PackedWeights
 from treadle.checkpoint.files import cache_folder
 
@@ -26,6 +29,7 @@ _WHOLE, _PARTIAL = ".packed", ".partial"
 _ABANDONED_SECONDS = 3600
 # Other programs need the disk too.
 _LEAST_FREE_BYTES = 1 << 30
+_LOWEST_PRIORITY = 19
 # RuntimeError means that the user has no home folder.
 _DISK_ERRORS = (OSError, RuntimeError)
 
@@ -58,7 +62,7 @@ def restore(weights: PackedWeights, key: str) -> bool:
             is_mapped = weights.arena.map_file(file.fileno())
     except _DISK_ERRORS:
         return False
-    if not is_mapped or seal != _seal(weights, key):
+    if not is_mapped or seal != _seal(key, weights.checksum()):
         weights.arena.clear()
         return False
     # The time of a file is that of its last use. A read-only folder serves too.
@@ -67,7 +71,22 @@ def restore(weights: PackedWeights, key: str) -> bool:
     return True
 
 
-def save(weights: PackedWeights, key: str, max_bytes: int) -> None:
+def save_in_background(weights: PackedWeights, key: str, max_bytes: int) -> threading.Thread:
+    """The weights must not change until the thread has ended. The interpreter waits for it as it exits."""
+
+    def run() -> None:
+        # Elsewhere this would slow the whole process down, and not only this thread.
+        if sys.platform == "linux":
+            os.nice(_LOWEST_PRIORITY)
+        # The threads of the weights' own device are running steps.
+        save(weights, key, max_bytes, _native.Device("portable", 1))
+
+    thread = threading.Thread(target=run, name="treadle-save-weights")
+    thread.start()
+    return thread
+
+
+def save(weights: PackedWeights, key: str, max_bytes: int, device: _native.Device | None = None) -> None:
     """If that fails, the next start only has to pack them again."""
     try:
         folder = _folder()
@@ -78,7 +97,7 @@ def save(weights: PackedWeights, key: str, max_bytes: int) -> None:
         try:
             with partial.open("xb") as file:
                 file.write(weights.arena.contents().data)
-                file.write(_seal(weights, key))
+                file.write(_seal(key, weights.arena.checksum(device) if device else weights.checksum()))
             # A process that has mapped an older file of this name keeps that one.
             partial.replace(folder / f"{key}{_WHOLE}")
         finally:
@@ -93,8 +112,8 @@ def _folder() -> Path:
     return cache_folder() / "weights"
 
 
-def _seal(weights: PackedWeights, key: str) -> bytes:
-    return hashlib.sha256(f"{key} {weights.checksum()}".encode()).digest()
+def _seal(key: str, checksum: int) -> bytes:
+    return hashlib.sha256(f"{key} {checksum}".encode()).digest()
 
 
 def _trim(folder: Path, max_bytes: int) -> None:

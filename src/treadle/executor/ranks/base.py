@@ -21,6 +21,8 @@ class Ranks(ABC):
 
     # Whether they see the same files as the caller.
     are_on_this_host = True
+    # If not, closing them kills whatever they still have to do.
+    are_in_this_process = True
     # Whether a rank that refuses a step in the middle leaves the others fit for the next.
     survives_bad_steps = True
 

@@ -43,6 +43,7 @@ class RemoteWorker:
 class RemoteRanks(Ranks):
     """Any failure ends them all: the others may be inside a collective that will never complete."""
 
+    are_in_this_process = False
     survives_bad_steps = False
 
     def __init__(self, count: int) -> None:

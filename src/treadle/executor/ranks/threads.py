@@ -75,4 +75,6 @@ class ThreadRanks(Ranks):
             worker.is_abandoned = True
         for lane in self._lanes:
             lane.close()
+        for worker in self._workers:
+            worker.close()
         self._workers = []
