@@ -53,7 +53,7 @@ def share_of_bandwidth() -> tuple[float, float]:
     arena = _native.Arena(NUM_EXPERTS * sum(sizes) + room_for_tables)
     generator = np.random.default_rng(0)
     # Any of these bytes is a moderate exponent, as well as a pair of codes.
-    row_bytes = WIDTH // _native.GROUP_SIZE * _native.traits(mxfp4).gguf_block_bytes
+    row_bytes = WIDTH // _native.GROUP_SIZE * _native.traits(mxfp4).stored_block_bytes
     stored = generator.integers(115, 125, size=(2 * WIDTH, row_bytes), dtype=np.uint8)
 
     def expert(gated: bool) -> _native.Projection:

@@ -170,6 +170,8 @@ void set_input_factors(Matrix& matrix, Input<float> factors) {
   matrix.set_input_factors({factors.data(), factors.size()});
 }
 
+void set_input_order(Matrix& matrix, Input<int32_t> order) { matrix.set_input_order({order.data(), order.size()}); }
+
 Output<const uint8_t> contents_of(const Arena& arena) { return {arena.contents().data(), {arena.contents().size()}}; }
 
 uint64_t checksum(const Arena& arena, Device& device) {
@@ -213,8 +215,8 @@ void bind_formats(nb::module_& module) {
       .def_prop_ro("is_quantised", &FormatTraits::is_quantised)
       .def_prop_ro("is_calibrated", &FormatTraits::is_calibrated)
       .def_ro("from_floats", &FormatTraits::from_floats)
-      .def_ro("gguf_block_bytes", &FormatTraits::gguf_block_bytes)
-      .def_prop_ro("groups_per_gguf_block", &FormatTraits::groups_per_gguf_block);
+      .def_ro("stored_block_bytes", &FormatTraits::stored_block_bytes)
+      .def_ro("stored_block_groups", &FormatTraits::stored_block_groups);
   module.def("traits", &traits, "format"_a);
   module.attr("GROUP_SIZE") = kGroupSize;
   module.attr("PANEL_ROWS") = kPanelRows;
@@ -236,7 +238,9 @@ void bind_storage(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Arena>, Format, int, int, bool, int>(), "arena"_a, "format"_a, "outputs"_a,
            "inputs"_a, "gated"_a, "first_group"_a = 0)
       .def_static("bytes_for", &Matrix::bytes_for, "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "first_group"_a = 0)
+      .def("replace_with", &Matrix::replace_with, "other"_a)
       .def("repack", &repack, "device"_a, "first_row"_a, "source"_a, "paired_nibbles"_a)
+      .def("set_input_order", &set_input_order, "order"_a)
       .def("pack", &pack, "device"_a, "first_row"_a, "source"_a, "format"_a)
       .def("start_observing", &Matrix::start_observing)
       .def("finish_observing", &finish_observing)

@@ -21,6 +21,15 @@ struct PackArgs {
   ptrdiff_t row_stride, column_stride;  // in elements
 };
 
+// The same for rows of stored blocks in the matrix's own format.
+struct RepackArgs {
+  MatrixView matrix;
+  int first_row, num_rows;
+  const std::byte* source;
+  ptrdiff_t row_stride;  // in bytes
+  bool paired_nibbles;   // a byte of MXFP4 holds two neighbours, as in safetensors, and not inputs i and i + 16
+};
+
 // A product takes its input rows a band at a time. A band is small enough that its sums stay in the first-level cache.
 constexpr int kMaxBandRows = 128;
 // To stage an input is to convert it to what the weights' format multiplies with. No format needs more room than this.
@@ -217,6 +226,7 @@ constexpr int kSampleScratchPerLogit = 4;
 // The kernels of one ISA.
 struct Kernels {
   void (*pack)(const PackArgs&, int panel);
+  void (*repack)(const RepackArgs&, int panel);
   void (*unpack_row)(const MatrixView&, int row, float* output);
   void (*stage)(const MatmulArgs&, int row);
   void (*gather_staged)(const MatmulArgs& source, const int* rows, const MatmulArgs&);

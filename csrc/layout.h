@@ -19,23 +19,29 @@ constexpr int kMaxDimension = 1 << 24;
 // (f16 takes half a word). In a gated matrix a panel has 16 rows of the gate, then the same 16 of the up projection.
 // A row's "place" is its position in the panels, counted through all of them.
 //
-// Quantised panels go by groups of 32 inputs: the codes' low bits, then the bits of 5- and 6-bit codes above the
-// fourth, then a scale for each row. A header stands before the groups that it serves. Rotated formats have
+// Quantised panels go by groups of 32 inputs: the codes' low bits, then any bits above those,
+// then a scale for each row. A header stands before the groups that it serves. Rotated formats have
 // their only scale there. format.h has the sizes.
 //
 // After its panels, a calibrated matrix has the factor of each input: a bf16, less the bits of 1. So zeros mean no
-// scaling.
+// scaling. A format with an order of inputs has 64 bytes there, the first of which says whether the order is used, and
+// then for each column the input that it multiplies, as an int32.
 //
 // Packed matrices are kept on disk. A change to their bytes needs a new LAYOUT_VERSION in executor/weight_cache.py.
 constexpr uint16_t kBf16One = 0x3f80;
 constexpr int kPanelRows = 32;
 constexpr int kHalfPanel = kPanelRows / 2;
+constexpr int kOrderStart = 64;
 constexpr int kStepBytes = 4 * kPanelRows;
 
 // The bytes that one group takes in a panel, without its scales and with them, and those of a header.
 constexpr int code_bytes(Format format) { return kPanelRows * kGroupSize / 8 * traits(format).bits; }
 constexpr int group_bytes(Format format) { return code_bytes(format) + kPanelRows * traits(format).scale_bytes; }
 constexpr int header_bytes(Format format) { return kPanelRows * traits(format).header_bytes; }
+// Where a header has the scale and zero point for one of the groups that it serves.
+constexpr int shared_scale_offset(Format format, unsigned index) {
+  return index / traits(format).stored_block_groups * 3 * kPanelRows;
+}
 
 // A packed matrix: its shape, and where each part of it lies.
 struct MatrixView {
@@ -50,10 +56,23 @@ struct MatrixView {
   constexpr int panels() const { return ceil_div(outputs, kPanelRows) * (gated ? 2 : 1); }
   constexpr int groups() const { return ceil_div(inputs, kGroupSize); }
   constexpr size_t panel_bytes() const { return group_offset(groups() - 1) + group_bytes(format); }
-  constexpr size_t factor_bytes() const { return traits(format).is_calibrated() ? 2 * groups() * kGroupSize : 0; }
-  constexpr size_t bytes() const { return panels() * panel_bytes() + factor_bytes(); }
+  constexpr size_t trailer_bytes() const {
+    if (traits(format).has_input_order()) return kOrderStart + 4 * groups() * kGroupSize;
+    return traits(format).is_calibrated() ? 2 * groups() * kGroupSize : 0;
+  }
+  constexpr size_t bytes() const { return panels() * panel_bytes() + trailer_bytes(); }
   constexpr std::byte* panel(int index) const { return data + index * panel_bytes(); }
-  constexpr std::byte* input_factors() const { return panel(panels()); }
+  constexpr std::byte* trailer() const { return panel(panels()); }
+  constexpr std::byte* input_factors() const { return trailer(); }
+  // Null if each column multiplies the input of its own number.
+  constexpr std::byte* input_order() const {
+    return traits(format).has_input_order() && *trailer() != std::byte{} ? trailer() + kOrderStart : nullptr;
+  }
+  // How many bytes of a row of stored blocks the matrix is filled from.
+  constexpr int64_t stored_row_bytes() const {
+    const int num_blocks = ceil_div(first_group + groups(), traits(format).stored_block_groups);
+    return int64_t(num_blocks) * traits(format).stored_block_bytes;
+  }
 
   constexpr size_t group_offset(int group) const {
     const size_t headers = (first_group % kHeaderGroups + group) / kHeaderGroups + 1;

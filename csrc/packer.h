@@ -1,5 +1,5 @@
 // Packing: puts codes and scales where layout.h says that they lie, and changes no value. Every producer of quantised
-// weights ends here: kernels/quantiser.h makes them from floats, and repack.cpp reads them from GGUF blocks.
+// weights ends here: kernels/quantiser.h makes them from floats, and kernels/stored_blocks.h reads a checkpoint's.
 #pragma once
 
 #include <cstring>
@@ -18,7 +18,7 @@ template <class Word>
 struct QuantisedGroup {
   Word codes[kCodeWords];  // an unsigned byte for each input, the first input in the lowest byte
   Word scale;              // the format's scale_bytes, from the lowest byte on
-  Word header[2];          // the bits of each f16 in the header that serves the group, if the format has one
+  Word header;             // the same for the one or two f16 of the header that serves the group
 };
 
 // The writer for one row of a panel.
@@ -58,22 +58,30 @@ inline __attribute__((always_inline)) void pack_codes(const QuantisedGroup<Word>
     pack_plane<kTraits.high_bits(), kTraits.low_bits()>(group, to + kTraits.low_bits() * kStepBytes, writer);
 }
 
-// `to` and `header` are where the group and its header start in a panel. Each of their fields is an array with an
-// element for each row. The writer knows which rows it has: writer.write<Element>(array, word) stores theirs.
+// Each two bytes of a scale make an array, and so does a byte that is left over.
+template <int Bytes, class Word, class Writer>
+inline __attribute__((always_inline)) void pack_scale(Word scale, std::byte* to, const Writer& writer) {
+  if constexpr (Bytes == 1) {
+    writer.template write<uint8_t>(to, scale);
+  } else if constexpr (Bytes > 1) {
+    writer.template write<uint16_t>(to, scale);
+    pack_scale<Bytes - 2>(scale >> 16, to + 2 * kPanelRows, writer);
+  }
+}
+
+// `to` and `header` are where the group and its header start in a panel, and `index` is the group's among those that
+// the header serves. Each of their fields is an array with an element for each row. The writer knows which rows it has:
+// writer.write<Element>(array, word) stores theirs.
 template <Format kFormat, class Word, class Writer>
 inline __attribute__((always_inline)) void pack_group(const QuantisedGroup<Word>& group, std::byte* to,
-                                                      std::byte* header, const Writer& writer) {
+                                                      std::byte* header, int index, const Writer& writer) {
   constexpr FormatTraits kTraits = traits(kFormat);
   pack_codes<kFormat>(group, to, writer);
-
-  if constexpr (kTraits.scale_bytes == 1)
-    writer.template write<uint8_t>(to + code_bytes(kFormat), group.scale);
+  pack_scale<kTraits.scale_bytes>(group.scale, to + code_bytes(kFormat), writer);
+  if constexpr (kTraits.scales == Scales::with_zero_point && kTraits.header_bytes > 0)
+    pack_scale<3>(group.scale, header + shared_scale_offset(kFormat, index), writer);
   else
-    writer.template write<uint16_t>(to + code_bytes(kFormat), group.scale);
-
-  constexpr int kF16Bytes = 2;
-  for (int index = 0; index < kTraits.header_bytes / kF16Bytes; ++index)
-    writer.template write<uint16_t>(header + index * kPanelRows * kF16Bytes, group.header[index]);
+    pack_scale<kTraits.header_bytes>(group.header, header, writer);
 }
 
 }  // namespace treadle

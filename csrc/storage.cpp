@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 #include <utility>
 
 #include "float_mode.h"
-#include "repack.h"
 #include "require.h"
 
 namespace treadle {
@@ -18,7 +18,7 @@ MatrixView matrix_shape(Format format, int outputs, int inputs, bool gated, int 
               first_group <= kMaxDimension,
           "a weight's size is out of range");
   // A rank rotates its own share of the columns, so its blocks start where that share does.
-  return {nullptr, format, outputs, inputs, gated, traits(format).is_rotated ? 0 : first_group};
+  return {nullptr, format, outputs, inputs, gated, traits(format).is_rotated() ? 0 : first_group};
 }
 
 CacheView cache_shape(CacheFormat format, int heads, int head_size, int window = 0) {
@@ -37,6 +37,13 @@ Matrix::Matrix(std::shared_ptr<Arena> arena, Format format, int outputs, int inp
 
 size_t Matrix::bytes_for(Format format, int outputs, int inputs, bool gated, int first_group) {
   return matrix_shape(format, outputs, inputs, gated, first_group).bytes();
+}
+
+void Matrix::replace_with(const Matrix& other) {
+  require(
+      other.view_.outputs == view_.outputs && other.view_.inputs == view_.inputs && other.view_.gated == view_.gated,
+      "the matrices differ in shape");
+  *this = other;
 }
 
 // Calls work(panel) for those that may hold some of the rows.
@@ -68,14 +75,21 @@ void Matrix::pack(Device& device, int first_row, const void* source, Format sour
 
 void Matrix::repack(Device& device, int first_row, const void* source, int64_t rows, int64_t row_bytes,
                     ptrdiff_t row_stride, bool paired_nibbles) {
-  require(traits(view_.format).gguf_block_bytes > 0 && view_.inputs % kGroupSize == 0 &&
-              row_bytes >= stored_row_bytes(view_),
-          "the GGUF blocks do not fit the matrix");
-  for_panels(device, first_row, rows, [&](int panel) {
-    for (int place = panel * kPanelRows; place < (panel + 1) * kPanelRows; ++place)
-      if (const int row = view_.row_at(place) - first_row; row >= 0 && row < rows)
-        repack_row(view_, place, static_cast<const uint8_t*>(source) + row * row_stride, paired_nibbles);
-  });
+  require(traits(view_.format).stored_block_bytes > 0 && view_.inputs % kGroupSize == 0 &&
+              row_bytes >= view_.stored_row_bytes(),
+          "the stored blocks do not fit the matrix");
+  const RepackArgs args{view_, first_row, int(rows), static_cast<const std::byte*>(source), row_stride, paired_nibbles};
+  for_panels(device, first_row, rows, [&](int panel) { device.kernels.repack(args, panel); });
+}
+
+void Matrix::set_input_order(std::span<const int32_t> order) {
+  std::vector<int32_t> sorted(order.begin(), order.end());
+  std::ranges::sort(sorted);
+  require(traits(view_.format).has_input_order() && view_.inputs % kGroupSize == 0 &&
+              std::ranges::equal(sorted, std::views::iota(0, view_.inputs)),
+          "the order does not fit the matrix");
+  *view_.trailer() = std::byte{1};
+  std::memcpy(view_.input_order(), order.data(), order.size_bytes());
 }
 
 std::vector<float> Matrix::unpack(Device& device) const {

@@ -29,12 +29,16 @@ class Matrix {
   static size_t bytes_for(Format format, int outputs, int inputs, bool gated, int first_group = 0);
 
   const MatrixView& view() const { return view_; }
+  // Plans that use the matrix go on with the other's values and format.
+  void replace_with(const Matrix& other);
   // Takes floats, and quantises them if the matrix's format is quantised. Strides are in elements.
   void pack(Device& device, int first_row, const void* source, Format source_format, int64_t rows, int64_t columns,
             ptrdiff_t row_stride, ptrdiff_t column_stride);
-  // Takes whole rows of GGUF blocks in the matrix's own format. `row_stride` is in bytes.
+  // Takes whole rows of stored blocks in the matrix's own format. `row_stride` is in bytes.
   void repack(Device& device, int first_row, const void* source, int64_t rows, int64_t row_bytes, ptrdiff_t row_stride,
               bool paired_nibbles);
+  // From now on, column j multiplies the input order[j]. Experts that share their input must share this too.
+  void set_input_order(std::span<const int32_t> order);
   std::vector<float> unpack(Device& device) const;
 
   // Calibration. Between the first two calls, products report their inputs with the third.

@@ -86,9 +86,10 @@ struct CodeDot {
   static TREADLE_INLINE Ints finish(Ints sum, int32_t) { return sum; }
 };
 
-// A whole group of 4-bit codes fits in int16, so it is widened once.
-template <>
-struct CodeDot<4> {
+// A whole group of codes of up to four bits fits in int16, so it is widened once.
+template <int Bits>
+  requires(Bits <= 4)
+struct CodeDot<Bits> {
   static_assert(kGroupSize / 2 * 15 * 127 <= INT16_MAX);
   static constexpr bool kNeedsCorrection = true;
   static TREADLE_INLINE Ints prepare(Words codes) { return Ints(codes); }

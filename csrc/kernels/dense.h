@@ -61,7 +61,7 @@ struct Dense {
   struct Weights {
     Floats steps[kSteps];
 
-    TREADLE_INLINE void read(const std::byte* group, const std::byte*, int place) {
+    TREADLE_INLINE void read(const std::byte* group, const std::byte*, int, int place) {
       unroll<kSteps>([&](auto s) TREADLE_LAMBDA {
         if constexpr (kFormat == Format::f32) {
           steps[s] = load(group + s * kStepBytes + 4 * place);
@@ -112,7 +112,7 @@ struct Dense<Format::bf16> {
   struct Weights {
     Ints steps[kSteps];
 
-    TREADLE_INLINE void read(const std::byte* group, const std::byte*, int place) {
+    TREADLE_INLINE void read(const std::byte* group, const std::byte*, int, int place) {
       unroll<kSteps>([&](auto s) TREADLE_LAMBDA { steps[s] = load<Ints>(group + s * kStepBytes + 4 * place); });
     }
   };

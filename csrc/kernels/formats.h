@@ -11,7 +11,7 @@ namespace treadle::TREADLE_ISA {
 template <class Body>
 TREADLE_INLINE void with_format(Format format, Body&& body) {
   with_constant_format(format, [&]<Format kFormat>() TREADLE_LAMBDA {
-    if constexpr (traits(kFormat).is_rotated)
+    if constexpr (traits(kFormat).is_rotated())
       body(Rotated<kFormat>{});
     else
       body(std::conditional_t<traits(kFormat).is_quantised(), Quantised<kFormat>, Dense<kFormat>>{});

@@ -27,8 +27,9 @@ void sum_panel(F, const MatmulArgs& args, int band, int num_rows, int first_plac
   const auto* inputs = staged_band<F>(args, band);
   const int band_rows = args.band_rows, offset = kPlaces == kPanelRows ? 0 : first_place % kPanelRows;
   for (int index = 0, end = staged_length(F{}, args); index < end; ++index, group += F::kBytes, inputs += band_rows) {
+    const int index_in_header = unsigned(args.matrix.first_group + index) % kHeaderGroups;
     if constexpr (F::kHeaderBytes > 0) {
-      if (index == 0 || (args.matrix.first_group + index) % kHeaderGroups == 0) {
+      if (index == 0 || index_in_header == 0) {
         prefetch_weights<F::kHeaderBytes>(group, num_rows);
         header = std::exchange(group, group + F::kHeaderBytes);
       }
@@ -36,7 +37,8 @@ void sum_panel(F, const MatmulArgs& args, int band, int num_rows, int first_plac
     prefetch_weights<F::kBytes>(group, num_rows);
     for (int place = offset; place < offset + kPlaces; place += kVectors * kLanes) {
       typename F::Weights weights[kVectors];
-      unroll<kVectors>([&](auto v) TREADLE_LAMBDA { weights[v].read(group, header, place + v * kLanes); });
+      unroll<kVectors>([&](auto v)
+                           TREADLE_LAMBDA { weights[v].read(group, header, index_in_header, place + v * kLanes); });
       for_tiles<kMatmulRows>(num_rows, [&](int row, auto rows) TREADLE_LAMBDA {
         F::template multiply<rows, kVectors>(weights, inputs + row, totals + row * kPanelRows + place);
       });

@@ -69,21 +69,29 @@ void pack_floats(const Columns& columns, std::byte* to, LaneWriter writer) {
   constexpr FormatTraits kTraits = traits(kFormat);
   if constexpr (kTraits.is_quantised()) {
     static_assert(kTraits.header_bytes == 0, "the quantiser makes no headers");
-    pack_group<kFormat>(quantise<kTraits.bits>(columns), to, nullptr, writer);
+    pack_group<kFormat>(quantise<kTraits.bits>(columns), to, nullptr, 0, writer);
   } else {
     pack_dense_group<kFormat>(columns, to, writer);
   }
 }
 
-inline void pack_groups(const PackArgs& args, int panel) {
+// Calls body(rows, writer) for each vector of a panel's places for which the source has rows. A lane's row is negative
+// where it has none.
+template <class Args, class Body>
+TREADLE_INLINE void for_source_rows(const Args& args, int panel, Body body) {
   for (int place = 0; place < kPanelRows; place += kLanes) {
-    int rows[kLanes];  // of the source, or negative where it has none for the lane
+    int rows[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) {
       const int row = args.matrix.row_at(panel * kPanelRows + place + lane) - args.first_row;
       rows[lane] = row < args.num_rows ? row : -1;
     }
     const Ints owned = load<Ints>(rows) >= 0;
-    if (!any(owned)) continue;
+    if (any(owned)) body(rows, LaneWriter{place, owned});
+  }
+}
+
+inline void pack_groups(const PackArgs& args, int panel) {
+  for_source_rows(args, panel, [&](const int* rows, LaneWriter writer) {
     std::byte* group = args.matrix.panel(panel);
     for (int first = 0; first < args.matrix.inputs; first += kGroupSize, group += group_bytes(args.matrix.format)) {
       Columns columns;
@@ -92,11 +100,11 @@ inline void pack_groups(const PackArgs& args, int panel) {
       else
         gather<uint16_t>(args, rows, first, columns);
       with_constant_format(args.matrix.format, [&]<Format kFormat>() {
-        if constexpr (traits(kFormat).from_floats && !traits(kFormat).is_rotated)
-          pack_floats<kFormat>(columns, group, {place, owned});
+        if constexpr (traits(kFormat).from_floats && !traits(kFormat).is_rotated())
+          pack_floats<kFormat>(columns, group, writer);
       });
     }
-  }
+  });
 }
 
 // Reads the block of one source row that starts at column `first`. Absent columns give zeros.
@@ -161,7 +169,7 @@ void pack_rotated(const PackArgs& args, int panel) {
 
 inline void pack(const PackArgs& args, int panel) {
   with_constant_format(args.matrix.format, [&]<Format kFormat>() {
-    if constexpr (traits(kFormat).is_rotated)
+    if constexpr (traits(kFormat).is_rotated())
       pack_rotated<kFormat>(args, panel);
     else
       pack_groups(args, panel);

@@ -55,7 +55,7 @@ inline int64_t repeat_on_amx(int rounds) {
 inline int64_t multiply_at_peak(Format format, int rounds) {
 #ifdef TREADLE_HAS_AMX
   // A round on AMX takes about ten times as long.
-  if (traits(format).is_rotated) return repeat_on_amx(rounds / 10);
+  if (traits(format).is_rotated()) return repeat_on_amx(rounds / 10);
 #endif
   const Ints weights = lane_indices();
   if (traits(format).bits == 8)

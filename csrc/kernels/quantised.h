@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dense.h"
+#include "group_scales.h"
 #include "int8.h"
 
 namespace treadle::TREADLE_ISA {
@@ -16,6 +17,8 @@ TREADLE_INLINE float next_power_of_two(float value) {
 
 // Twice the values of 4-bit floats, as codes with a zero point of 16.
 constexpr uint8_t kFp4Codes[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+// The values of GGUF's IQ4 types, with a zero point of 128.
+constexpr uint8_t kIq4Codes[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
 
 // A weight is (code - kZeroPoint) * scale + offset. Inputs become int8 with a scale for each group.
 // An integer sum under one scale is exact in any order; such sums are added in order.
@@ -27,12 +30,13 @@ struct Quantised {
   static constexpr int kCodeBytes = code_bytes(kFormat);
   static constexpr int kLowBits = traits(kFormat).low_bits();
   static constexpr int kHighBits = traits(kFormat).high_bits();
-  // Of the codes that are multiplied. MXFP4's are those of kFp4Codes.
-  static constexpr int kCodeBits = kFormat == Format::mxfp4 ? 5 : traits(kFormat).bits;
+  static constexpr bool kIsIq4 = kFormat == Format::iq4_nl || kFormat == Format::iq4_xs;
+  // Of the codes that are multiplied, which may be a table's.
+  static constexpr int kCodeBits = kFormat == Format::mxfp4 ? 5 : kIsIq4 ? 8 : traits(kFormat).bits;
   static constexpr int kZeroPoint = 1 << (kCodeBits - 1);
   // The parts of a group that have a scale each.
   static constexpr int kParts = traits(kFormat).scales_per_group;
-  static constexpr bool kHasOffset = traits(kFormat).has_minimum;
+  static constexpr bool kHasOffset = traits(kFormat).has_offset();
   using Dot = CodeDot<kCodeBits>;
 
   // Applying the inputs' scale takes an instruction in ten, unless it is a power of two. That coarser scale costs the
@@ -44,7 +48,7 @@ struct Quantised {
   struct ExponentInput {
     int32_t words[kSteps];
     float origin;
-    float scaled_sum;  // of the inputs, for the offset
+    float scaled_sums[kParts];  // of the inputs, for the offsets
     int32_t starts[kParts];
   };
   struct FactorInput {
@@ -71,7 +75,7 @@ struct Quantised {
           round_to_scale(values + part * kPartSize, kPartSize, scale,
                          [&](int index, Ints codes) TREADLE_LAMBDA { store_int8(words + index / 4, codes); });
       staged->starts[part] = uint32_t(origin_bits) + zero_point_correction<kCodeBits>(sum);
-      if constexpr (kHasOffset) staged->scaled_sum = sum * scale;
+      if constexpr (kHasOffset) staged->scaled_sums[part] = sum * scale;
     }
   }
 
@@ -88,31 +92,16 @@ struct Quantised {
     const Words low = read_plane<kLowBits, Step, 0>(group, place);
     if constexpr (kHighBits > 0)
       return low | read_plane<kHighBits, Step, kLowBits>(group + kLowBits * kStepBytes, place);
+    if constexpr (kIsIq4) return look_up(kIq4Codes, low);
     return kFormat == Format::mxfp4 ? look_up(kFp4Codes, low) : low;
   }
 
-  struct Weights {
+  struct Weights : GroupScales<kFormat, kZeroPoint> {
     Ints steps[kSteps];
-    Floats scales[kParts], offsets;
 
-    TREADLE_INLINE void read(const std::byte* group, const std::byte* header, int place) {
+    TREADLE_INLINE void read(const std::byte* group, const std::byte* header, int index, int place) {
       unroll<kSteps>([&](auto s) TREADLE_LAMBDA { steps[s] = Dot::prepare(read_codes<s>(group, place)); });
-      const std::byte* stored = group + kCodeBytes;
-      if constexpr (kHasOffset) {
-        const Ints pairs = Ints(load_uint16(stored + 2 * place));
-        scales[0] = load_f16(header + 2 * place) * to_floats(pairs & 0xff);
-        offsets = scales[0] * float(kZeroPoint) - load_f16(header + 2 * (kPanelRows + place)) * to_floats(pairs >> 8);
-      } else if constexpr (kFormat == Format::q6k) {
-        const Words pairs = load_uint16(stored + 2 * place);
-        scales[0] = load_f16(header + 2 * place) * to_floats(Ints(pairs << 24) >> 24);
-        scales[1] = load_f16(header + 2 * place) * to_floats(Ints(pairs << 16) >> 24);
-      } else if constexpr (kFormat == Format::mxfp4) {
-        // The byte becomes a float32's exponent. The half undoes the doubling in kFp4Codes.
-        const auto exponents = load<VectorOf<uint8_t, kLanes>::type>(stored + place);
-        scales[0] = Floats(__builtin_convertvector(exponents, Words) << 23) * 0.5f;
-      } else {
-        scales[0] = load_f16(stored + 2 * place);
-      }
+      GroupScales<kFormat, kZeroPoint>::read(group, header, index, place);
     }
   };
 
@@ -142,8 +131,8 @@ struct Quantised {
     unroll<kParts>([&](auto part) TREADLE_LAMBDA { sum_part<part>(sums[part], weights, inputs); });
     for_each_sum<R, V>([&](auto r, auto v) TREADLE_LAMBDA {
       Floats total = load(totals + r * kPanelRows + v * kLanes);
-      if constexpr (kHasOffset) total = fma(weights[v].offsets, splat(inputs[r].scaled_sum), total);
       unroll<kParts>([&](auto part) TREADLE_LAMBDA {
+        if constexpr (kHasOffset) total = fma(weights[v].offsets[part], splat(inputs[r].scaled_sums[part]), total);
         const Ints sum = Dot::finish(sums[part][r][v], inputs[r].starts[part]);
         if constexpr (kScalesByExponent)
           total = fma(Floats(sum) - inputs[r].origin, weights[v].scales[part], total);

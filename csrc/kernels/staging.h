@@ -26,9 +26,15 @@ typename F::Input* staged_band(const MatmulArgs& args, int band) {
 }
 
 template <class F>
-void stage_row(F, const MatrixView&, const float* values, int count, typename F::Input* staged, size_t stride) {
-  for (int index = 0; index < count; index += kGroupSize)
-    F::stage(values + index, staged + index / F::kInputs * stride, stride);
+void stage_row(F, const MatrixView& matrix, const float* values, int count, typename F::Input* staged, size_t stride) {
+  const std::byte* order = matrix.input_order();
+  for (int first = 0; first < count; first += kGroupSize) {
+    float reordered[kGroupSize];
+    if (order)
+      for (int index = 0; index < kGroupSize; ++index)
+        reordered[index] = values[load<int32_t>(order + 4 * (first + index))];
+    F::stage(order ? reordered : values + first, staged + first / F::kInputs * stride, stride);
+  }
 }
 
 template <Format kFormat, class F = Rotated<kFormat>>

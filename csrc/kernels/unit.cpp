@@ -8,6 +8,7 @@
 #include "norm.h"
 #include "pack.h"
 #include "peaks.h"
+#include "repack.h"
 #include "route.h"
 #include "sample.h"
 #include "unpack.h"
@@ -16,6 +17,7 @@ namespace treadle::TREADLE_ISA {
 
 extern const Kernels kKernels = {
     .pack = pack,
+    .repack = repack,
     .unpack_row = unpack_row,
     .stage = stage,
     .gather_staged = gather_staged,

@@ -13,7 +13,7 @@ TREADLE_INLINE float read_f16(const std::byte* from) {
 }
 
 template <Format kFormat>
-void unpack_group(Dense<kFormat>, const std::byte* group, const std::byte*, int place, float* output) {
+void unpack_group(Dense<kFormat>, const std::byte* group, const std::byte*, int, int place, float* output) {
   for (int column = 0; column < kGroupSize; ++column) {
     if constexpr (kFormat == Format::f32) {
       output[column] = load<float>(group + column * kStepBytes + 4 * place);
@@ -27,26 +27,35 @@ void unpack_group(Dense<kFormat>, const std::byte* group, const std::byte*, int 
 }
 
 template <Format kFormat>
-void unpack_group(Quantised<kFormat>, const std::byte* group, const std::byte* header, int place, float* output) {
+void unpack_group(Quantised<kFormat>, const std::byte* group, const std::byte* header, int index, int place,
+                  float* output) {
   using F = Quantised<kFormat>;
   const int lane = place % kLanes;
   typename F::Weights weights;
-  weights.read(group, header, place - lane);
+  weights.read(group, header, index, place - lane);
   unroll<kSteps>([&](auto step) TREADLE_LAMBDA {
     const uint32_t codes = F::template read_codes<step>(group, place - lane)[lane];
+    constexpr int kPart = step * F::kParts / kSteps;
     for (int byte = 0; byte < 4; ++byte) {
       float& value = output[4 * step + byte];
-      value = (int(codes >> 8 * byte & 0xff) - F::kZeroPoint) * weights.scales[step * F::kParts / kSteps][lane];
-      if constexpr (F::kHasOffset) value += weights.offsets[lane];
+      value = (int(codes >> 8 * byte & 0xff) - F::kZeroPoint) * weights.scales[kPart][lane];
+      if constexpr (F::kHasOffset) value += weights.offsets[kPart][lane];
     }
   });
 }
 
 template <class F>
 void unpack_groups(F format, const MatrixView& matrix, const std::byte* panel, int place, float* output) {
-  for (int group = 0; group < matrix.groups(); ++group)
-    unpack_group(format, panel + matrix.group_offset(group), panel + matrix.header_offset(group), place,
-                 output + group * kGroupSize);
+  const std::byte* order = matrix.input_order();
+  for (int group = 0; group < matrix.groups(); ++group) {
+    float values[kGroupSize];
+    unpack_group(format, panel + matrix.group_offset(group), panel + matrix.header_offset(group),
+                 (matrix.first_group + group) % kHeaderGroups, place, values);
+    for (int column = group * kGroupSize; const float value : values) {
+      output[order ? load<int32_t>(order + 4 * column) : column] = value;
+      ++column;
+    }
+  }
 }
 
 template <Format kFormat>

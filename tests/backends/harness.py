@@ -54,7 +54,8 @@ class Harness:
         else:
             self.backend = TorchBackend(network, weight_format, num_threads, isa)
         for weight, value in values.items():
-            self.backend.weights.write(weight, 0, value)
+            if value is not None:
+                self.backend.weights.write(weight, 0, value)
         self.backend.allocate_cache(CacheConfig(kv_format="f32", num_blocks=1, num_window_blocks=1, num_state_slots=8))
         self.num_rows = len(rows)
 

@@ -27,11 +27,14 @@ def test_a_format_has_the_same_traits_in_python_in_the_core_and_in_gguf(name):
     assert (ours.bits, ours.is_quantised, ours.from_floats) == (native.bits, native.is_quantised, native.from_floats)
     assert ours.is_calibrated == native.is_calibrated
     if ours.stored_type is None:
-        assert native.gguf_block_bytes == 0
+        assert native.stored_block_bytes == 0
+        return
+    if name.startswith("int4"):
+        assert name == f"int4_{native.stored_block_groups * GROUP_SIZE}"
         return
     gguf_sizes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[ours.stored_type]]
     if ours.is_quantised:
-        assert gguf_sizes == (native.groups_per_gguf_block * GROUP_SIZE, native.gguf_block_bytes)
+        assert gguf_sizes == (native.stored_block_groups * GROUP_SIZE, native.stored_block_bytes)
     else:
         assert gguf_sizes == (1, ours.bits // 8)
 

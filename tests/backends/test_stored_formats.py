@@ -12,7 +12,21 @@ from treadle.quant.formats import KEPT_AS
 from treadle.values import QuantisedRows
 from treadle.weights import Source, Weight
 
-TYPES = ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
+# For each type, the bytes of a block that hold codes.
+CODES = {
+    **dict.fromkeys(["Q8_0", "Q4_0", "Q5_0", "IQ4_NL"], slice(2, None)),
+    **dict.fromkeys(["Q4_1", "Q5_1"], slice(4, None)),
+    **dict.fromkeys(["Q4_K", "Q5_K"], slice(16, None)),
+    "Q2_K": slice(16, 80),
+    "Q3_K": slice(0, 96),
+    "Q6_K": slice(0, 192),
+    "IQ4_XS": slice(8, None),
+    "MXFP4": slice(1, None),
+}
+TYPES = list(CODES)
+WITH_MINIMUM = ["Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K"]
+# Their weights are multiplied as whole bytes, beside which the inputs keep their exact scale.
+WITH_BYTES = ["Q8_0", "IQ4_NL", "IQ4_XS"]
 every_type = pytest.mark.parametrize("type_name", TYPES)
 
 
@@ -41,9 +55,9 @@ def test_values_are_kept_and_the_product_matches_numpy(isa, type_name, skipped):
     harness, found = product_with(isa, type_name, rows, data, skipped)
     # With a minimum, the same value is reached by another rounding.
     np.testing.assert_allclose(
-        found, expected, rtol=0, atol=2**-23 * np.abs(expected).max() * (type_name in ("Q4_K", "Q5_K"))
+        found, expected, rtol=0, atol=2**-23 * np.abs(expected).max() * (type_name in WITH_MINIMUM)
     )
-    inputs, doubts = rounded_to_bytes(rows, 32, power_of_two=type_name != "Q8_0")
+    inputs, doubts = rounded_to_bytes(rows, 32, power_of_two=type_name not in WITH_BYTES)
     bound = 32 * 2.0**-24 * np.abs(inputs).sum(axis=1, keepdims=True) * np.abs(expected).mean(axis=1)
     assert (np.abs(harness.run() - inputs @ expected.T) <= bound + doubts @ np.abs(expected.T)).all()
 
@@ -52,14 +66,11 @@ def test_values_are_kept_and_the_product_matches_numpy(isa, type_name, skipped):
 @every_type
 def test_the_largest_codes_saturate_no_integer_sum(isa, type_name):
     data, rows = random_blocks(type_name, 2, 256), np.full((2, 256), [[126.75], [-126.75]], np.float32)
-    # The scales lie at one end of a block, and all between is codes.
     blocks = data.reshape(2, -1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]][1])
-    first, end = {"Q4_K": (16, None), "Q5_K": (16, None), "Q6_K": (0, 192), "MXFP4": (1, None)}.get(
-        type_name, (2, None)
-    )
-    blocks[0, :, first:end], blocks[1, :, first:end] = 0xFF, 0x77 if type_name == "MXFP4" else 0x7F
+    blocks[0, :, CODES[type_name]] = 0xFF
+    blocks[1, :, CODES[type_name]] = 0x77 if type_name == "MXFP4" else 0x7F
     harness, weights = product_with(isa, type_name, rows, data)
-    inputs, _ = rounded_to_bytes(rows, 32, power_of_two=type_name != "Q8_0")
+    inputs, _ = rounded_to_bytes(rows, 32, power_of_two=type_name not in WITH_BYTES)
     np.testing.assert_allclose(harness.run(), inputs @ weights.T, atol=1e-5 * 127 * np.abs(weights).sum(axis=1).max())
 
 
@@ -76,7 +87,9 @@ def test_any_batch_threads_and_isa_give_the_same_bits(type_name):
 @every_type
 def test_memory_is_near_the_size_on_disk(type_name):
     data, rows = random_blocks(type_name, 64, 1024), normal(1, 1024)
+    # Scales of six bits take a byte, and Q3_K has the most of those.
     table_bytes = 32 * 1024 * 4
     assert (
-        product_with(ISAS[-1], type_name, rows, data)[0].backend.weights.num_bytes - table_bytes <= 1.03 * data.nbytes
+        product_with(ISAS[-1], type_name, rows, data)[0].backend.weights.num_bytes - table_bytes
+        <= (1.04 if type_name == "Q3_K" else 1.03) * data.nbytes
     )

@@ -90,10 +90,20 @@ def test_a_file_of_mixed_types_matches_transformers(write, options):
     assert "dtype" in options or "q5_0+q4k+q5k+q6k" in engine.describe()
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_file_of_the_small_types_keeps_them_and_matches_transformers(write, ranks):
+    types = {"token_embd": "Q2_K", "output": "IQ4_XS", "attn_q": "Q2_K", "attn_k": "Q4_1", "attn_v": "Q5_1"}
+    types |= {"attn_output": "Q3_K", "ffn_gate": "IQ4_NL", "ffn_up": "IQ4_NL", "ffn_down": "IQ4_XS"}
+    engine = InferEngine.from_pretrained(write(types), tensor_parallel_size=ranks)
+    expected = reference_logits(reference_for(write.floats), random_ids(80))
+    assert np.sqrt(np.square(all_logits(engine, random_ids(80)) - expected).mean()) / expected.std() < 6 * 2**-7
+    assert "iq4_nl+iq4_xs+q2k+q3k+q4_1+q5_1" in engine.describe()
+
+
 def test_other_types_become_q8_with_a_notice(write, caplog):
-    path = write({"ffn_down": "Q3_K", "attn_q": "Q4_1", "ffn_gate": "Q4_0"})
+    path = write({"ffn_down": "IQ3_S", "attn_q": "IQ2_XS", "ffn_gate": "Q4_0"})
     (state,) = InferEngine.from_pretrained(path).state_dict()
-    assert "2 tensors of the type Q3_K, Q4_1 are converted to q8_0, so the weights take 1 MB" in caplog.text
+    assert "2 tensors of the type IQ2_XS, IQ3_S are converted to q8_0, so the weights take 1 MB" in caplog.text
     for name in ("down", "gate"):
         expected = write.floats[f"blk.0.ffn_{name}"]
         np.testing.assert_allclose(

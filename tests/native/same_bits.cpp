@@ -46,14 +46,23 @@ void record(Plan& plan, Device& device, Format format, int head_size) {
     made->pack(device, 0, numbers.take(rows * inputs, 0.3f).data(), Format::f32, rows, inputs, inputs, 1);
     return made;
   };
-  // With these bits clear, any two bytes are a small f16. MXFP4's exponent is set apart.
+  // With these bits clear, any two bytes are a small f16. The exponents of larger floats are set apart.
   const auto repacked = [&](int outputs, int inputs) {
     if (traits(format).from_floats) return matrix(outputs, inputs);
     auto made = std::make_shared<Matrix>(arena, format, outputs, inputs, false);
     std::vector<uint8_t> bytes;
-    for (float value : numbers.take(outputs * 272, 128))
-      bytes.push_back(format == Format::mxfp4 && bytes.size() % 17 == 0 ? 122 : int(value) & 0x9f);
+    for (float value : numbers.take(outputs * 272, 128)) {
+      const int in_block = bytes.size() % 272 % traits(format).stored_block_bytes;
+      bytes.push_back(int(value) & 0x9f);
+      if (format == Format::mxfp4 && in_block == 0) bytes.back() = 122;
+      if (traits(format).scales == Scales::with_zero_point && in_block == 3) bytes.back() = 0x3b;
+    }
     made->repack(device, 0, bytes.data(), outputs, 272, 272, false);
+    if (traits(format).has_input_order()) {
+      std::vector<int32_t> backwards(inputs);
+      std::iota(backwards.rbegin(), backwards.rend(), 0);
+      made->set_input_order(backwards);
+    }
     return made;
   };
   const auto vector = [&](int size) {

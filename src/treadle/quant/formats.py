@@ -6,7 +6,10 @@ from typing import Literal
 from treadle.config import WeightFormat
 
 # A user can ask for a WeightFormat. The others come only from checkpoints that are quantised already.
-MatrixFormat = Literal[WeightFormat, "q8_0", "q4_0", "q5_0", "q4k", "q5k", "q6k", "mxfp4"]
+_GgufFormat = Literal[
+    "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "q6k", "q5k", "q4k", "q3k", "q2k", "iq4_nl", "iq4_xs", "mxfp4"
+]
+MatrixFormat = Literal[WeightFormat, _GgufFormat, "int4_32", "int4_64", "int4_128"]
 
 # A packed matrix is made of panels of this many rows.
 PANEL_ROWS = 32
@@ -46,6 +49,16 @@ FORMATS: dict[MatrixFormat, FormatTraits] = {
         FormatTraits("q5k", bits=5, is_quantised=True, stored_type="Q5_K", from_floats=False),
         FormatTraits("q6k", bits=6, is_quantised=True, stored_type="Q6_K", from_floats=False),
         FormatTraits("mxfp4", bits=4, is_quantised=True, stored_type="MXFP4", from_floats=False),
+        FormatTraits("q4_1", bits=4, is_quantised=True, stored_type="Q4_1", from_floats=False),
+        FormatTraits("q5_1", bits=5, is_quantised=True, stored_type="Q5_1", from_floats=False),
+        FormatTraits("q2k", bits=2, is_quantised=True, stored_type="Q2_K", from_floats=False),
+        FormatTraits("q3k", bits=3, is_quantised=True, stored_type="Q3_K", from_floats=False),
+        FormatTraits("iq4_nl", bits=4, is_quantised=True, stored_type="IQ4_NL", from_floats=False),
+        FormatTraits("iq4_xs", bits=4, is_quantised=True, stored_type="IQ4_XS", from_floats=False),
+        # Those of AWQ, GPTQ and compressed-tensors, with so many inputs under one scale and zero point.
+        FormatTraits("int4_32", bits=4, is_quantised=True, stored_type="INT4_32", from_floats=False),
+        FormatTraits("int4_64", bits=4, is_quantised=True, stored_type="INT4_64", from_floats=False),
+        FormatTraits("int4_128", bits=4, is_quantised=True, stored_type="INT4_128", from_floats=False),
     )
 }
 

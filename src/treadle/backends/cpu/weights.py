@@ -80,7 +80,7 @@ class PackedWeights:
         if isinstance(values, ScaledCodes) and weight.has_whole_groups:
             blocks = to_blocks(values, FORMATS[matrix_format].stored_type)
             if blocks is not None and (order := input_order(values)) is not None:
-                matrix.set_input_order(order)  # type: ignore[attr-defined]
+                matrix.set_input_order(order)
             values = values if blocks is None else blocks
         if isinstance(values, QuantisedRows) and _can_repack(weight, values, matrix_format):
             matrix.repack(self._device, row_in_part, values.data, values.paired_nibbles)
