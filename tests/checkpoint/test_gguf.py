@@ -97,7 +97,7 @@ def test_a_file_of_the_small_types_keeps_them_and_matches_transformers(write, ra
     engine = InferEngine.from_pretrained(write(types), tensor_parallel_size=ranks)
     expected = reference_logits(reference_for(write.floats), random_ids(80))
     assert np.sqrt(np.square(all_logits(engine, random_ids(80)) - expected).mean()) / expected.std() < 6 * 2**-7
-    assert "iq4_nl+iq4_xs+q2k+q3k+q4_1+q5_1" in engine.describe()
+    assert "iq4_nl+iq4_xs+q3k+q2k+q4_1+q5_1" in engine.describe()
 
 
 def test_other_types_become_q8_with_a_notice(write, caplog):

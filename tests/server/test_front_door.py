@@ -62,10 +62,14 @@ def test_the_fingerprint_changes_with_the_servers_own_settings_only_if_they_chan
     assert fingerprint(max_pending_requests=5) == fingerprints[0]
 
 
-def test_a_server_answers_while_its_weights_are_still_being_hashed(serve, monkeypatch):
+@pytest.mark.parametrize(
+    "limits", [{"_WAIT_SECONDS": 0}, {"_WAIT_SECONDS": 600, "_MOST_BYTES_TO_WAIT_FOR": 0}], ids=str
+)
+def test_a_server_answers_while_its_weights_are_still_being_hashed(serve, monkeypatch, limits):
     may_hash, content_hash = threading.Event(), identity.content_hash
     monkeypatch.setattr(identity, "content_hash", lambda *given: may_hash.wait() and content_hash(*given))
-    monkeypatch.setattr("treadle.server.fingerprint._WAIT_SECONDS", 0)
+    for name, value in limits.items():
+        monkeypatch.setattr(f"treadle.server.fingerprint.{name}", value)
     ask = functools.partial(serve().http.post, "/v1/completions", json={"prompt": "a", "max_tokens": 1})
     early = ask().json()
     may_hash.set()

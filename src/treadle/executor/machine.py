@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -92,3 +93,10 @@ def stop_new_malloc_arenas() -> None:
     # Other C libraries have neither the function nor such arenas.
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def yield_to_other_threads() -> None:
+    """Gives the calling thread, and those that it starts, the lowest priority."""
+    # Other systems would lower that of the whole process.
+    if sys.platform == "linux":
+        os.nice(19)

@@ -10,7 +10,6 @@ import logging
 import os
 import secrets
 import shutil
-import sys
 import threading
 import time
 from pathlib import Path
@@ -18,6 +17,7 @@ from pathlib import Path
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.weights import PackedWeights
 from treadle.checkpoint.files import cache_folder
+from treadle.executor import machine
 
 logger = logging.getLogger("treadle")
 
@@ -29,7 +29,6 @@ _WHOLE, _PARTIAL = ".packed", ".partial"
 _ABANDONED_SECONDS = 3600
 # Other programs need the disk too.
 _LEAST_FREE_BYTES = 1 << 30
-_LOWEST_PRIORITY = 19
 # RuntimeError means that the user has no home folder.
 _DISK_ERRORS = (OSError, RuntimeError)
 
@@ -75,9 +74,7 @@ def save_in_background(weights: PackedWeights, key: str, max_bytes: int) -> thre
     """The weights must not change until the thread has ended. The interpreter waits for it as it exits."""
 
     def run() -> None:
-        # Elsewhere this would slow the whole process down, and not only this thread.
-        if sys.platform == "linux":
-            os.nice(_LOWEST_PRIORITY)
+        machine.yield_to_other_threads()
         # The threads of the weights' own device are running steps.
         save(weights, key, max_bytes, _native.Device("portable", 1))
 

@@ -4,10 +4,13 @@ import threading
 import time
 
 from treadle.api.llm_engine import LLMEngine
+from treadle.executor.machine import yield_to_other_threads
 from treadle.server.settings import ServerSettings
 
 # How long after the start a request may still be kept waiting for it.
 _WAIT_SECONDS = 3.0
+# Hashing larger weights takes longer than loading them, so their first answers do not wait at all.
+_MOST_BYTES_TO_WAIT_FOR = 500e6
 
 
 class ServerFingerprint:
@@ -15,7 +18,8 @@ class ServerFingerprint:
 
     def __init__(self, engine: LLMEngine, settings: ServerSettings) -> None:
         self._value: str | None = None
-        self._deadline = time.monotonic() + _WAIT_SECONDS
+        self._is_awaited = engine.infer_engine.weight_bytes <= _MOST_BYTES_TO_WAIT_FOR
+        self._deadline = time.monotonic() + (_WAIT_SECONDS if self._is_awaited else 0)
         self._thread = threading.Thread(target=self._work_out, args=(engine, settings), daemon=True)
         self._thread.start()
 
@@ -25,6 +29,8 @@ class ServerFingerprint:
         return self._value
 
     def _work_out(self, engine: LLMEngine, settings: ServerSettings) -> None:
+        if not self._is_awaited:
+            yield_to_other_threads()
         template = settings.chat_template
         if template is not None:
             # It may be the name of one of the model's own.
