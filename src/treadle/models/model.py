@@ -169,6 +169,7 @@ def _find(kind: type[Part], node: object) -> Iterator[Part]:
     elif isinstance(node, tuple):
         for child in node:
             yield from _find(kind, child)
-    elif is_dataclass(node):
+    # A weight holds only its sources, of which a stack of experts has hundreds.
+    elif is_dataclass(node) and not isinstance(node, Weight):
         for declared in fields(node):
             yield from _find(kind, getattr(node, declared.name))

@@ -57,6 +57,9 @@ class PackedWeights:
     def __init__(self, device: _native.Device, weights: Sequence[Weight], formats: Formats) -> None:
         self._device = device
         self._parts = {weight: formats.parts(weight) for weight in weights if not weight.is_mapped}
+        self._first_rows = {
+            weight: list(accumulate((part.rows for part in parts), initial=0)) for weight, parts in self._parts.items()
+        }
         self.num_bytes = packed_bytes(weights, formats)
         self.arena = _native.Arena(self.num_bytes)
         self.matrices: dict[Weight, list[_native.Matrix]] = {}
@@ -127,7 +130,7 @@ class PackedWeights:
 
     def _locate(self, weight: Weight, row: int) -> tuple[int, int]:
         """Returns the index of the part that has this row of the weight, and the row's number in that part."""
-        starts = list(accumulate((part.rows for part in self._parts[weight]), initial=0))
+        starts = self._first_rows[weight]
         index = bisect_right(starts, row) - 1
         return index, row - starts[index]
 

@@ -49,7 +49,8 @@ class StoredTensor:
 
     def map(self) -> NDArray[np.uint8]:
         """The bytes, with those of a row on the last axis."""
-        return np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, (*self.shape[:-1], self.row_bytes)))
+        # NumPy would resolve a Path each time, which takes longer than mapping it.
+        return np.asarray(np.memmap(str(self.path), np.uint8, "r", self.offset, (*self.shape[:-1], self.row_bytes)))
 
 
 @dataclass(frozen=True)
