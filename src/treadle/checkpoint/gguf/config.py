@@ -8,7 +8,7 @@ from treadle.checkpoint.gguf.families import FURTHER_CONFIG
 from treadle.checkpoint.gguf.finder import PERMUTED_HEADS
 from treadle.checkpoint.gguf.header import MAX_QUOTED, StoredTensor
 from treadle.checkpoint.gguf.keys import Keys, own_values
-from treadle.checkpoint.gguf.ollama import Contents, standardised
+from treadle.checkpoint.gguf.ollama import ARCHITECTURES, Contents, standardised
 from treadle.checkpoint.unread import UNREAD_KEY
 from treadle.errors import CheckpointError
 from treadle.values import DTYPES
@@ -67,12 +67,11 @@ _MAX_ROPE_FACTORS = 1024
 
 def contents_of(metadata: Mapping[str, Any], tensors: dict[str, StoredTensor]) -> Contents:
     architecture = str(metadata.get("general.architecture"))[:MAX_QUOTED]
-    contents = standardised(architecture, own_values(metadata, architecture), tensors)
-    if contents.architecture not in MODEL_TYPES:
+    if ARCHITECTURES.get(architecture, architecture) not in MODEL_TYPES:
         raise CheckpointError(
             f"the GGUF architecture {architecture!r} is not supported; these are: {', '.join(MODEL_TYPES)}"
         )
-    return contents
+    return standardised(architecture, own_values(metadata, architecture), tensors)
 
 
 def model_config(contents: Contents) -> dict[str, Any]:

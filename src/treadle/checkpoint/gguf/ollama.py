@@ -20,8 +20,8 @@ from treadle.values import DTYPES
 Values = dict[str, Any]
 Tensors = dict[str, StoredTensor]
 
-_ARCHITECTURES = {"gptoss": "gpt-oss"}
-# From Ollama's keys to llama.cpp's.
+# From Ollama's names to llama.cpp's.
+ARCHITECTURES = {"gptoss": "gpt-oss"}
 _KEYS = {
     "attention.head_dim": "attention.key_length",
     "norm_top_k_prob": "expert_weights_norm",
@@ -53,7 +53,7 @@ def standardised(architecture: str, values: Values, tensors: Tensors) -> Content
     if mend := _MENDERS.get(architecture):
         mend(values, tensors)
     renamed = {_KEYS.get(key, key): value for key, value in values.items()}
-    return Contents(_ARCHITECTURES.get(architecture, architecture), renamed, tensors)
+    return Contents(ARCHITECTURES.get(architecture, architecture), renamed, tensors)
 
 
 def _llama(values: Values, tensors: Tensors) -> None:
