@@ -100,6 +100,18 @@ def test_a_file_of_the_small_types_keeps_them_and_matches_transformers(write, ra
     assert "iq4_nl+iq4_xs+q3k+q2k+q4_1+q5_1" in engine.describe()
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_tensor_of_any_type_can_be_replaced(write, ranks):
+    engine = InferEngine.from_pretrained(write(MIXED | {"ffn_down": "Q2_K"}), tensor_parallel_size=ranks)
+    reference = reference_for(write.floats)
+    for name in ("model.layers.0.mlp.down_proj", "model.layers.0.self_attn.k_proj", "model.embed_tokens"):
+        weight = reference.get_submodule(name).weight
+        weight.data = weight.data.flip(0)
+        engine.load_param(f"{name}.weight", weight)
+    expected = reference_logits(reference, random_ids(80))
+    assert np.sqrt(np.square(all_logits(engine, random_ids(80)) - expected).mean()) / expected.std() < 6 * 2**-7
+
+
 def test_other_types_become_q8_with_a_notice(write, caplog):
     path = write({"ffn_down": "IQ3_S", "attn_q": "IQ2_XS", "ffn_gate": "Q4_0"})
     (state,) = InferEngine.from_pretrained(path).state_dict()

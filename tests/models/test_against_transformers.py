@@ -210,8 +210,11 @@ def test_mxfp4_experts_stay_at_four_bits_and_keep_their_values(tmp_path, backend
         expected = reference_logits(model, random_ids(100))
         # The experts' inputs are rounded to 8 bits, and now and then that changes a later choice of experts.
         assert np.median(np.abs(all_logits(engine, random_ids(100)) - expected)) < 0.02 * expected.std()
-    with pytest.raises(CheckpointError, match="kept as mxfp4"):
-        engine.load_param("model.layers.1.mlp.experts.down_proj", model.model.layers[1].mlp.experts.down_proj)
+    down = model.model.layers[1].mlp.experts.down_proj
+    down.data = -down.data
+    engine.load_param("model.layers.1.mlp.experts.down_proj", down)
+    expected = reference_logits(model, random_ids(100))
+    assert np.median(np.abs(all_logits(engine, random_ids(100)) - expected)) < 0.02 * expected.std()
 
 
 def test_old_and_new_spellings_of_rope_agree(tmp_path):

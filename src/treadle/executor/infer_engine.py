@@ -32,7 +32,6 @@ from treadle.models import with_overrides
 from treadle.models.model import Stage
 from treadle.ops import SCORED_TOKEN, AttentionScores, Bytes, Floats, ModelInputs, SampledTokens
 from treadle.quant.choice import name_formats
-from treadle.quant.formats import FORMATS
 from treadle.version import __version__
 
 # The hexadecimal digits that end a fingerprint.
@@ -195,9 +194,6 @@ class InferEngine:
         if parameter is None:
             raise CheckpointError(f"the model has no tensor {name}")
         check_shape(name, array.shape, parameter.weight.shape_of(parameter.source))
-        kept = self.plan.formats.of(parameter.weight, parameter.source)
-        if not FORMATS[kept].from_floats:
-            raise CheckpointError(f"{name} is kept as {kept}, which cannot be made from floats")
         self.revision += 1
         try:
             self._ranks.call(RankWorker.load_param, name, array, only=self._ranks_with(name))

@@ -181,6 +181,8 @@ class RankWorker:
     def load_param(self, name: str, values: NDArray[Any]) -> None:
         self._finish_saving()
         parameter = self._parameters[name]
+        if isinstance(self.backend, CpuBackend):
+            self.backend.weights.admit_floats(parameter.weight)
         # A mapped table keeps what it is given.
         values = values.copy() if parameter.weight.is_mapped else values
         self._write(parameter, array_tensor(parameter.weight, parameter.source, "", lambda: values))

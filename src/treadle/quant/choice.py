@@ -11,11 +11,12 @@ from treadle.quant.formats import DENSE_FORMATS, FORMATS, KEPT_AS, PANEL_ROWS, M
 from treadle.weights import Source, Weight
 
 # Quantised values are converted to this when they cannot be kept as they are, since it adds the least error of the
-# quantised formats. That happens in three cases:
+# quantised formats. That happens in four cases:
 # - no format holds their stored type (`choose_formats`);
 # - a rank's share of the columns cuts through their groups (`Formats.of`);
-# - they share a packed matrix with values in another format (`Formats.parts`).
-_FALLBACK: MatrixFormat = "q8_0"
+# - they share a packed matrix with values in another format (`Formats.parts`);
+# - a tensor is replaced after the load, in a format that cannot be made from floats.
+FALLBACK: MatrixFormat = "q8_0"
 # No format holds 8-bit floats. They become q8, which is no larger, and is faster than the fallback.
 FP8_TYPE = "FP8"
 # By stored type, the format that it gets as a matter of course.
@@ -48,7 +49,7 @@ class Formats:
         if weight.has_whole_groups or kept in (*DENSE_FORMATS, "q8", default):
             return kept
         # The share is quantised afresh from floats. Whoever asked for fewer than eight bits still gets them.
-        return default if FORMATS[default].is_calibrated else _FALLBACK
+        return default if FORMATS[default].is_calibrated else FALLBACK
 
     def if_asked_for(self, asked: WeightFormat, weights: list[Weight]) -> "Formats":
         """The formats with `asked` as the default. Quantising twice loses more than once, so it must save bits."""
@@ -82,7 +83,7 @@ def choose_formats(
         return Formats(asked or _dense_format_for(stored_types.values()))
     if asked is not None and asked in DENSE_FORMATS:
         return Formats(asked)
-    stored = {name: LOADED_AS.get(stored_type, _FALLBACK) for name, stored_type in stored_types.items()}
+    stored = {name: LOADED_AS.get(stored_type, FALLBACK) for name, stored_type in stored_types.items()}
     as_stored = Formats(_commonest_dense_format(stored_types.values()), stored)
     return as_stored.if_asked_for(asked, weights) if asked else as_stored
 
@@ -130,7 +131,7 @@ def _common_format(formats: set[MatrixFormat]) -> MatrixFormat:
     if formats.issubset(DENSE_FORMATS):
         return "f32"
     # Only the user can have asked for a calibrated one.
-    return next((name for name in formats if FORMATS[name].is_calibrated), _FALLBACK)
+    return next((name for name in formats if FORMATS[name].is_calibrated), FALLBACK)
 
 
 def _dense_format_for(stored_types: Iterable[str]) -> WeightFormat:

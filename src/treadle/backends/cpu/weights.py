@@ -11,7 +11,7 @@ from treadle.backends.cpu import _native
 from treadle.codes import ScaledCodes
 from treadle.ops import Floats
 from treadle.quant.blocks import input_order, to_blocks
-from treadle.quant.choice import Formats, Part
+from treadle.quant.choice import FALLBACK, Formats, Part
 from treadle.quant.formats import FORMATS, KEPT_AS, MatrixFormat
 from treadle.quant.input_factors import input_factors
 from treadle.values import BFLOAT16, QuantisedRows, Values, to_floats
@@ -91,6 +91,17 @@ class PackedWeights:
             matrix.pack(self._device, row_in_part, values.view(np.uint16), _HALF_FORMATS[values.dtype])
         else:
             matrix.pack(self._device, row_in_part, to_floats(values), _native.Format.f32)
+
+    def admit_floats(self, weight: Weight) -> None:
+        """Converts those of a weight's matrices whose format only a checkpoint can fill. They then take more memory."""
+        parts = self._parts.get(weight, [])
+        for index, matrix in enumerate(self.matrices.get(weight, ())):
+            if not FORMATS[parts[index].format].from_floats:
+                parts[index] = parts[index]._replace(format=FALLBACK)
+                shape = _shape(weight, parts[index])
+                converted = _native.Matrix(_native.Arena(_native.Matrix.bytes_for(*shape)), *shape)
+                converted.pack(self._device, 0, matrix.unpack(self._device), _native.Format.f32)
+                matrix.replace_with(converted)
 
     def read(self, weight: Weight, first_row: int, count: int) -> Floats:
         index, row_in_part = self._locate(weight, first_row)
