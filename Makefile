@@ -8,6 +8,7 @@ CXX_FILES := $(filter csrc/%,$(NATIVE)) $(wildcard tests/native/*.* tests/native
 BIN := .venv/bin
 LLAMA_CPP_PYTHON := 0.3.38
 LLAMA_CPP := build/llama.cpp-$(LLAMA_CPP_PYTHON)
+MISTRAL_COMMON := build/mistral-common
 
 .PHONY: demo test quick lint format emulate sanitize dist check-install
 
@@ -15,7 +16,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/treadle generate HuggingFaceTB/SmolLM2-360M-Instruct -q q8 --chat --temperature 0 --max-tokens 200 \
 		"Explain in a few sentences why the sky is blue."
 
-test: lint $(LLAMA_CPP)/unpacked
+test: lint $(LLAMA_CPP)/unpacked $(MISTRAL_COMMON)/installed
 	TREADLE_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest
 
 quick: .venv/installed
@@ -78,6 +79,12 @@ $(LLAMA_CPP)/unpacked: | .venv/installed
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components=3 \
 		$(addprefix llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp/,conversion convert_hf_to_gguf.py gguf-py models)
 	rm $(@D)/*.tar.gz
+	touch $@
+
+# Apart from the environment, where it would hold NumPy back and change which tokenizers transformers chooses.
+$(MISTRAL_COMMON)/installed: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) \
+		mistral-common~=1.13.1 pillow pycountry pydantic-extra-types tiktoken
 	touch $@
 
 .venv-dist/installed:

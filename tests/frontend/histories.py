@@ -13,6 +13,7 @@ from tests.support import ROOT, samples
 from treadle.frontend.chat import ChatRenderer
 from treadle.text.answers.tools import ToolUse
 from treadle.text.processor import Processor
+from treadle.text.tekken_template import tekken_template
 
 # Our own templates, each with habits that published ones have.
 OWN_TEMPLATES = {
@@ -78,7 +79,8 @@ LLAMA_CPP_TEMPLATES = [
     "unsloth-mistral-Devstral-Small-2507",
 ]
 EXAMPLES = [path.name for path in sorted((ROOT / "examples").glob("*.jinja"))]
-TEMPLATES = [*OWN_TEMPLATES, *EXAMPLES, *SAMPLE_TEMPLATES, *LLAMA_CPP_TEMPLATES]
+TEKKEN_TEMPLATES = {f"tekken {name}": tekken_template(name, name == "v13", None) for name in ("v3", "v7", "v11", "v13")}
+TEMPLATES = [*OWN_TEMPLATES, *TEKKEN_TEMPLATES, *EXAMPLES, *SAMPLE_TEMPLATES, *LLAMA_CPP_TEMPLATES]
 
 
 def llama_cpp(name):
@@ -90,6 +92,8 @@ def llama_cpp(name):
 def template(name):
     if name in OWN_TEMPLATES:
         return OWN_TEMPLATES[name]
+    if name in TEKKEN_TEMPLATES:
+        return TEKKEN_TEMPLATES[name]
     if name in EXAMPLES:
         return (ROOT / "examples" / name).read_text()
     if name in SAMPLE_TEMPLATES:

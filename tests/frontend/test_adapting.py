@@ -305,7 +305,7 @@ def test_an_agents_earlier_turns_render_the_same_as_its_conversation_grows(promp
 
 
 # These write their tools, or the system text, before the latest user's turn, so they cannot keep a prefix.
-MOVING_TEMPLATES = (NEMO, "Mistral-Small-3.2-24B-Instruct-2506")
+MOVING_TEMPLATES = (NEMO, "Mistral-Small-3.2-24B-Instruct-2506", "tekken v3", "tekken v7", "tekken v11")
 
 
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in MOVING_TEMPLATES])

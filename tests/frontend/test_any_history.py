@@ -18,8 +18,9 @@ def check_nothing_is_lost(renderer, source, history):
     def assert_in_order(texts):
         assert [text for text in shown if text in texts] == texts
 
-    # Mistral Nemo's template puts the opening system text before the last user's turn.
-    turns = [text for text in history.texts if text not in history.opening or "user_messages" not in source]
+    # Mistral Nemo's format puts the opening system text before the last user's turn.
+    moves_opening = "user_messages" in source or source == template("tekken v3")
+    turns = [text for text in history.texts if text not in history.opening or not moves_opening]
     assert_in_order([text for text in turns if text not in history.calls])
     assert_in_order([text for text in turns if text not in history.results])
     assert "\ud83c" not in prompt

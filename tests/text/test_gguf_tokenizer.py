@@ -6,6 +6,7 @@ import struct
 import unicodedata
 from pathlib import Path
 
+import llguidance
 import numpy as np
 import pytest
 import sentencepiece
@@ -185,6 +186,14 @@ def test_copies_and_the_librarys_tokenizer_give_the_same_ids(gemma3, tmp_path):
     assert ids_of(tokenizer) == expected
     backend.add_tokens(["<new>"])
     assert tokenizer.encode("<new>") == [gemma3.bos_id(), len(gemma3), gemma3.eos_id()]
+
+
+def test_grammars_see_the_same_vocabulary(gemma3, tmp_path):
+    tokenizer = tokenizer_from_gguf(written(tmp_path / "blob", "gemma3", as_ollama_reads_sentencepiece(gemma3)))
+    theirs = llguidance.LLTokenizer(tokenizer.codec.to_json(), len(tokenizer), gemma3.eos_id())
+    for text in random_texts("<table>"):
+        assert theirs.tokenize_str(text) == gemma3.encode(text)
+        assert theirs.decode_bytes(gemma3.encode(text)).decode() == text.replace("\u2581", " ")
 
 
 def test_merges_cannot_make_a_control_token_of_marked_text(tmp_path):

@@ -7,6 +7,7 @@ from collections.abc import Sequence, Set
 from functools import lru_cache
 from typing import Self
 
+from treadle.text.pipelines import CHARACTER_OF_BYTE
 from treadle.text.tokenizer import Tokenizer
 
 # What decoding gives for bytes that are not a whole character.
@@ -14,11 +15,7 @@ _INCOMPLETE = "\ufffd"
 # A character is at most four bytes, and so at most four tokens.
 CHARACTER_TOKENS = 4
 _MAX_WINDOW = 16
-# Byte-level vocabularies spell the bytes that print as themselves, and the others from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF_CHARACTER |= {chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
+_BYTE_OF_CHARACTER = {character: byte for byte, character in CHARACTER_OF_BYTE.items()}
 
 
 class Vocabulary:

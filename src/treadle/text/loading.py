@@ -12,4 +12,4 @@ def load_tokenizer(args: EngineArgs) -> Tokenizer:
         from treadle.text.gguf_tokenizer import tokenizer_from_gguf
 
         return tokenizer_from_gguf(GgufModel(repository).metadata)
-    return Tokenizer.from_folder(repository.folder_with("tokenizer.json"))
+    return Tokenizer.from_folder(repository.tokenizer_folder())

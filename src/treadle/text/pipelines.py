@@ -3,7 +3,12 @@
 from typing import Any
 
 # SentencePiece's spelling of a space.
-SPACE = "\u2581"
+_SPACE = "\u2581"
+# Byte-level vocabularies spell the bytes that print as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+CHARACTER_OF_BYTE = {byte: chr(byte) for byte in _PRINTABLE}
+CHARACTER_OF_BYTE |= {byte: chr(0x100 + index) for index, byte in enumerate(_UNPRINTABLE)}
 
 # The pieces of the patterns that split a text into words.
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -64,14 +69,14 @@ def byte_level_pipeline(pre_tokenizers: list[dict[str, Any]], composes_accents: 
 
 
 def sentence_piece_pipeline(adds_space: bool) -> dict[str, Any]:
-    normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+    normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     decoders: list[dict[str, Any]] = [
-        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
     if adds_space:
-        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
+        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},

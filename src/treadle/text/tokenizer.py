@@ -9,17 +9,13 @@ from typing import Any, Literal, Self
 import numpy as np
 import tokenizers
 
-from treadle.checkpoint.files import read_json, read_text
-from treadle.errors import CheckpointError, InvalidRequestError
+from treadle.errors import InvalidRequestError
 from treadle.text.codec import Codec, LibraryCodec
 from treadle.text.control_tokens import Markers
+from treadle.text.tokenizer_files import read_folder
 
 TensorType = Literal["np", "pt"] | None
 Conversation = Sequence[Mapping[str, Any]]
-
-_ROLES_WITH_IDS = ("bos_token", "eos_token", "pad_token", "unk_token")
-_SPECIAL_ROLES = (*_ROLES_WITH_IDS, "sep_token", "cls_token", "mask_token")
-_MAX_TOKEN_ID = 2**31 - 1
 
 
 class Encoding(dict[str, Any]):
@@ -34,33 +30,6 @@ class Encoding(dict[str, Any]):
 def _as_list(ids: Any) -> list[int]:
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     return [ids] if isinstance(ids, int) else list(ids)
-
-
-def _read_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
-    """The chat templates by name. Files of their own win over those in a JSON file."""
-    stored = config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template") or []
-    if isinstance(stored, str):
-        stored = [{"name": "default", "template": stored}]
-    templates = {each.get("name", ""): each.get("template", "") for each in stored if isinstance(each, dict)}
-    if (folder / "chat_template.jinja").exists():
-        templates["default"] = read_text(folder / "chat_template.jinja")
-    return templates | {path.stem: read_text(path) for path in folder.glob("additional_chat_templates/*.jinja")}
-
-
-def _read_special_tokens(folder: Path, config: Mapping[str, Any], backend: tokenizers.Tokenizer) -> dict[str, str]:
-    model_config = read_json(folder / "config.json")
-    special_tokens = {}
-    for role in _SPECIAL_ROLES:
-        token = config.get(role)
-        # Old checkpoints leave their special tokens to transformers' classes, and have only the ids.
-        token_id = model_config.get(f"{role}_id")
-        if role not in config and isinstance(token_id, int) and 0 <= token_id <= _MAX_TOKEN_ID:
-            token = backend.id_to_token(token_id)
-        if isinstance(token, dict):
-            token = token.get("content")
-        if isinstance(token, str):
-            special_tokens[role] = token
-    return special_tokens
 
 
 class Tokenizer:
@@ -85,9 +54,7 @@ class Tokenizer:
         self.eos_token = special_tokens.get("eos_token")
         self.pad_token = special_tokens.get("pad_token")
         self.unk_token = special_tokens.get("unk_token")
-        token_ids = {
-            role: self.codec.token_to_id(token) for role, token in special_tokens.items() if role in _ROLES_WITH_IDS
-        }
+        token_ids = {role: self.codec.token_to_id(token) for role, token in special_tokens.items()}
         self.bos_token_id = token_ids.get("bos_token")
         self.eos_token_id = token_ids.get("eos_token")
         self.pad_token_id = token_ids.get("pad_token")
@@ -107,14 +74,7 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
-        source = read_text(folder / "tokenizer.json")
-        try:
-            backend = tokenizers.Tokenizer.from_str(source)
-        # The library raises plain exceptions.
-        except Exception as error:
-            raise CheckpointError(f"{folder / 'tokenizer.json'} is not a valid tokenizer: {error}") from None
-        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        return cls(backend, _read_special_tokens(folder, config, backend), _read_templates(folder, config))
+        return cls(*read_folder(folder))
 
     def __len__(self) -> int:
         return self._size
