@@ -315,9 +315,10 @@ def _qwen35(config, tensors, early):
 def _gptoss(config, tensors, early):
     for name in _ending(tensors, ".blocks"):
         codes, scales = tensors.pop(name), tensors.pop(name.replace("blocks", "scales"))
-        # OpenAI has two neighbours in a byte, and ggml inputs i and i + 16.
-        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-        codes = nibbles[..., :16] | nibbles[..., 16:] << 4
+        if not early:
+            # OpenAI has two neighbours in a byte, and ggml inputs i and i + 16.
+            nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+            codes = nibbles[..., :16] | nibbles[..., 16:] << 4
         tensors[name.replace("blocks", "weight")] = torch.cat([scales[..., None], codes], -1).flatten(-2)
     if early:
         # From OpenAI's own checkpoint, which has one projection for Q, K and V.
@@ -370,6 +371,8 @@ def write_blob(folder, architecture, early=False, keys=None, tensors=None):
     for name, tensor in (stored | (tensors or {})).items():
         if tensor.dtype == torch.uint8:
             writer.add_tensor(name, tensor.contiguous().numpy(), raw_dtype=gguf.GGMLQuantizationType.MXFP4)
+            if early:
+                writer.tensors[0][name].dtype = 4
         elif tensor.ndim == 1 or name.endswith(("ffn_gate_inp.weight", "conv.weight", "conv1d.weight")):
             writer.add_tensor(name, tensor.float().contiguous().numpy())
         else:

@@ -84,9 +84,9 @@ class Finder:
             picked = self._row_order(source.name, range(start, start + len(rows)))
             stored = tensor.map()[expert] if stack else tensor.map()
             if weight.inputs:
-                return _typed(np.atleast_2d(stored)[picked], tensor.type_name)
+                return _typed(np.atleast_2d(stored)[picked], tensor)
             # A vector is stored as one row, which is decoded whole.
-            (vector,) = to_floats(_typed(stored[None], tensor.type_name))
+            (vector,) = to_floats(_typed(stored[None], tensor))
             return self._original(source.name, vector[picked])
 
         # Parts of different types give a name like "Q4_K/Q6_K". That is no format's name, so neither is kept as it is.
@@ -193,5 +193,6 @@ def _can_decode(type_name: str) -> bool:
     return True
 
 
-def _typed(data: Any, type_name: str) -> Values:
-    return data.view(DTYPES[type_name]) if type_name in DTYPES else QuantisedRows(data, type_name)
+def _typed(data: Any, tensor: StoredTensor) -> Values:
+    name = tensor.type_name
+    return data.view(DTYPES[name]) if name in DTYPES else QuantisedRows(data, name, tensor.paired_nibbles)

@@ -29,6 +29,8 @@ _MAX_HEADER_BYTES = 128 << 20
 _MAX_VALUES = 4 << 20
 _MAX_ENTRIES = 1 << 16
 _MAX_AXES = 4
+# Ollama's first files of gpt-oss give MXFP4 this number, which ggml had retired, and keep OpenAI's order of nibbles.
+_PAIRED_MXFP4 = 4
 # These arrays are too long to be made lists. They become `Strings`, or NumPy's arrays.
 _VOCABULARY_KEYS = {f"tokenizer.ggml.{name}" for name in ("tokens", "merges", "scores", "token_type")}
 # The most characters of a name from the file that a message quotes.
@@ -46,6 +48,8 @@ class StoredTensor:
     # In NumPy's order, which is the reverse of the file's.
     shape: tuple[int, ...]
     row_bytes: int
+    # See `QuantisedRows`.
+    paired_nibbles: bool = False
 
     def map(self) -> NDArray[np.uint8]:
         """The bytes, with those of a row on the last axis."""
@@ -157,9 +161,10 @@ def _parse(path: Path, data: mmap.mmap) -> Header:
 def _checked(entry: _TensorEntry, path: Path, data_start: int, file_bytes: int) -> StoredTensor:
     quoted = repr(entry.name[:MAX_QUOTED])
     shape = entry.shape
-    if entry.type_number not in GGML_QUANT_SIZES:
+    is_paired = entry.type_number == _PAIRED_MXFP4
+    if entry.type_number not in GGML_QUANT_SIZES and not is_paired:
         raise ValueError(f"{quoted} has the unknown type {entry.type_number}")
-    kind = GGMLQuantizationType(entry.type_number)
+    kind = GGMLQuantizationType.MXFP4 if is_paired else GGMLQuantizationType(entry.type_number)
     gguf_block_values, gguf_block_bytes = GGML_QUANT_SIZES[kind]
     if not shape or 0 in shape or shape[-1] % gguf_block_values:
         raise ValueError(f"{quoted} has the unusable shape {shape}")
@@ -168,7 +173,13 @@ def _checked(entry: _TensorEntry, path: Path, data_start: int, file_bytes: int) 
     if offset + math.prod(shape[:-1]) * row_bytes > file_bytes:
         raise ValueError(f"{quoted} runs past the end of the file")
     return StoredTensor(
-        name=entry.name, path=path, offset=offset, type_name=kind.name, shape=shape, row_bytes=row_bytes
+        name=entry.name,
+        path=path,
+        offset=offset,
+        type_name=kind.name,
+        shape=shape,
+        row_bytes=row_bytes,
+        paired_nibbles=is_paired,
     )
 
 
