@@ -1,5 +1,6 @@
 """Each limit in docs/limits.md is refused just past its edge. Those of HTTP are in tests/server/test_requests.py."""
 
+import os
 import struct
 
 import pytest
@@ -103,5 +104,6 @@ def test_a_cache_larger_than_the_memory(tiny_folder):
 )
 def test_a_gguf_header(tmp_path, counts, rest, cause):
     (tmp_path / "model.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, *counts) + rest)
+    os.truncate(tmp_path / "model.gguf", 129 << 20)
     with pytest.raises(CheckpointError, match=cause):
         LLM(tmp_path / "model.gguf")
