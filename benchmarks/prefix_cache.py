@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections import deque
 from pathlib import Path
@@ -20,7 +19,6 @@ from statistics import median
 from benchmarks.speculation import TURN_SECONDS, Runner, params_for
 from treadle import EngineArgs, LLMEngine
 from treadle.bench.workloads import WORKLOADS, token_source
-from treadle.engine.disk_cache.store import THREAD_NAME
 
 # Times the first request of a new process, from the call to its first token.
 _PROGRAM = """
@@ -81,14 +79,12 @@ def restart(options: argparse.Namespace, folder: str) -> dict[str, object]:
 
 
 def take_turn(runner: Runner) -> None:
-    """The writes that are left at its end count too. Otherwise they would slow the other engine's turn."""
+    """It waits for the writes, which a server would not. Otherwise they would slow the other engine's turn."""
     deadline = runner.seconds + TURN_SECONDS
     while runner.is_busy and runner.seconds < deadline:
         runner.step()
     start = time.perf_counter()
-    for thread in threading.enumerate():
-        if thread.name == THREAD_NAME:
-            thread.join()
+    runner.engine.core.finish_writes()
     runner.seconds += time.perf_counter() - start
 
 

@@ -129,6 +129,15 @@ def test_an_answer_that_ends_in_right_drafts_leaves_its_state_from_before_them(s
     assert result.outputs == run_once(model, None, longer).outputs
 
 
+def test_a_hybrid_model_goes_on_from_the_last_turn_of_a_chat(saved, tmp_path):
+    chat, results = [{"role": "user", "content": "x" * 50}], []
+    for _ in range(2):
+        with LLM(saved("qwen3_5_text"), prefix_cache_dir=tmp_path) as llm:
+            results += llm.chat(chat, PARAMS, use_tqdm=False)
+    assert results[1].num_cached_tokens == len(results[1].prompt_token_ids) - len("assistant: ")
+    assert results[1].outputs == results[0].outputs
+
+
 def test_a_hybrid_model_learns_across_restarts_where_prompts_branch(saved, tmp_path):
     prompts = [PROMPT[:100] + random_ids(40, seed) for seed in (1, 2, 3)]
     results = [run_once(saved("lfm2"), tmp_path, prompt) for prompt in prompts]

@@ -227,6 +227,12 @@ import treadle
 llm = treadle.LLM(sys.argv[1], prefix_cache_dir=sys.argv[2], num_kv_blocks=64)
 llm.generate({{"prompt_token_ids": {PROMPT}}}, treadle.SamplingParams(max_tokens=1), use_tqdm=False)
 """
+FORKS = """
+import multiprocessing
+child = multiprocessing.get_context("fork").Process(target=llm.generate, args=["x" * 70])
+child.start()
+child.join()
+"""
 STOPS_HALFWAY = """
 import os, sys, time
 
@@ -244,6 +250,14 @@ os.writev = writev
 def test_a_normal_exit_finishes_the_writes(tiny_folder, tmp_path, hits):
     subprocess.run([sys.executable, "-c", SLOW_DISK + ONE_REQUEST, tiny_folder, tmp_path], check=True, timeout=120)
     assert hits() == NUM_SKIPPABLE
+
+
+def test_a_child_that_is_forked_during_a_write_saves_too(tiny_folder, tmp_path, hits):
+    program = SLOW_DISK + ONE_REQUEST + FORKS
+    subprocess.run([sys.executable, "-c", program, tiny_folder, tmp_path], check=True, timeout=120)
+    assert hits() == NUM_SKIPPABLE
+    with LLM(tiny_folder, prefix_cache_dir=tmp_path) as llm:
+        assert llm.generate("x" * 70)[0].num_cached_tokens == 64
 
 
 def test_a_kill_in_the_middle_of_a_write_harms_nothing(tiny_folder, tmp_path, hits):

@@ -103,7 +103,7 @@ class EngineCore:
             task = start_task(request, self.scheduler.cache_manager, self._vocabulary)
             self._masks.add(task)
             self._tasks[request.request_id] = task
-            self._schedule(task)
+            self._enqueue(task)
         self._announce_change()
         return GenerationHandle(self, task)
 
@@ -136,7 +136,7 @@ class EngineCore:
                 self._retire(task, status)
         self._announce_change()
 
-    def _schedule(self, task: Task) -> None:
+    def _enqueue(self, task: Task) -> None:
         if self._disk:
             self._disk.add(task)
         self.scheduler.add(task)
@@ -176,7 +176,7 @@ class EngineCore:
         """An interrupted step leaves blocks that claim tokens which were never computed."""
         try:
             # What earlier steps computed is sound, and this is the last chance to save it.
-            self._finish_writes()
+            self.finish_writes()
         finally:
             self._reset_scheduler()
 
@@ -192,7 +192,7 @@ class EngineCore:
         with self._step_lock, self.lock:
             if self._tasks:
                 raise EngineStateError(f"cannot {action} while {len(self._tasks)} requests are unfinished")
-            self._finish_writes()
+            self.finish_writes()
             try:
                 yield
             finally:
@@ -203,19 +203,22 @@ class EngineCore:
         with self._step_lock, self.lock:
             for task in list(self._tasks.values()):
                 self.end(task, GenerationStatus.STOP)
-            self._finish_writes()
+            self.finish_writes()
             self.executor.close()
             if self.drafter:
                 self.drafter.close()
 
     def clear_disk(self) -> None:
+        """Deletes the files of the prefix cache on disk, if there is one."""
         with self._step_lock:
             if self._disk:
                 self._disk.clear()
 
-    def _finish_writes(self) -> None:
-        if self._disk:
-            self._disk.finish()
+    def finish_writes(self) -> None:
+        """Waits until the prefix cache on disk has all that has been computed."""
+        with self._step_lock:
+            if self._disk:
+                self._disk.finish()
 
     # One step.
 
@@ -225,7 +228,7 @@ class EngineCore:
             self._reset_scheduler()
         disk.begin_step()
         has_run = self._run_batch(paced)
-        disk.end_step()
+        disk.end_step(is_idle=not self._tasks)
         with self.lock:
             return has_run or any(task.is_restoring and not task.paused for task in self.scheduler.running)
 
@@ -389,6 +392,6 @@ class EngineCore:
                     sequence.drafts = []
                 self._masks.note_advance(task)
                 if task.live:
-                    self._schedule(task)
+                    self._enqueue(task)
                 else:
                     self._retire(task, GenerationStatus.FINISHED)

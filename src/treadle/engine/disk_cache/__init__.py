@@ -80,11 +80,13 @@ class DiskCache:
         deadline = monotonic() + _READ_SECONDS
         self._restorer.advance(lambda: monotonic() < deadline)
 
-    def end_step(self) -> None:
+    def end_step(self, is_idle: bool) -> None:
         """Only for one that has succeeded. It starts the saving of what that has computed."""
         self._is_in_step = False
         self._saver.take_notes()
         self._copy_out()
+        if is_idle:
+            self._store.hurry()
 
     def finish(self) -> None:
         """Waits until all that has been computed is on the disk."""

@@ -11,10 +11,13 @@ from treadle.ops import Bytes
 
 logger = logging.getLogger("treadle")
 
-THREAD_NAME = "treadle-prefix-cache"
 MAX_QUEUED_BYTES = 128 << 20
 # What a write counts for beside its data, so that those without any are bounded too.
 BYTES_PER_WRITE = 1024
+# Streams finish a block in nearly every step, and a round of writing has a cost of its own. So a round waits this long
+# for more to come, unless there are this many bytes.
+_GATHER_SECONDS = 0.25
+_GATHER_BYTES = 8 << 20
 
 
 class Store:
@@ -32,6 +35,7 @@ class Store:
         self._queued_data: dict[str, Bytes] = {}
         self._num_queued_bytes = 0
         self._thread: threading.Thread | None = None
+        self._hurry = threading.Event()
         # Whether the latest write has failed.
         self.is_failing = False
         self._has_warned = False
@@ -63,19 +67,27 @@ class Store:
             self._batches.append(writes)
             self._queued_data.update({name: data for name, (data, _) in writes.items() if data is not None})
             self._num_queued_bytes += _size_of(writes)
+        if self._num_queued_bytes >= min(_GATHER_BYTES, MAX_QUEUED_BYTES):
+            self.hurry()
 
     def start(self, refill: Callable[[], bool]) -> None:
         """Sees that the queue is being written. Whenever it is empty, `refill` says whether more may have come."""
         with self._lock:
             # After a fork, the thread is not alive.
             if self._batches and not (self._thread and self._thread.is_alive()):
-                self._thread = threading.Thread(target=self._run, args=(refill,), name=THREAD_NAME, daemon=False)
+                self._thread = threading.Thread(target=self._run, args=(refill,), name="treadle-writer", daemon=False)
                 # No thread may start once the interpreter is exiting. `drain` then does the work.
                 with contextlib.suppress(RuntimeError):
                     self._thread.start()
 
+    def hurry(self) -> None:
+        """Ends the wait for more writes."""
+        if self._batches:
+            self._hurry.set()
+
     def drain(self) -> None:
         """Returns when the queue is empty. Nobody may put anything meanwhile."""
+        self.hurry()
         while self._batches:
             thread = self._thread
             if thread and thread.is_alive():
@@ -90,6 +102,9 @@ class Store:
 
     def _run(self, refill: Callable[[], bool]) -> None:
         while True:
+            if self._batches:
+                self._hurry.wait(_GATHER_SECONDS)
+            self._hurry.clear()
             self._write_queue()
             if not refill():
                 with self._lock:
