@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 # The last two are 8-bit floats, named for their bits of exponent and of mantissa.
 CodeType = Literal["uint4", "uint8", "int8", "e4m3", "e5m2"]
 FLOAT_CODES = ("e4m3", "e5m2")
-_BAND = 64
+# So many rows are worked on at once, which then stay in the CPU's cache.
+_BAND = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,7 @@ class ScaledCodes:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: NDArray[np.integer[Any]]) -> Self:
+    def __getitem__(self, rows: slice | NDArray[np.integer[Any]]) -> Self:
         return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=self.zeros[rows])
 
     def cut(self, columns: slice) -> Self:
@@ -44,20 +45,26 @@ class ScaledCodes:
         return decode(self.codes, self.code_type)[:, : self.inputs]
 
     def to_floats(self) -> NDArray[np.float32]:
-        floats = np.ascontiguousarray(self.numbers(), np.float32)
-        if self.groups is None and self.inputs % self.group_size == 0:
-            grouped = floats.reshape(len(self), -1, self.group_size)
-            zeros, scales = self.zeros[..., None], self.scales[..., None]
-        else:
-            groups = np.arange(self.inputs) // self.group_size if self.groups is None else self.groups
-            grouped = floats
-            zeros, scales = self.zeros.take(groups, axis=1), self.scales.take(groups, axis=1)
+        floats = np.empty((len(self), self.inputs), np.float32)
         # Damaged scales give NaN, which shows in the model's output without a warning here.
         with np.errstate(all="ignore"):
-            if self.zeros.any():
-                grouped -= zeros
-            grouped *= scales
+            for start in range(0, len(self), _BAND):
+                band = slice(start, start + _BAND)
+                _dequantise(self[band], floats[band])
         return floats[:, self.columns or slice(None)]
+
+
+def _dequantise(rows: ScaledCodes, floats: NDArray[np.float32]) -> None:
+    floats[:] = rows.numbers()
+    if rows.groups is None and rows.inputs % rows.group_size == 0:
+        floats = floats.reshape(len(rows), -1, rows.group_size)
+        zeros, scales = rows.zeros[..., None], rows.scales[..., None]
+    else:
+        groups = np.arange(rows.inputs) // rows.group_size if rows.groups is None else rows.groups
+        zeros, scales = rows.zeros.take(groups, axis=1), rows.scales.take(groups, axis=1)
+    if rows.zeros.any():
+        floats -= zeros
+    floats *= scales
 
 
 def decode(codes: NDArray[np.uint8], code_type: CodeType) -> NDArray[Any]:
@@ -79,7 +86,7 @@ def pair_nibbles(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def transposed(words: NDArray[Any]) -> NDArray[Any]:
-    """A contiguous copy. It is made in bands that stay in the CPU's cache."""
+    """A contiguous copy."""
     result = np.empty(words.shape[::-1], words.dtype)
     for start in range(0, len(words), _BAND):
         result[:, start : start + _BAND] = words[start : start + _BAND].T

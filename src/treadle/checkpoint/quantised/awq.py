@@ -46,8 +46,7 @@ class Awq:
         module = name.removesuffix(".weight")
         if not (words := stored.get(f"{module}.qweight")):
             return None
-        scales = companion(stored, f"{module}.scales", words)
-        zeros = companion(stored, f"{module}.qzeros", words)
+        scales, zeros = (companion(stored, f"{module}.{each}", words) for each in ("scales", "qzeros"))
         num_groups = scales.shape[0] if scales.shape else 0
         num_words = ceil(shape.rows / _WORD_ROWS)
         words.require((*shape.stack, shape.inputs, num_words), ["I32"])

@@ -37,7 +37,9 @@ def _scheme(group: Settings, usual_format: str) -> Scheme:
     weights.choice("strategy", "tensor", ["tensor", "channel", "group", "block"])
     weights.forbid("dynamic")
     block_rows, group_size = weights.block_shape("block_structure") or (1, weights.group_size("group_size", None))
-    return Scheme(code_type, group_size, weights.get("symmetric", True), block_rows)
+    # Its other orders only guide the rounding, and leave groups as runs of neighbours.
+    has_order = weights.values.get("actorder") in (True, "group", "dynamic")
+    return Scheme(code_type, group_size, weights.get("symmetric", True), block_rows, has_order)
 
 
 class _Targets:
@@ -98,7 +100,9 @@ class CompressedTensors:
             zeros = companion(stored, f"{name}_zero_point", codes)
         if zeros:
             _check_zeros(zeros, scales, grid, code_type)
-        groups = read_groups(stored.get(f"{name}_g_idx"), shape.inputs, grid.group_size)
+        groups = read_groups(
+            stored, f"{name}_g_idx", shape.inputs, grid.group_size, bool(declared and declared.has_order)
+        )
 
         def read(expert: int, rows: range) -> ScaledCodes:
             own_codes = codes.map_rows(expert, rows).view(np.uint8)

@@ -23,7 +23,8 @@ _ONES = {4: 0x11111111, 8: 0x01010101}
 
 def _scheme(settings: Settings) -> Scheme:
     code_type = _CODE_TYPES[settings.choice("bits", 4, _CODE_TYPES)]
-    return Scheme(code_type, settings.group_size("group_size", 128), settings.get("sym", True))
+    has_order = settings.get("desc_act", False) and not settings.get("static_groups", False)
+    return Scheme(code_type, settings.group_size("group_size", 128), settings.get("sym", True), has_order=has_order)
 
 
 class Gptq:
@@ -57,8 +58,7 @@ class Gptq:
         module = name.removesuffix(".weight")
         if not (words := stored.get(f"{module}.qweight")):
             return None
-        scales = companion(stored, f"{module}.scales", words)
-        zeros = companion(stored, f"{module}.qzeros", words)
+        scales, zeros = (companion(stored, f"{module}.{each}", words) for each in ("scales", "qzeros"))
         declared = self.expected([module], "layer") or self._usual
         bits = 8 if words.shape[:1] == (ceil(shape.inputs / 4),) else 4
         num_groups = scales.shape[0] if scales.shape else 0
@@ -66,7 +66,7 @@ class Gptq:
         scales.require((num_groups, shape.rows), DTYPES)
         zeros.require((num_groups, ceil(shape.rows * bits / 32)), ["I32"])
         group_size = span(scales, num_groups, shape.inputs, [declared.group_size])
-        groups = read_groups(stored.get(f"{module}.g_idx"), shape.inputs, group_size)
+        groups = read_groups(stored, f"{module}.g_idx", shape.inputs, group_size, declared.has_order)
         code_type = _CODE_TYPES[bits]
 
         def read(expert: int, rows: range) -> ScaledCodes:

@@ -28,6 +28,8 @@ class Scheme:
     is_symmetric: bool = True
     # The rows under one scale.
     block_rows: int = 1
+    # A tensor has to say which group each input is in.
+    has_order: bool = False
 
     def stored_type(self, inputs: int, keeps_order: bool = True) -> str:
         """For rows of so many inputs. Without `keeps_order`, they have an activation order that cannot be kept."""
@@ -58,7 +60,7 @@ class QuantisedMatrix:
     """A matrix in the files, whose tensors have been found and checked."""
 
     scheme: Scheme
-    # Takes an expert's number, or 0, and a run of rows.
+    # Takes a place in the stack, or 0, and a run of rows.
     read: Callable[[int, range], ScaledCodes]
     # As in `ScaledCodes`.
     groups: NDArray[np.int32] | None = None

@@ -47,7 +47,9 @@ class _QuantisedFiles(SafetensorsFiles):
         if matrix is None:
             return super()._named(weight, source, name)
         keeps_order = matrix.groups is None or self._can_keep_order(weight, source, name, matrix)
-        return Tensor(matrix.scheme.stored_type(_shape(weight, source).inputs, keeps_order), matrix.read)
+        shape = _shape(weight, source)
+        stored_type = matrix.scheme.stored_type(shape.inputs, keeps_order)
+        return Tensor(stored_type, lambda expert, rows: matrix.read(expert if shape.stack else 0, rows))
 
     def _matrix(self, weight: Weight, source: Source, name: str) -> QuantisedMatrix | None:
         if not weight.inputs or weight.role == "taps":

@@ -35,9 +35,11 @@ def span(tensor: StoredTensor, count: int, size: int, declared: Sequence[int | N
     raise CheckpointError(f"{tensor.name} has shape {tensor.shape}, which does not suit {size} rows or inputs")
 
 
-def read_groups(tensor: StoredTensor | None, inputs: int, group_size: int) -> NDArray[np.int32] | None:
+def read_groups(stored: Stored, name: str, inputs: int, group_size: int, is_required: bool) -> NDArray[np.int32] | None:
     """The group of each input, or None if groups are runs of neighbours."""
-    if tensor is None:
+    if not (tensor := stored.get(name)):
+        if is_required and group_size < inputs:
+            raise CheckpointError(f"the checkpoint's settings give it an activation order, but it has no {name}")
         return None
     tensor.require((inputs,), ["I32", "I64"])
     groups = tensor.map()

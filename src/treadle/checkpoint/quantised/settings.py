@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 # compressed-tensors had the second key at first.
 _KEYS = ("quantization_config", "compression_config")
 # Before config.json had a place for the settings, each method kept them in a file of its own.
-SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def declared_settings(hf_config: Mapping[str, Any]) -> Settings | None:
 def with_settings_file(hf_config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """If config.json says nothing of quantisation, a file beside it may."""
     if declared_settings(hf_config) is None:
-        for name, method in SETTINGS_FILES.items():
+        for name, method in _SETTINGS_FILES.items():
             if values := read_json(folder / name):
                 return {**hf_config, "quantization_config": {"quant_method": method, **values}}
     return hf_config
