@@ -80,9 +80,10 @@ def check_batch_results(path):
 
 
 @pytest.mark.parametrize("name", SHELL)
-def test_a_shell_example_runs_with_the_smallest_model(name, tmp_path, real):
+def test_a_shell_example_runs_with_the_smallest_model(name, tmp_path, real, monkeypatch):
     # A download would count against the time that a server has to start.
     real(SMOL, "native")
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "requests.jsonl").write_text(blocks("json")["command-line-0"])
     (tmp_path / "batch.jsonl").write_text(blocks("json")["command-line-1"])
@@ -91,7 +92,7 @@ def test_a_shell_example_runs_with_the_smallest_model(name, tmp_path, real):
         for line in script.splitlines():
             match shlex.split(line.removesuffix("&").replace("http://127.0.0.1:8000", url), comments=True):
                 case ["treadle", "serve", *flags]:
-                    url = servers.enter_context(running([TREADLE, "serve", *flags, "--seed", "0"], cwd=tmp_path)).url
+                    url = servers.enter_context(running([TREADLE, "serve", *flags, "--seed", "0"])).url
                 case ["treadle", "bench", *flags]:
                     output = printed([TREADLE, "bench", *flags, "--only", "prefill"])
                     assert re.search(r"^prefill .*\d tokens/s", output, re.M), output
@@ -99,20 +100,20 @@ def test_a_shell_example_runs_with_the_smallest_model(name, tmp_path, real):
                     question = "What is the capital of France?\n"
                     assert "Paris" in printed([TREADLE, "chat", *flags, "--temperature", "0"], input=question)
                 case ["treadle", "generate", *flags] if "--output" in flags:
-                    printed([TREADLE, "generate", *flags, "--seed", "0"], cwd=tmp_path)
+                    printed([TREADLE, "generate", *flags, "--seed", "0"])
                     check_bulk_results(tmp_path / "results.jsonl")
                 case ["treadle", "generate", *flags]:
                     output = printed([TREADLE, "generate", *flags, "--temperature", "0"])
                     assert re.search(PROSE, output), output
                     assert re.search(r"weav|blue", output), output
                 case ["treadle", "run-batch", *flags]:
-                    printed([TREADLE, "run-batch", *flags, "--seed", "0"], cwd=tmp_path)
+                    printed([TREADLE, "run-batch", *flags, "--seed", "0"])
                     check_batch_results(tmp_path / "answers.jsonl")
                 case ["curl", *flags]:
                     (choice,) = json.loads(printed(["curl", "--fail", *flags]))["choices"]
                     assert re.search(r"(?i)silk|cotton|wool|fabric", choice["message"]["content"]), choice
                 case ["python", *flags]:
-                    output = printed([sys.executable, *flags], cwd=tmp_path)
+                    output = printed([sys.executable, *flags])
                     assert "linen" in output, output
                 case command:
                     assert command == ["pip", "install", "."]
