@@ -76,7 +76,7 @@ def test_an_answer_ends_with_the_context(gpt2):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("quantization", "awq"),
+        ("quantization", "bitsandbytes"),
         ("block_size", 8),
         ("enable_lora", True),
         ("device", "tpu"),

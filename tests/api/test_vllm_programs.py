@@ -156,6 +156,12 @@ def test_mistrals_own_format_gives_way_with_a_warning(caplog):
     assert all(f"{name}='mistral' is ignored" in caplog.text for name in options)
 
 
+@pytest.mark.parametrize("method", ["awq", "gptq_marlin", "compressed-tensors", "fp8"])
+def test_naming_how_a_checkpoint_is_quantised_changes_nothing(method, caplog):
+    assert EngineArgs("model", quantization=method) == EngineArgs("model")
+    assert f"quantization={method!r} is ignored" in caplog.text
+
+
 def test_cleaning_up_frees_a_dropped_engine(tiny):
     llm = tiny()
     generate_one(llm, "one", greedy())

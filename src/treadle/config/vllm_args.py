@@ -24,7 +24,7 @@ _NEUTRAL_VLLM_ARGS: dict[str, tuple[object, ...]] = {
     "config_format": ("auto", "hf"),
     "cpu_offload_gb": (0.0,),
     "enable_lora": (False,),
-    "load_format": ("auto", "safetensors"),
+    "load_format": ("auto", "safetensors", "gguf"),
     "runner": ("auto", "generate"),
     "skip_tokenizer_init": (False,),
     "task": ("auto", "generate"),
@@ -32,6 +32,19 @@ _NEUTRAL_VLLM_ARGS: dict[str, tuple[object, ...]] = {
 }
 # Mistral publishes its models in a format of its own too, which these choose with the value "mistral".
 _MISTRAL_FORMAT_ARGS = ("config_format", "load_format", "tokenizer_mode")
+# vLLM's names for how a checkpoint is quantised already, which the checkpoint says for itself.
+_STORED_QUANTIZATIONS = (
+    "awq",
+    "awq_marlin",
+    "compressed-tensors",
+    "fbgemm_fp8",
+    "fp8",
+    "gguf",
+    "gptq",
+    "gptq_marlin",
+    "moe_wna16",
+    "mxfp4",
+)
 # All of them, with the types of their flags.
 VLLM_ARGS = _IGNORED_VLLM_ARGS | {name: type(values[0]) for name, values in _NEUTRAL_VLLM_ARGS.items()}
 
@@ -39,5 +52,8 @@ VLLM_ARGS = _IGNORED_VLLM_ARGS | {name: type(values[0]) for name, values in _NEU
 def is_unused_vllm_arg(name: str, value: object) -> bool:
     if name in _MISTRAL_FORMAT_ARGS and value == "mistral":
         logger.warning("%s='mistral' is ignored: the model's files in Hugging Face's format are used", name)
+        return True
+    if name == "quantization" and value in _STORED_QUANTIZATIONS:
+        logger.warning("quantization=%r is ignored: the weights are read as they are stored", value)
         return True
     return name in _IGNORED_VLLM_ARGS or value in _NEUTRAL_VLLM_ARGS.get(name, ())
