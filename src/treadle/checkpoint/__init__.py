@@ -1,12 +1,10 @@
 """Opens a model's files, whether they are safetensors beside a config.json, or GGUF."""
 
 from collections.abc import Container
-from dataclasses import asdict, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, Protocol
 
 from treadle.checkpoint.hub import Repository
-from treadle.checkpoint.quantised.settings import with_settings_file
 from treadle.checkpoint.tensors import TensorFinder
 from treadle.checkpoint.versions import FileVersion
 from treadle.config import EngineArgs
@@ -26,14 +24,6 @@ class Checkpoint(Protocol):
         """Fetches the files that hold the tensors of these names. Their versions are from before they were read."""
 
 
-class _SafetensorsModel(Repository):
-    """Its configuration has the settings of its quantisation, wherever the repository keeps them."""
-
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        return with_settings_file(super().config, self.folder_with("config.json"))
-
-
 def repository_of(args: EngineArgs) -> Repository:
     return Repository(args.model, args.revision, args.download_dir, args.hf_token)
 
@@ -45,7 +35,7 @@ def tokenizer_repository_of(args: EngineArgs) -> Repository:
 
 def open_checkpoint(repository: Repository) -> Checkpoint:
     if not repository.is_gguf:
-        return _SafetensorsModel(**asdict(repository))
+        return repository
     from treadle.checkpoint.gguf.model import GgufModel
 
     return GgufModel(repository)

@@ -14,6 +14,7 @@ from treadle.checkpoint.hub.gguf_names import DEFAULT_LABEL
 from treadle.checkpoint.hub.small_files import TOKENIZERS
 from treadle.checkpoint.hub.snapshot import Snapshot
 from treadle.checkpoint.hub.weight_names import weight_names
+from treadle.checkpoint.quantised.settings import with_settings_file
 from treadle.checkpoint.safetensors import SafetensorsFiles
 from treadle.checkpoint.tensors import TensorFinder
 from treadle.checkpoint.versions import FileVersion, note_versions
@@ -49,7 +50,9 @@ class Repository:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_json(self.folder_with("config.json") / "config.json")
+        """With the settings of its quantisation, wherever the repository keeps them."""
+        folder = self.folder_with("config.json")
+        return with_settings_file(read_json(folder / "config.json"), folder)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
