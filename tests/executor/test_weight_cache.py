@@ -102,6 +102,8 @@ def test_a_gguf_file_answers_before_it_is_hashed_or_saved(gguf_file, start, cach
     first, _ = start(gguf_file, None, **options)
     logits = all_logits(first, IDS)
     assert not any(path.is_file() for path in cache.parent.rglob("*"))
+    # A process that ends without its exit handlers, as those of multiprocessing do, still waits for such threads.
+    assert {thread.daemon for thread in threading.enumerate() if thread.name == "treadle-save-weights"} == {False}
     may_save.set()
     first.close()
     second, packed = start(gguf_file, None, **options)

@@ -78,7 +78,7 @@ def save_in_background(weights: PackedWeights, key: str, max_bytes: int) -> thre
         # The threads of the weights' own device are running steps.
         save(weights, key, max_bytes, _native.Device("portable", 1))
 
-    thread = threading.Thread(target=run, name="treadle-save-weights")
+    thread = threading.Thread(target=run, name="treadle-save-weights", daemon=False)
     thread.start()
     return thread
 
