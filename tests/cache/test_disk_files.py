@@ -173,7 +173,8 @@ FAULTS = {
     "No space left": (os, "writev", failing(errno.ENOSPC)),
     "the disk is full": (os, "writev", lambda descriptor, parts: os.write(descriptor, parts[0][:99])),
     "Read-only": (os, "replace", failing(errno.EROFS)),
-    "leave no room": (shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20)),
+    "less than 1 GB": (shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20)),
+    "leave no room": (shutil, "disk_usage", lambda path: SimpleNamespace(free=(1 << 30) + 99)),
 }
 
 
@@ -185,6 +186,26 @@ def test_a_disk_that_takes_nothing_is_reported_once_and_fails_no_request(tmp_pat
     assert caplog.text.count("the prefix cache cannot be saved") == 1
     assert fault in caplog.text
     assert [hits(), hits()] == [0, NUM_SKIPPABLE]
+
+
+def test_a_disk_that_others_have_filled_keeps_what_it_has(tiny_folder, tmp_path, hits, monkeypatch, caplog):
+    hits()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
+    for seed in (1, 2):
+        run_once(tiny_folder, tmp_path, random_ids(150, seed))
+    assert hits() == NUM_SKIPPABLE
+    assert "less than 1 GB" in caplog.text
+
+
+def test_a_folder_that_has_filled_the_disk_itself_goes_on_replacing_its_files(tiny_folder, tmp_path, hits, monkeypatch):
+    def disk_usage(path):
+        return SimpleNamespace(free=(1 << 30) + (16 - len(pieces_in(tmp_path))) * FILE_BYTES - 99)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    for seed in (1, 2, 3):
+        run_once(tiny_folder, tmp_path, random_ids(150, seed))
+    assert [hits(), hits()] == [0, NUM_SKIPPABLE]
+    assert len(pieces_in(tmp_path)) < 16
 
 
 def test_a_read_only_folder_serves_what_it_has(tiny_folder, tmp_path, hits, monkeypatch):
@@ -233,6 +254,17 @@ child = multiprocessing.get_context("fork").Process(target=llm.generate, args=["
 child.start()
 child.join()
 """
+SIGTERM_AS_THE_WRITER_STARTS = """
+import signal, sys, threading
+
+def start(thread, start=threading.Thread.start):
+    start(thread)
+    if thread.name == "treadle-writer":
+        signal.raise_signal(signal.SIGTERM)
+
+threading.Thread.start = start
+signal.signal(signal.SIGTERM, lambda *_: (llm.close(), sys.exit()))
+"""
 STOPS_HALFWAY = """
 import os, sys, time
 
@@ -249,6 +281,12 @@ os.writev = writev
 
 def test_a_normal_exit_finishes_the_writes(tiny_folder, tmp_path, hits):
     subprocess.run([sys.executable, "-c", SLOW_DISK + ONE_REQUEST, tiny_folder, tmp_path], check=True, timeout=120)
+    assert hits() == NUM_SKIPPABLE
+
+
+def test_a_signal_handler_may_close_the_engine_while_it_queues_writes(tiny_folder, tmp_path, hits):
+    program = SIGTERM_AS_THE_WRITER_STARTS + ONE_REQUEST + "sys.exit('no signal came')"
+    subprocess.run([sys.executable, "-c", program, tiny_folder, tmp_path], check=True, timeout=30)
     assert hits() == NUM_SKIPPABLE
 
 

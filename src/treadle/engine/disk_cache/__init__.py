@@ -41,6 +41,7 @@ class DiskCache:
         self._step_lock = step_lock
         self._lock = lock
         self._is_in_step = False
+        self._is_queueing = False
         self._model_key = b""
         # That of the executor when the key was made.
         self._revision: int | None = None
@@ -84,12 +85,14 @@ class DiskCache:
         """Only for one that has succeeded. It starts the saving of what that has computed."""
         self._is_in_step = False
         self._saver.take_notes()
-        self._copy_out()
-        if is_idle:
-            self._store.hurry()
+        self._copy_out(hurry=is_idle)
 
     def finish(self) -> None:
         """Waits until all that has been computed is on the disk."""
+        # A signal handler has interrupted this thread, which may hold a lock that the writer needs. What is in the
+        # queue is written once the handler has ended.
+        if self._is_queueing:
+            return
         # A step may have failed, or a signal handler may be closing the engine in the middle of one.
         if not self._is_in_step:
             self._saver.take_notes()
@@ -105,11 +108,19 @@ class DiskCache:
         self.finish()
         self._store.folder.clear()
 
-    def _copy_out(self) -> None:
+    def _copy_out(self, hurry: bool = False) -> None:
         if self.is_stale:
             self._saver.backlog.clear()
-        if not self._saver.backlog:
-            return
+        try:
+            self._is_queueing = True
+            if self._saver.backlog:
+                self._queue_backlog()
+            if hurry:
+                self._store.hurry()
+        finally:
+            self._is_queueing = False
+
+    def _queue_backlog(self) -> None:
         try:
             self._saver.copy_out()
         # If the ranks are gone, the next step says why. No request should fail for the sake of a copy.

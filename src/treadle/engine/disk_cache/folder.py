@@ -106,7 +106,7 @@ class Folder:
             used = _read_usage(usage)
             if used is None:
                 used = self._trim(self._max_bytes)
-            bound = min(self._max_bytes, used + max(0, shutil.disk_usage(self.path).free - _LEAST_FREE_BYTES))
+            bound = self._bound(used)
             for name, (data, used_at) in new.items():
                 if data is None:
                     continue
@@ -125,6 +125,14 @@ class Folder:
         with self._locked() as usage:
             (self.path / _PARTIAL).unlink(missing_ok=True)
             _write_usage(usage, self._trim(0))
+
+    def _bound(self, used: int) -> int:
+        """The bytes that the folder may have now."""
+        room = used + shutil.disk_usage(self.path).free - _LEAST_FREE_BYTES
+        # Other programs have filled the disk. One trim would follow another, until nothing was left.
+        if room < used * _SHARE_AFTER_TRIM:
+            raise OSError("less than 1 GB is left on the disk")
+        return min(self._max_bytes, room)
 
     def _path_of(self, name: str) -> str:
         # pathlib would take longer than the system calls do.
