@@ -26,7 +26,7 @@ from tests.support import (
     save_tiny_model,
     wait_until,
 )
-from treadle import LLM, CacheEvictionConfig, ConfigError, EngineArgs
+from treadle import LLM, CacheEvictionConfig, ConfigError, EngineArgs, models
 from treadle.engine import disk_cache
 from treadle.engine.disk_cache import restorer, store
 from treadle.engine.disk_cache.folder import Folder
@@ -223,6 +223,33 @@ def test_another_version_gets_no_hit(tiny_folder, tmp_path, monkeypatch, version
     run_once(tiny_folder, tmp_path)
     monkeypatch.setattr(*version, 0)
     assert run_once(tiny_folder, tmp_path).num_cached_tokens == 0
+
+
+FAMILY = """
+from treadle import register_model
+from treadle.modeling import DecoderConfig, decoder_layer, decoder_model, read_config, read_rope, self_attention
+
+@register_model("llama")
+def build(hf_config):
+    config = read_config(DecoderConfig, hf_config)
+    rope = read_rope(hf_config, config.head_size)
+    return decoder_model(config, lambda at: decoder_layer(config, at, self_attention(config, at, rope, scale=%s)))
+"""
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+def test_a_registered_family_finds_only_what_the_same_code_saved(tiny_folder, tmp_path, monkeypatch, has_file):
+    run_once(tiny_folder, tmp_path)
+    monkeypatch.setattr(models, "_FAMILIES", dict(models._FAMILIES))
+    path, hits = tmp_path / "family.py", []
+    for scale in (0.5, 0.75, 0.75):
+        if has_file:
+            path.write_text(FAMILY % scale)
+        exec(compile(FAMILY % scale, path, "exec"), {})
+        result = run_once(tiny_folder, tmp_path)
+        assert result.outputs == run_once(tiny_folder, None).outputs
+        hits.append(result.num_cached_tokens)
+    assert hits == [0, 0, NUM_SKIPPABLE if has_file else 0]
 
 
 def test_the_key_is_of_the_weights_and_not_of_their_place_or_of_the_engine(tiny_folder, tmp_path):

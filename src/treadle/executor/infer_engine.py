@@ -28,7 +28,7 @@ from treadle.executor.parameters import parameters_by_name, to_numpy
 from treadle.executor.plan import LoadOptions
 from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks import settle_backend
-from treadle.models import with_overrides
+from treadle.models import family_source_hash, with_overrides
 from treadle.models.model import Stage
 from treadle.ops import SCORED_TOKEN, AttentionScores, Bytes, Floats, ModelInputs, SampledTokens
 from treadle.quant.choice import name_formats
@@ -93,6 +93,7 @@ class InferEngine:
         self.cache_config = self.plan.cache_config
         self.sliding_window = self.plan.whole.window
         self._calibration = result.calibration
+        self._family_source_hash = family_source_hash(request.hf_config)
         self._backend_name = result.backend_name
         self._weight_bytes_by_rank = result.weight_bytes_by_rank
         self._parameters = parameters_by_name(self.plan.whole)
@@ -158,6 +159,7 @@ class InferEngine:
             __version__,
             weight_cache.LAYOUT_VERSION,
             self._settings_of_logits(),
+            self._family_source_hash,
             # A predictor has its values in the same entries.
             [plan.formats.parts(weight) for weight in plan.whole.weights],
             [rank.stage.indices for rank in plan.ranks],

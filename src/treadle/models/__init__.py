@@ -1,7 +1,11 @@
 """Model families, one file for each `model_type`."""
 
+import hashlib
+import inspect
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from treadle.errors import CheckpointError, ConfigError
@@ -48,6 +52,8 @@ _FAMILIES: dict[str, Family] = {
     "smollm3": smollm3.build,
 }
 _OWN_FAMILIES = dict(_FAMILIES)
+# Of each registered family, as its file was at that time.
+_SOURCE_HASHES: dict[Family, str] = {}
 # Checkpoints that can also see or hear, and the usual type of the text model inside.
 _MULTIMODAL = {
     "gemma3": "gemma3_text",
@@ -67,9 +73,24 @@ def register_model(model_type: str) -> Callable[[Family], Family]:
 
     def register(family: Family) -> Family:
         _FAMILIES[model_type] = family
+        _SOURCE_HASHES[family] = _hash_source(family)
         return family
 
     return register
+
+
+def _hash_source(family: Family) -> str:
+    """Without a file, the result is random, so that it matches no other code."""
+    try:
+        source = Path(inspect.getfile(family)).read_bytes()
+    except (OSError, TypeError):
+        return secrets.token_hex(32)
+    return f"{family.__qualname__} {hashlib.sha256(source).hexdigest()}"
+
+
+def family_source_hash(hf_config: Mapping[str, Any]) -> str | None:
+    """Stands for the code of a registered family. Treadle's version does so for its own."""
+    return _SOURCE_HASHES.get(_FAMILIES[str(text_config(hf_config).get("model_type"))])
 
 
 def text_config(hf_config: Mapping[str, Any]) -> Mapping[str, Any]:
