@@ -265,6 +265,10 @@ def test_scales_in_float32_keep_11_bits(plain, tmp_path, num_bits):
 def test_a_stack_of_experts_in_one_tensor_of_fp8(plain, tmp_path):
     folder, floats = quantise(plain("gemma4_text", **GEMMA4_EXPERTS), tmp_path, fp8(), {r"_proj$": fp8(), "attn": None})
     assert load_file(folder / "model.safetensors")["model.layers.0.experts.down_proj_scale_inv"].shape == (5, 2, 2)
+    # transformers saves these if activations have static scales.
+    static = {f"model.layers.0.experts.{each}_proj_activation_scale": torch.ones(5) for each in ("gate_up", "down")}
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | static)
+    assert_logits_match(folder, logits_in_transformers(floats))
     files.shard_by_suffix(folder)
     assert_logits_match(folder, logits_in_transformers(floats))
 

@@ -72,6 +72,12 @@ def test_a_tied_head_may_be_stored_only_as_a_copy(tmp_path):
     assert_matches(tmp_path, untied, length=20, hf_overrides={"tie_word_embeddings": False})
 
 
+def test_another_parts_head_is_not_taken_for_a_tied_one(tmp_path):
+    model = save_tiny_model(tmp_path, tie_word_embeddings=False)
+    add_tensors(tmp_path, {"mtp.lm_head.weight": model.lm_head.weight.detach() + 1})
+    assert_matches(tmp_path, model, length=20)
+
+
 @pytest.mark.parametrize(
     "name", ["blk.1.attn_q.bias", "blk.0.ffn_down.scale", "blk.1.attn_k_norm.weight", "output.bias", "output_norm.bias"]
 )

@@ -22,7 +22,7 @@ _HARMLESS = re.compile(
     # For an encoder's output, of which there is none.
     r"|\.crossattention\.|\.ln_cross_attn\."
     # How another engine would round activations and its cache, which approximates what we compute.
-    r"|\.(input|output|activation|q|k|v|kv|prob)_(global_)?(scale|scale_ub|zero_point)$|\._extra_state$"
+    r"|(\.|_proj_)(input|output|activation|q|k|v|kv|prob)_(global_)?(scale|scale_ub|zero_point)$|\._extra_state$"
     # These only make drafts.
     r"|(^|\.)(mtp|nextn)\."
 )
@@ -105,7 +105,8 @@ def _is_for_a_shared_cache(name: str, is_read: Callable[[str], bool]) -> bool:
 
 def _check_tied_head(stored: Mapping[str, StoredTensor], wanted: Mapping[str, object]) -> None:
     """A tied head may be stored as a copy of the embedding. If it is no copy, transformers does not tie the two."""
-    if _HEAD not in wanted:
+    is_tied = any(each is wanted.get(_HEAD) and not name.endswith(_HEAD) for name, each in wanted.items())
+    if not is_tied:
         return
     alike = [
         tensor
