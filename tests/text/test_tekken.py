@@ -184,6 +184,14 @@ def test_ollamas_file_of_it_gives_the_same_ids(expected, converted, tmp_path, ar
     assert tokenizer(TEXTS).input_ids == expected["v13"][: len(TEXTS)]
 
 
+@pytest.mark.parametrize("name", ["tekken", "pixtral"])
+def test_both_of_llama_cpps_names_for_it_give_the_same_ids(expected, converted, tmp_path, name):
+    vocabulary = as_ollama_reads_json(converted, bos="<s>", eos="</s>") | {"pre": name}
+    del vocabulary["scores"], vocabulary["add_bos_token"]
+    tokenizer = tokenizer_from_gguf(written(tmp_path / "file", "mistral3", vocabulary))
+    assert tokenizer(TEXTS).input_ids == expected["v13"][: len(TEXTS)]
+
+
 def test_a_later_version_encodes_and_asks_for_a_template(folders, expected, tmp_path):
     content = json.loads((folders["v13"] / "tekken.json").read_text())
     content["config"]["version"] = "v99"

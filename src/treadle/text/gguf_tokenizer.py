@@ -28,7 +28,7 @@ _TEMPLATE_KEY = "tokenizer.chat_template"
 _PADDING = re.compile(r"\[PAD\d+\]")
 
 # With these pre-tokenizers, a text starts with BOS unless the file says otherwise.
-_STARTS_WITH_BOS = {"llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2", "tekken"}
+_STARTS_WITH_BOS = {"llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2", "pixtral", "tekken"}
 # With these, a word that is in the vocabulary becomes that token, whatever the merges would make of it.
 _TAKES_WHOLE_WORDS = _STARTS_WITH_BOS | {"smaug-bpe", "gpt-4o"}
 # Ollama's converter names few pre-tokenizers, and calls the others "default". Most architectures have only one.

@@ -41,6 +41,7 @@ def _byte_level(*, splits_as_gpt2: bool) -> dict[str, Any]:
 
 _LLAMA3_SPLITTER = _splitter(_PLAIN_WORD, max_digits=3)
 _QWEN2_SPLITTER = _splitter(_PLAIN_WORD, max_digits=1)
+_TEKKEN_SPLITTER = _splitter(_CASED_WORD, max_digits=1, after_signs="/")
 # A GGUF file does not hold its pre-tokenizer, which splits text before merging. It has only one of these names.
 PRE_TOKENIZERS = {
     "gpt-2": [_byte_level(splits_as_gpt2=True)],
@@ -56,7 +57,9 @@ PRE_TOKENIZERS = {
     "deepseek-r1-qwen": _QWEN2_SPLITTER,
     "qwen35": _splitter((_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+"), max_digits=1, letters=r"\p{L}\p{M}"),
     "gpt-4o": _splitter(tuple(f"{word}{_CONTRACTION}?" for word in _CASED_WORD), max_digits=3, after_signs="/"),
-    "tekken": _splitter(_CASED_WORD, max_digits=1, after_signs="/"),
+    "tekken": _TEKKEN_SPLITTER,
+    # The converter gives this name to some files of Tekken's vocabulary.
+    "pixtral": _TEKKEN_SPLITTER,
 }
 
 
