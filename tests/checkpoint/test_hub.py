@@ -16,6 +16,7 @@ from huggingface_hub import constants, hf_api, hf_hub_download, scan_cache_dir, 
 
 from tests.checkpoint.fake_hub import NAME, FakeHub
 from tests.checkpoint.gguf_files import write_llama
+from tests.checkpoint.quantised_files import gptq, quantise
 from tests.support import TINY_EOS, TINY_TEMPLATE, edit_json, generate_one, greedy, save_tiny_model
 from treadle import LLM, CheckpointError, EngineArgs
 from treadle.checkpoint.hub import Repository, fetch
@@ -354,6 +355,23 @@ def test_the_files_of_mistral_and_of_old_quantisers_are_found(hub, cache, opened
     (weights,) = opened().weight_files(())
     assert Repository(str(weights.parent)).weight_files(()) == [weights]
     assert hub.requests == []
+
+
+def test_an_old_gptq_checkpoint_answers_by_its_name_and_then_offline(hub, cache, tmp_path, monkeypatch, caplog):
+    save_tiny_model(tmp_path / "plain", dtype="float16", hidden_size=192, intermediate_size=384)
+    folder, _ = quantise(tmp_path / "plain", tmp_path, gptq(desc_act=True))
+    files = contents(folder)
+    config = json.loads(files["config.json"])
+    settings = {name: config["quantization_config"][name] for name in ("bits", "group_size", "desc_act")}
+    del config["quantization_config"]
+    files |= {"config.json": json.dumps(config).encode(), "quantize_config.json": json.dumps(settings).encode()}
+    files["gptq_model-4bit-32g.safetensors"] = files.pop("model.safetensors")
+    hub.publish(files)
+    expected = behaviour(folder)
+    assert behaviour(NAME, download_dir=cache) == expected
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert behaviour(NAME, download_dir=cache) == expected
+    assert not warnings(caplog)
 
 
 def test_of_several_quantised_files_only_the_noted_one_is_taken(hub, opened):
