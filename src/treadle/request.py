@@ -37,6 +37,8 @@ class TokenRules:
     stop_id_array: Ints
     # The ids that are banned until there are `min_tokens`.
     premature_ids: Ints
+    # The ids that the model itself bans, in every request.
+    suppressed_ids: Ints
     bad_words: BadWords | None
     # `logit_bias`, as the back end takes it.
     bias_ids: Ints

@@ -137,6 +137,12 @@ def test_tokenizer_template_stops_and_defaults_come_from_the_file(write):
     assert llm.get_default_sampling_params().temperature == 0.25
 
 
+def test_the_files_suppressed_tokens_are_never_written(write):
+    llm = LLM(write(metadata={"tokenizer.ggml.suppress_tokens": [77]}))
+    (result,) = llm.generate("ab", greedy(1, logit_bias={77: 100, 78: 50}), use_tqdm=False)
+    assert result.outputs[0].token_ids == [78]
+
+
 def test_a_blob_without_a_suffix_and_split_files_give_the_same_answer(write, tmp_path):
     expected = answer(write())
     assert answer(write(name="sha256-0123")) == expected

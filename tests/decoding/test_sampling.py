@@ -4,9 +4,11 @@ from collections import Counter
 from itertools import pairwise
 
 import pytest
+import torch
+import transformers
 
 from tests.support import copy_model, edit_json, generate_one, greedy, ids_prompt, random_ids, samples
-from treadle import LLM, InvalidRequestError, RequestOutputKind, SamplingParams
+from treadle import LLM, CheckpointError, InvalidRequestError, RequestOutputKind, SamplingParams
 
 THE, EOS = 262, 50256
 
@@ -74,6 +76,20 @@ def test_eos_is_the_union_of_all_that_declare_one(tiny_folder, tmp_path):
         assert (output.token_ids, output.text, output.finish_reason, output.stop_reason) == ([token], "", "stop", None)
         assert answer(llm, logit_bias={token: 100}, ignore_eos=True).token_ids == [token] * 16
         assert len(answer(llm, logit_bias={token: 100}, min_tokens=2).token_ids) == 3
+
+
+def test_suppressed_tokens_are_never_written(tiny, tiny_folder, tmp_path, engine_options):
+    folder, prompt = copy_model(tiny_folder, tmp_path), random_ids(8)
+    suppressed = answer(tiny(), ids_prompt(prompt)).token_ids[::3]
+    edit_json(folder / "generation_config.json", suppress_tokens=[*suppressed, 10**6])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = model.generate(torch.tensor([list(prompt)]), do_sample=False, max_new_tokens=16)[0, len(prompt) :]
+    llm = LLM(folder, generation_config="vllm", **engine_options)
+    assert answer(llm, ids_prompt(prompt)).token_ids == expected.tolist()
+    assert set(suppressed).isdisjoint(answer(llm, ids_prompt(prompt), num_beams=3).token_ids)
+    edit_json(folder / "generation_config.json", suppress_tokens=["<audio|>"])
+    with pytest.raises(CheckpointError, match="suppress_tokens"):
+        LLM(folder)
 
 
 def test_generation_config_supplies_defaults_only_when_no_params_are_given(tiny_folder, tmp_path, like):

@@ -77,6 +77,8 @@ class LoadedModel:
             "seed": self.args.seed,
             "extras": extras,
         }
+        if self.traits.suppressed_ids:
+            settings["suppressed_ids"] = self.traits.suppressed_ids
         # Keys are not sorted, since a template may write a variable's keys in their order.
         digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
         return executors_own[:-FINGERPRINT_DIGITS] + digest[:FINGERPRINT_DIGITS]
@@ -95,6 +97,7 @@ def load(args: EngineArgs) -> LoadedModel:
     vocab_size = min(len(tokenizer), model.vocab_size)
     declared_eos_ids = _declared_eos_ids(tokenizer, hf_config, text_config(hf_config), checkpoint.generation_config)
     eos_ids = frozenset(each for each in declared_eos_ids if 0 <= each < vocab_size)
+    suppressed_ids = _suppressed_ids(checkpoint.generation_config, vocab_size)
 
     speculation = args.speculation()
     drafter: Drafter | None
@@ -112,7 +115,7 @@ def load(args: EngineArgs) -> LoadedModel:
         args=args,
         executor=executor,
         processor=processor,
-        traits=ModelTraits(tokenizer, vocab_size, eos_ids, args.max_logprobs),
+        traits=ModelTraits(tokenizer, vocab_size, eos_ids, args.max_logprobs, suppressed_ids),
         sampling_defaults=defaults,
         drafter=drafter,
     )
@@ -132,6 +135,14 @@ def _declared_eos_ids(tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> set[
         declared = config.get("eos_token_id")
         candidates += declared if isinstance(declared, list) else [declared]
     return {each for each in candidates if isinstance(each, int)}
+
+
+def _suppressed_ids(generation_config: Mapping[str, Any], vocab_size: int) -> tuple[int, ...]:
+    """Without these, Gemma 4 12B now and then writes the markers of images and sound into its text."""
+    declared = generation_config.get("suppress_tokens") or []
+    if not isinstance(declared, list) or not all(type(each) is int for each in declared):
+        raise CheckpointError("the model's suppress_tokens (generation_config.json) is not a list of ids")
+    return tuple(sorted({each for each in declared if 0 <= each < vocab_size}))
 
 
 def _sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,6 +29,8 @@ class ModelTraits:
     vocab_size: int
     eos_ids: frozenset[int]
     max_logprobs: int
+    # The ids that the model's makers say it must never write.
+    suppressed_ids: tuple[int, ...] = ()
 
     def check_ids(self, name: str, token_ids: Iterable[int]) -> None:
         for token_id in token_ids:
@@ -57,7 +59,7 @@ def banned_ids(request: Request, sequence: Sequence) -> Ints:
     """The tokens that may not come next."""
     rules = request.rules
     tokens = sequence.token_ids
-    banned = [np.empty(0, np.int32)]
+    banned = [rules.suppressed_ids]
     if rules.bad_words:
         banned += rules.bad_words.banned_after(tokens[sequence.num_prompt_tokens :])
     if sequence.num_generated < request.params.min_tokens:
@@ -70,7 +72,7 @@ def banned_ids(request: Request, sequence: Sequence) -> Ints:
 def rules_cost(request: Request) -> int:
     """An estimate of what the rules add to the cost of a row, counted in tokens of a prompt."""
     rules = request.rules
-    work = len(rules.bias_ids)
+    work = len(rules.bias_ids) + len(rules.suppressed_ids)
     if request.params.min_tokens:
         work += len(rules.premature_ids)
     num_compared = request.params.no_repeat_ngram_size * len(request.prompt_token_ids)

@@ -81,6 +81,7 @@ def _resolve(
         stop_ids=stop_ids,
         stop_id_array=np.array(list(stop_ids), np.int32),
         premature_ids=np.array([*{*model.eos_ids, *stop_ids}], np.int32),
+        suppressed_ids=np.array(model.suppressed_ids, np.int32),
         bad_words=bad_words,
         bias_ids=np.array(list(biases), np.int32),
         bias_values=np.array(list(biases.values()), np.float32),
@@ -92,7 +93,7 @@ def _resolve(
         num_logprobs=num_logprobs,
         num_prompt_logprobs=num_prompt_logprobs,
         noise_seed=noise_seed,
-        changes_logits=is_masked or is_biased or has_penalties(params),
+        changes_logits=is_masked or is_biased or bool(model.suppressed_ids) or has_penalties(params),
         relaxed_keywords=relaxed_keywords,
     )
 

@@ -11,6 +11,7 @@ _KEYS = {
     "top_p": "general.sampling.top_p",
     "min_p": "general.sampling.min_p",
     "bos_token_id": "tokenizer.ggml.bos_token_id",
+    "suppress_tokens": "tokenizer.ggml.suppress_tokens",
 }
 # A file has room for few end-of-text ids, so the tokens that end a turn are known by name.
 _ENDS_OF_TURNS = {
