@@ -67,7 +67,7 @@ def share_of_bandwidth() -> tuple[float, float]:
     for buffer, values in ((rows, generator.normal(size=(8, WIDTH))), (logits, np.eye(8).repeat(TOP_K, axis=1))):
         table = _native.Matrix(arena, _native.Format.f32, *values.shape, False)
         table.pack(device, 0, np.float32(values), _native.Format.f32)
-        plan.embed(table, False, 0, 8, 1.0, buffer)
+        plan.embed(table, _native.TableIndex.id, 0, 8, 1.0, buffer)
     ups, downs = ([expert(gated) for _ in range(NUM_EXPERTS)] for gated in (True, False))
     plan.experts(rows, logits, ups, downs, _native.Activation.clamped_swiglu, TOP_K, True, None, output)
 

@@ -17,6 +17,8 @@ constexpr int kMaxPartials = 2048;
 // With fewer rows, a task would spend most of its time in reading keys and values.
 constexpr int kMinTaskRows = 4;
 
+constexpr int first_in_window(int visible, int window) { return window > 0 && visible > window ? visible - window : 0; }
+
 // One span of a row whose spans are separate tasks.
 struct RowSpan {
   int span, first_tile, last_tile, row, sequence;
@@ -30,7 +32,10 @@ Batch::Batch(BatchArrays arrays) : BatchArrays(std::move(arrays)) {
   const size_t rows = token_ids.size();
   const size_t sequences = past_lengths.size();
   require(rows > 0 && rows <= kMaxDimension, "a batch needs at least one token");
-  require(positions.size() == rows && slots.size() == rows, "every token needs a position and a slot");
+  const bool has_cache = table_width > 0;
+  require(positions.size() == rows && slots.size() == (has_cache ? rows : 0),
+          "every token needs a position and a slot");
+  require(token_types.empty() || token_types.size() == rows, "every token needs a type, or none");
   require(row_offsets.size() == sequences + 1 && row_offsets.front() == 0 && row_offsets.back() == int(rows) &&
               std::ranges::is_sorted(row_offsets),
           "the offsets do not divide the tokens among the sequences");
@@ -39,6 +44,10 @@ Batch::Batch(BatchArrays arrays) : BatchArrays(std::move(arrays)) {
   require(block_tables.size() == sequences * table_width, "every sequence needs a block table");
   require(logit_rows.size() <= kMaxDimension, "too many logit rows");
   for (int row : logit_rows) require(row >= 0 && row < int(rows), "a logit row is outside the batch");
+  require(pooled_starts.empty() || pooled_starts.size() == logit_rows.size(), "every logit row needs a start, or none");
+  for (size_t index = 0; index < pooled_starts.size(); ++index)
+    require(pooled_starts[index] >= sequence_start(logit_rows[index]) && pooled_starts[index] <= logit_rows[index],
+            "pooled rows start outside their sequence");
   require(window_tables.empty() || window_tables.size() == block_tables.size(), "the two block tables differ in shape");
   require(state_slots.empty() || (state_slots.size() == rows && past_state_slots.size() == sequences &&
                                   std::ranges::min(state_slots) >= 0 && std::ranges::min(past_state_slots) >= -1),
@@ -48,8 +57,9 @@ Batch::Batch(BatchArrays arrays) : BatchArrays(std::move(arrays)) {
   for (size_t sequence = 0; sequence < sequences; ++sequence) {
     const int past = past_lengths[sequence];
     const int new_rows = row_offsets[sequence + 1] - row_offsets[sequence];
-    require(past >= 0 && past <= kMaxDimension && past + new_rows <= int64_t(table_width) * block_size,
-            "a sequence is longer than its block table");
+    require(
+        past >= 0 && past <= kMaxDimension && past + (has_cache ? new_rows : 0) <= int64_t(table_width) * block_size,
+        "a sequence is longer than its block table");
     if (wants_eviction_scores) {
       first_eviction_score.insert(first_eviction_score.end(), new_rows, num_eviction_scores);
       num_eviction_scores += past + new_rows;
@@ -57,6 +67,8 @@ Batch::Batch(BatchArrays arrays) : BatchArrays(std::move(arrays)) {
   }
   check_drafts();
 }
+
+int Batch::sequence_start(int row) const { return *std::prev(std::ranges::upper_bound(row_offsets, row)); }
 
 void Batch::check_drafts() {
   require(draft_places.empty() || int(draft_places.size()) == num_rows(), "every token needs a draft place, or none");
@@ -77,8 +89,11 @@ void Batch::check_drafts() {
   }
 }
 
-Paging::Paging(const BatchArrays& batch, int window, int wanted_tasks) : slots(batch.slots), window_(window) {
-  for (size_t sequence = 0; sequence < batch.past_lengths.size(); ++sequence) list_tiles(batch, sequence);
+Paging::Paging(const BatchArrays& batch, Visibility visibility, int wanted_tasks) : visibility_(visibility) {
+  require(!visibility.is_cached || batch.table_width > 0, "a layer with a cache needs block tables");
+  if (visibility.is_cached) slots = batch.slots;
+  for (size_t sequence = 0; sequence < batch.past_lengths.size(); ++sequence)
+    visibility.is_cached ? list_tiles(batch, sequence) : allot_tiles(batch, sequence);
   for (int slot : slots) {
     require(slot >= 0 && slot < kMaxCacheSlots, "a slot is outside the cache");
     slots_needed = std::max(slots_needed, slot + 1);
@@ -91,9 +106,9 @@ Paging::Paging(const BatchArrays& batch, int window, int wanted_tasks) : slots(b
 
 // About how many scores the task makes for one head.
 int64_t Paging::cost(const AttentionTask& task) const {
-  const int end = visible[task.rows[task.num_rows - 1]];
+  const int last_row = task.rows[task.num_rows - 1], end = visible[last_row];
   const int positions =
-      task.span == kAllSpans ? end - first_in_window(end, window_) : std::min(kSpanSize, end - task.span * kSpanSize);
+      task.span == kAllSpans ? end - window_starts[last_row] : std::min(kSpanSize, end - task.span * kSpanSize);
   return int64_t(task.num_rows) * positions;
 }
 
@@ -102,11 +117,11 @@ void Paging::list_tiles(const BatchArrays& batch, int sequence) {
   const int first_row = batch.row_offsets[sequence];
   const int new_rows = batch.row_offsets[sequence + 1] - first_row;
   const int block_size = batch.block_size;
-  const bool has_own_blocks = window_ > 0 && !batch.window_tables.empty();
+  const bool has_own_blocks = visibility_.window > 0 && !batch.window_tables.empty();
   const int* table =
       (has_own_blocks ? batch.window_tables : batch.block_tables).data() + size_t(sequence) * batch.table_width;
   // The blocks before the window may have been given up, and are never read.
-  const int skipped = first_in_window(past + 1, window_) / kTileSize;
+  const int skipped = first_in_window(past + 1, visibility_.window) / kTileSize;
   first_tile_.push_back(tiles_.size());
   tiles_.resize(tiles_.size() + skipped);
   for (int position = skipped * kTileSize; position < past + new_rows; position += kTileSize) {
@@ -116,9 +131,26 @@ void Paging::list_tiles(const BatchArrays& batch, int sequence) {
     tiles_.push_back(slot / kTileSize);
   }
   for (int position = past; position < past + new_rows; ++position) {
+    window_starts.push_back(first_in_window(position + 1, visibility_.window));
     visible.push_back(position + 1);
     if (has_own_blocks)
       slots[first_row + position - past] = tiles_of(sequence)[position / kTileSize] * kTileSize + position % kTileSize;
+  }
+}
+
+// Without a cache, a sequence takes the next tiles of a scratch one.
+void Paging::allot_tiles(const BatchArrays& batch, int sequence) {
+  require(batch.past_lengths[sequence] == 0, "a layer without a cache needs whole sequences");
+  const int length = batch.row_offsets[sequence + 1] - batch.row_offsets[sequence];
+  const int first_tile = tiles_.size(), window = visibility_.window;
+  first_tile_.push_back(first_tile);
+  for (int tile = 0; tile < ceil_div(length, kTileSize); ++tile) tiles_.push_back(first_tile + tile);
+  slots_needed = tiles_.size() * kTileSize;
+  for (int position = 0; position < length; ++position) {
+    slots.push_back(first_tile * kTileSize + position);
+    window_starts.push_back(first_in_window(position + 1, window));
+    const int end_of_window = window > 0 ? std::min(length, position + window) : length;
+    visible.push_back(visibility_.is_bidirectional ? end_of_window : position + 1);
   }
 }
 
@@ -133,7 +165,7 @@ void Paging::make_tasks(const BatchArrays& batch, int task_rows) {
     ++tasks.back().num_rows;
   };
 
-  const auto first_span = [&](int row) { return first_in_window(visible[row], window_) / kSpanSize; };
+  const auto first_span = [&](int row) { return window_starts[row] / kSpanSize; };
 
   first_partial.resize(visible.size());
   std::vector<RowSpan> row_spans;

@@ -1,6 +1,7 @@
 // One step's tokens, checked, and their attention cut into tasks.
 #pragma once
 
+#include <compare>
 #include <map>
 #include <vector>
 
@@ -15,7 +16,7 @@ struct KeptDrafts {
 
 // Private copies of the caller's arrays, so that nothing can change them once they are checked.
 struct BatchArrays {
-  std::vector<int> token_ids, positions, slots;  // for each row
+  std::vector<int> token_ids, positions, slots;  // for each row; a model without a cache needs no slots
   std::vector<int> row_offsets, past_lengths;    // for each sequence
   std::vector<int> block_tables;                 // [sequence][table_width]
   int table_width, block_size;
@@ -25,19 +26,32 @@ struct BatchArrays {
   std::vector<int> past_state_slots = {}, state_slots = {};  // for each sequence and each row, if layers are recurrent
   std::vector<int> draft_places = {};                        // for each row, or none; -1 is a row that is no draft
   std::vector<KeptDrafts> kept_drafts = {};
+  std::vector<int> token_types = {};    // for each row, or none
+  std::vector<int> pooled_starts = {};  // for each logit row, the first of the rows that are pooled with it; or none
 };
 
-// Where a step's keys and values lie, and its attention tasks, for the layers with one size of window (0 for none).
+// Which positions the rows of a layer see.
+struct Visibility {
+  int window = 0;  // the most on one side of a row, its own included; 0 is no limit
+  // Otherwise a step brings its sequences whole, and their keys and values last only while the layer runs.
+  bool is_cached = true;
+  bool is_bidirectional = false;
+
+  auto operator<=>(const Visibility&) const = default;
+};
+
+// Where a step's keys and values lie, and its attention tasks, for the layers with one Visibility.
 // The tasks come longest first, so that a job ends on short ones.
 class Paging {
  public:
   // Tasks get fewer rows if they would otherwise be fewer than `wanted_tasks`.
-  Paging(const BatchArrays& batch, int window, int wanted_tasks);
+  Paging(const BatchArrays& batch, Visibility visibility, int wanted_tasks);
   Paging(const Paging&) = delete;
 
-  int slots_needed = 0;      // one past the highest cache slot that the step touches
-  std::vector<int> slots;    // for each row, where its key and value go
-  std::vector<int> visible;  // for each row, one past the last position that it attends to
+  int slots_needed = 0;            // one past the highest cache slot that the step touches
+  std::vector<int> slots;          // for each row, where its key and value go
+  std::vector<int> window_starts;  // for each row, the first position in its window
+  std::vector<int> visible;        // for each row, one past the last position that it attends to
   std::vector<AttentionTask> tasks;
   std::vector<int> split_rows;     // the rows whose spans are separate tasks
   std::vector<int> first_partial;  // for each of those rows, where its spans' partial results start
@@ -45,11 +59,12 @@ class Paging {
 
  private:
   void list_tiles(const BatchArrays& batch, int sequence);
+  void allot_tiles(const BatchArrays& batch, int sequence);
   void make_tasks(const BatchArrays& batch, int task_rows);
   int64_t cost(const AttentionTask& task) const;
   const int* tiles_of(int sequence) const { return tiles_.data() + first_tile_[sequence]; }
 
-  int window_;
+  Visibility visibility_;
   std::vector<int> tiles_, task_rows_;
   std::vector<size_t> first_tile_;
 };
@@ -61,8 +76,10 @@ class Batch : public BatchArrays {
   explicit Batch(BatchArrays arrays);
 
   int num_rows() const { return token_ids.size(); }
-  const Paging& paging(int window, int wanted_tasks) const {
-    return pagings_.try_emplace({window, wanted_tasks}, *this, window, wanted_tasks).first->second;
+  // The first row of the sequence that has this one.
+  int sequence_start(int row) const;
+  const Paging& paging(Visibility visibility, int wanted_tasks) const {
+    return pagings_.try_emplace({visibility, wanted_tasks}, *this, visibility, wanted_tasks).first->second;
   }
   bool is_draft(int row) const { return !draft_places.empty() && draft_places[row] >= 0; }
 
@@ -75,7 +92,7 @@ class Batch : public BatchArrays {
  private:
   void check_drafts();
 
-  mutable std::map<std::pair<int, int>, Paging> pagings_;
+  mutable std::map<std::pair<Visibility, int>, Paging> pagings_;
 };
 
 }  // namespace treadle

@@ -62,14 +62,16 @@ std::vector<KeptDrafts> read_kept_drafts(nb::handle inputs) {
 }
 
 BatchArrays read_batch(nb::handle inputs, int block_size) {
+  const size_t table_width =
+      inputs.attr("block_tables").is_none() ? 0 : array_field<int, 2>(inputs, "block_tables").shape(1);
   return {
       .token_ids = copy_field<int>(inputs, "input_ids"),
       .positions = copy_field<int>(inputs, "position_ids"),
-      .slots = copy_field<int>(inputs, "slot_mapping"),
+      .slots = copy_unless_none(inputs, "slot_mapping"),
       .row_offsets = copy_field<int>(inputs, "input_offsets"),
       .past_lengths = copy_field<int>(inputs, "past_kv_lengths"),
-      .block_tables = copy_field<int, 2>(inputs, "block_tables"),
-      .table_width = int(std::min<size_t>(array_field<int, 2>(inputs, "block_tables").shape(1), kMaxDimension)),
+      .block_tables = copy_unless_none<2>(inputs, "block_tables"),
+      .table_width = int(std::min<size_t>(table_width, kMaxDimension)),
       .block_size = block_size,
       .logit_rows = copy_field<int>(inputs, "logit_rows"),
       .window_tables = copy_unless_none<2>(inputs, "window_block_tables"),
@@ -78,6 +80,8 @@ BatchArrays read_batch(nb::handle inputs, int block_size) {
       .state_slots = copy_unless_none(inputs, "state_slots"),
       .draft_places = copy_unless_none(inputs, "draft_places"),
       .kept_drafts = read_kept_drafts(inputs),
+      .token_types = copy_unless_none(inputs, "token_type_ids"),
+      .pooled_starts = copy_unless_none(inputs, "pooled_starts"),
   };
 }
 
@@ -107,7 +111,10 @@ SamplingArrays read_sampling(nb::handle sampling) {
 }
 
 // Python runs signal handlers on its main thread only, so only there is it worth taking the GIL to look.
-void run_without_gil(Plan& plan, Step step, const MaybeRows& handover, const MaybeRows& looked_up, bool check_signals) {
+void run_without_gil(Plan& plan, Step step, const Memory& memory, const MaybeRows& handover, const MaybeRows& looked_up,
+                     bool check_signals) {
+  step.states = memory.states;
+  step.scratch_format = memory.scratch_format;
   if (looked_up) step.looked_up = {looked_up->data(), looked_up->size()};
   if (handover) step.handover = {handover->data(), handover->size()};
   if (check_signals) {
@@ -125,7 +132,7 @@ Output<float> run_to_logits(Plan& plan, nb::handle inputs, const Memory& memory,
                             const MaybeRows& handover, const MaybeRows& looked_up) {
   const Batch batch(read_batch(inputs, memory.block_size));
   std::vector<float> logits;
-  run_without_gil(plan, {batch, memory.caches, nullptr, &logits, memory.states}, handover, looked_up, check_signals);
+  run_without_gil(plan, {batch, memory.caches, nullptr, &logits}, memory, handover, looked_up, check_signals);
   const size_t rows = batch.logit_rows.size();
   const size_t width = rows ? logits.size() / rows : plan.logit_width();
   return to_numpy(std::move(logits), {rows, width});
@@ -139,7 +146,7 @@ nb::tuple run_to_tokens(Plan& plan, nb::handle inputs, const Memory& memory, boo
                         const MaybeRows& handover, const MaybeRows& looked_up) {
   const Batch batch(read_batch(inputs, memory.block_size));
   Sampling sampling(read_sampling(inputs.attr("sampling")), batch.logit_rows.size(), plan.logit_width());
-  run_without_gil(plan, {batch, memory.caches, &sampling, nullptr, memory.states}, handover, looked_up, check_signals);
+  run_without_gil(plan, {batch, memory.caches, &sampling, nullptr}, memory, handover, looked_up, check_signals);
   return nb::make_tuple(to_bytes(sampling.chosen), to_bytes(sampling.top), to_bytes(sampling.candidates));
 }
 
@@ -273,7 +280,8 @@ void bind_storage(nb::module_& module) {
       .def("copy", &Cache::copy, "from_slot"_a, "to_slot"_a, "count"_a);
   nb::class_<State>(module, "State").def(nb::init<int, size_t, bool>(), "num_slots"_a, "slot_floats"_a, "quantised"_a);
   nb::class_<Memory>(module, "Memory")
-      .def(nb::init<decltype(Memory::caches), decltype(Memory::states), int>(), "caches"_a, "states"_a, "block_size"_a)
+      .def(nb::init<decltype(Memory::caches), decltype(Memory::states), int, CacheFormat>(), "caches"_a, "states"_a,
+           "block_size"_a, "scratch_format"_a = CacheFormat::f32)
       .def_prop_ro("entry_bytes", &Memory::entry_bytes)
       .def("read_entries", &read_entries, "device"_a, "entries"_a, "rows"_a.noconvert())
       .def("write_entries", &write_entries, "device"_a, "entries"_a, "rows"_a.noconvert());
@@ -294,6 +302,20 @@ void bind_plan(nb::module_& module) {
       .def(nb::init<float, float, bool, bool, float, int, bool, bool>(), "norm_epsilon"_a, "norm_offset"_a,
            "value_norm"_a, "gated"_a, "query_scaling"_a, "query_scaling_period"_a, "hides_first"_a = false,
            "only_caches"_a = false);
+  nb::class_<UncachedAttention>(module, "UncachedAttention")
+      .def(nb::init<int, int, bool, std::shared_ptr<Matrix>, std::vector<int>>(), "kv_heads"_a, "window"_a,
+           "is_bidirectional"_a, "bias_table"_a.none(), "buckets"_a);
+  nb::enum_<TableIndex>(module, "TableIndex")
+      .value("id", TableIndex::id)
+      .value("position", TableIndex::position)
+      .value("token_type", TableIndex::token_type);
+  nb::enum_<PoolingMode>(module, "PoolingMode")
+      .value("first", PoolingMode::first)
+      .value("last", PoolingMode::last)
+      .value("mean", PoolingMode::mean)
+      .value("max", PoolingMode::max)
+      .value("mean_sqrt_length", PoolingMode::mean_sqrt_length)
+      .value("weighted_mean", PoolingMode::weighted_mean);
   nb::class_<DeltaShape>(module, "DeltaShape")
       .def(nb::init<int, int, int, int, bool>(), "key_heads"_a, "value_heads"_a, "key_size"_a, "value_size"_a,
            "tiled"_a)
@@ -306,7 +328,7 @@ void bind_plan(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Team>, int>(), "device"_a, "team"_a = nb::none(),
            "rank"_a = 0)
       .def("add_buffer", &Plan::add_buffer, "width"_a)
-      .def("embed", &Plan::embed, "table"_a, "by_position"_a, "first_id"_a, "num_ids"_a, "scale"_a, "output"_a)
+      .def("embed", &Plan::embed, "table"_a, "index"_a, "first_id"_a, "num_ids"_a, "scale"_a, "output"_a)
       .def("add_norm", &Plan::add_norm, "input"_a, "residual"_a.none(), "weight"_a, "bias"_a.none(), "epsilon"_a,
            "weight_offset"_a, "centered"_a, "output"_a, "sum"_a)
       .def("linear", &Plan::linear, "input"_a, "matrices"_a, "bias"_a.none(), "activation"_a, "output"_a)
@@ -315,6 +337,8 @@ void bind_plan(nb::module_& module) {
       .def("rotation", &Plan::rotation, "frequencies"_a, "magnitude"_a, "output"_a)
       .def("attention", &Plan::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "heads"_a, "scale"_a, "weights"_a,
            "options"_a, "output"_a)
+      .def("uncached_attention", &Plan::uncached_attention, "qkv"_a, "rotation"_a.none(), "layer"_a, "heads"_a,
+           "scale"_a, "weights"_a, "options"_a, "output"_a)
       .def("gated_convolution", &Plan::gated_convolution, "input"_a, "taps"_a, "bias"_a.none(), "state"_a, "output"_a)
       .def("gated_delta", &Plan::gated_delta, "projected"_a, "gates"_a, "shape"_a, "weights"_a, "state"_a, "output"_a)
       .def("shift", &Plan::shift, "input"_a, "state"_a, "output"_a)
@@ -329,6 +353,7 @@ void bind_plan(nb::module_& module) {
       .def("hand_over", &Plan::hand_over, "part"_a, "buffer"_a, "sending"_a)
       .def("start_tail", &Plan::start_tail, "buffers"_a)
       .def("take_rows", &Plan::take_rows, "input"_a, "output"_a)
+      .def("pool_rows", &Plan::pool_rows, "input"_a, "mode"_a, "output"_a)
       .def("sample", &Plan::sample, "logits"_a)
       .def("run_to_logits", &run_to_logits, "inputs"_a, "memory"_a, "check_signals"_a, "handover"_a = nb::none(),
            "looked_up"_a = nb::none())
@@ -356,7 +381,9 @@ NB_MODULE(_native, module) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("clamped_swiglu", Activation::clamped_swiglu)
       .value("sigmoid", Activation::sigmoid)
-      .value("tanh", Activation::tanh);
+      .value("tanh", Activation::tanh)
+      .value("gelu", Activation::gelu)
+      .value("relu", Activation::relu);
   module.def("supported_isas", &supported_isas);
   module.def("trace_jobs", &trace_jobs, "run"_a);
   module.attr("GROUP_THREADS") = Pool::kGroupThreads;

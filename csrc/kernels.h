@@ -10,7 +10,7 @@
 
 namespace treadle {
 
-enum class Activation { none, silu, gelu_tanh, clamped_swiglu, sigmoid, tanh };
+enum class Activation { none, silu, gelu_tanh, clamped_swiglu, sigmoid, tanh, gelu, relu };
 
 // Rows of floats that go into a matrix, from its row `first_row` on.
 struct PackArgs {
@@ -81,8 +81,6 @@ constexpr int kMaxTaskRows = 16;
 // Eviction scores are in fixed point. This stands for 1, the whole attention of one query.
 constexpr int kEvictionScoreUnit = 1 << 21;
 
-constexpr int first_in_window(int visible, int window) { return window > 0 && visible > window ? visible - window : 0; }
-
 // What some families add to attention, beside weights. treadle.ops.AttentionSpec describes them.
 struct AttentionOptions {
   float norm_epsilon = 0, norm_offset = 0;
@@ -96,6 +94,15 @@ struct AttentionOptions {
   constexpr int vectors_per_query() const { return gated ? 2 : 1; }
 };
 
+// What is added to a score for the distance of its key from its query. It has a row for each head.
+struct DistanceBiases {
+  RowsView rows = {};  // `data` is null in a layer without them
+  int reach = 0;       // a row starts with the bias of a key that lies so far before its query
+
+  // One for each position from the first on, as the query at this position sees them.
+  constexpr const float* seen_from(int position, int head) const { return rows[head] + reach - position; }
+};
+
 // One layer's attention over all the rows of a step.
 struct AttentionArgs {
   CacheView cache;
@@ -105,9 +112,11 @@ struct AttentionArgs {
   AttentionOptions options;
   RowsView qkv, rotation, queries, output;  // a rotation row is cosines, then sines; its width may be 0
   const int *positions, *slots;
+  const int* window_starts;  // the first position in each row's window
   const int* visible;        // one past the last position that each row attends to
   const int* first_partial;  // where the spans of each split row start in `partials`
   float* partials;           // [span of a row][head], an accumulator each
+  DistanceBiases biases = {};
   // These two are set only if the step wants eviction scores.
   float* normalisers = nullptr;                  // for each query, its greatest score and 1 over the sum of its weights
   const size_t* first_eviction_score = nullptr;  // for each row, where the scores of its sequence start
@@ -120,7 +129,7 @@ struct AttentionArgs {
   // relative to that score's, which is about the greatest.
   constexpr int accumulator_size() const { return cache.padded_head_size() + 16; }
   constexpr int first_visible(int row) const {
-    const int first = first_in_window(visible[row], cache.window);
+    const int first = window_starts[row];
     return first == 0 && options.hides_first && visible[row] > 1 ? 1 : first;
   }
   constexpr int first_span(int row) const { return first_visible(row) / kSpanSize; }

@@ -49,15 +49,19 @@ void Plan::record(std::initializer_list<int> buffers, Call call) {
   latest_norm_.reset();
 }
 
-void Plan::embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, int num_ids, float scale, int output) {
+void Plan::embed(std::shared_ptr<Matrix> table, TableIndex index, int first_id, int num_ids, float scale, int output) {
   require(recording_ == kBody && first_id >= 0 && width(output) == table->view().inputs,
           "the embedding does not fit its buffer");
   record({output}, [=, this](const Step& step, Rows rows) {
-    const std::vector<int>& ids = by_position ? step.batch.positions : step.batch.token_ids;
+    const Batch& batch = step.batch;
+    const std::vector<int>& ids = index == TableIndex::id         ? batch.token_ids
+                                  : index == TableIndex::position ? batch.positions
+                                                                  : batch.token_types;
+    require(!ids.empty(), "the model needs the type of every token");
     for (int id : ids) require(id >= 0 && id < num_ids, "an id or a position is outside its embedding");
     for_rows(rows.count, [&](int row) {
-      if (const int index = ids[row] - first_id; index >= 0 && index < table->view().rows())
-        device_->kernels.unpack_row(table->view(), index, view(output)[row]);
+      if (const int own = ids[row] - first_id; own >= 0 && own < table->view().rows())
+        device_->kernels.unpack_row(table->view(), own, view(output)[row]);
       else
         std::memset(view(output)[row], 0, view(output).bytes(1));
       if (scale != 1)
@@ -86,10 +90,14 @@ void Plan::drop_rows_without_logits(const Batch& batch) {
       std::memmove(view(buffer)[row], view(buffer)[kept[row]], view(buffer).bytes(1));
 }
 
-void Plan::take_rows(int input, int output) {
+void Plan::start_head(int input, int output) {
   require(width(input) == width(output) && std::ranges::find(body_buffers_, input) != body_buffers_.end(),
           "rows are taken from a buffer of the body, into one as wide");
   recording_ = kHead;
+}
+
+void Plan::take_rows(int input, int output) {
+  start_head(input, output);
   record({output}, [=, this](const Step& step, Rows rows) {
     for_rows(rows.count, [&](int row) {
       const int index = rows.first + row;
@@ -135,7 +143,7 @@ void Plan::run(const Step& step) {
   };
   std::vector<CacheWrite> writes;
   for (const auto& cache : step.caches)
-    if (cache) writes.push_back({cache.get(), &paging_for(step, cache->view())});
+    if (cache) writes.push_back({cache.get(), &paging_for(step, {cache->view().window}, cache->view().heads)});
   // Faults in the cache's new pages now, a layer to a thread. In attention all threads would wait for one page.
   if (num_rows >= kTileSize) {
     parallel(kSmallOps, writes.size(), [&](int layer, int) {

@@ -26,6 +26,7 @@ struct Step {
   std::span<const float> looked_up = {};  // a row for each token, from a table that stays in its file
   std::span<float> handover = {};         // [part][row][width]: comes with the previous stage's rows, leaves with ours
   std::function<void()> poll = {};        // called now and then between kernels; may throw to end the step
+  CacheFormat scratch_format = CacheFormat::f32;  // for the layers of attention that have no cache
 };
 
 // Where a plan's time went, by kind of work.
@@ -47,6 +48,23 @@ struct AttentionWeights {
   std::shared_ptr<Vector> query_norm, key_norm, sinks;
 };
 
+// What attention without a cache has to know, beside what all attention does.
+struct UncachedAttention {
+  int kv_heads;
+  int window;
+  bool is_bidirectional;
+  // Both are optional. The table has a row for each bucket and a column for each head. There is a bucket for each
+  // distance of a key from its query, with that of 0 in the middle, and the two at the ends serve for all beyond.
+  std::shared_ptr<Matrix> bias_table;
+  std::vector<int> buckets;
+};
+
+// What chooses a token's row in an embedding.
+enum class TableIndex { id, position, token_type };
+
+// How the rows of a text become one. treadle.ops.PoolingMode describes them.
+enum class PoolingMode { first, last, mean, max, mean_sqrt_length, weighted_mean };
+
 // The weights of a layer of the gated delta rule.
 struct DeltaWeights {
   std::shared_ptr<Matrix> taps;
@@ -61,7 +79,7 @@ class Plan {
 
   int add_buffer(int width);
   // The table has the rows from `first_id` on, of `num_ids` in all. Another rank's ids give zeros.
-  void embed(std::shared_ptr<Matrix> table, bool by_position, int first_id, int num_ids, float scale, int output);
+  void embed(std::shared_ptr<Matrix> table, TableIndex index, int first_id, int num_ids, float scale, int output);
   void add_norm(int input, std::optional<int> residual, std::shared_ptr<Vector> weight, std::shared_ptr<Vector> bias,
                 float epsilon, float weight_offset, bool centered, int output, int sum);
   // The matrices' outputs lie side by side. There are several if the projections differ in format.
@@ -73,6 +91,8 @@ class Plan {
   void rotation(std::vector<float> frequencies, float magnitude, int output);
   void attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, AttentionWeights weights,
                  AttentionOptions options, int output);
+  void uncached_attention(int qkv, std::optional<int> rotation, UncachedAttention layer, int heads, float scale,
+                          AttentionWeights weights, AttentionOptions options, int output);
   void gated_convolution(int input, std::shared_ptr<Matrix> taps, std::shared_ptr<Vector> bias, int state, int output);
   void gated_delta(int projected, int gates, DeltaShape shape, DeltaWeights weights, int state, int output);
   // Gives each row the one before it in its sequence. The state holds the last.
@@ -95,6 +115,8 @@ class Plan {
   void start_tail(std::vector<int> buffers);
   // The calls from here on make the head. It runs on the batch's logit rows, a bounded number at a time.
   void take_rows(int input, int output);
+  // The same, but each logit row is pooled with those before it, from its Batch::pooled_starts on.
+  void pool_rows(int input, PoolingMode mode, int output);
   void sample(int logits);
 
   int logit_width() const { return logit_width_; }
@@ -140,7 +162,13 @@ class Plan {
   struct Recurrence;
   template <class Advance>
   void recur(const Batch& batch, const Recurrence& layer, const Advance& advance);
-  const Paging& paging_for(const Step& step, const CacheView& cache) const;
+  void start_head(int input, int output);
+  struct Attention;
+  void check_operands(const Attention& layer) const;
+  void attend(const Step& step, const Attention& layer, const CacheView& kv, const Paging& paging,
+              DistanceBiases biases);
+  DistanceBiases spread_biases(const UncachedAttention& layer, int heads, int longest_sequence);
+  const Paging& paging_for(const Step& step, Visibility visibility, int kv_heads) const;
   void clear_eviction_scores(size_t count);
   float* thread_scratch(size_t floats_each);
   template <class Work>
@@ -163,7 +191,7 @@ class Plan {
   bool has_dropped_rows_ = false;      // in this step
   std::shared_ptr<Norm> latest_norm_;  // if it is the latest call recorded
   int logit_width_ = 0;
-  Pages staged_, queries_, partials_, normalisers_, scratch_;
+  Pages staged_, queries_, partials_, normalisers_, scratch_, scratch_cache_;
   // For values that live within one call.
   Pages first_temporary_, second_temporary_;
   ThreadRooms rooms_;

@@ -21,6 +21,7 @@ struct Memory {
   std::vector<std::shared_ptr<Cache>> caches;
   std::vector<std::shared_ptr<State>> states;
   int block_size;
+  CacheFormat scratch_format = CacheFormat::f32;  // for the layers of attention that have no cache
 
   size_t entry_bytes() const;
   void read_entries(Device& device, std::span<const int> entries, EntryRows<std::byte> rows) const;

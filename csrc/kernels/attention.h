@@ -31,8 +31,13 @@ void for_queries(const AttentionArgs& args, const AttentionTask& task, int kv_he
               visible = min(end, args.visible[row]);
     if (visible <= first) continue;
     for (int head = 0; head < group; ++head) {
-      queries[num_queries++] = {args.query(row, kv_head * group + head), first - start, visible - start,
-                                accumulator_for(index, head), row};
+      const int query_head = kv_head * group + head;
+      // A layer with biases has no cache, so a sequence's slots lie together.
+      const float* biases = args.biases.rows.data
+                                ? args.biases.seen_from(args.slots[row] - task.tiles[0] * kTileSize, query_head) + start
+                                : nullptr;
+      queries[num_queries++] = {args.query(row, query_head),  first - start, visible - start,
+                                accumulator_for(index, head), row,           biases};
       if (num_queries == Span::kQueryTile) visit(span, queries, std::exchange(num_queries, 0));
     }
   }

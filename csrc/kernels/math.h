@@ -125,9 +125,22 @@ TREADLE_INLINE float log(float x) { return log(splat(x))[0]; }
 // The constants of gpt-oss's clamped SwiGLU.
 constexpr float kSwigluLimit = 7, kSwigluSlope = 1.702f;
 
-// Every activation is made of a sigmoid: tanh(y) = 2 sigmoid(2y) - 1.
+// x times the normal distribution's share below x, within 2e-7 but for the last rounding. That is relu(x) less |x|
+// times the share beyond |x|, whose logarithm is close to a polynomial.
+TREADLE_INLINE Floats gelu(Floats x) {
+  const Floats distance = min(Floats(Ints(x) & 0x7fffffff), splat(6.0f));
+  Floats log_share = splat(2.28984318e-5f);
+  for (float coefficient :
+       {-5.32813719e-4f, 5.59982518e-3f, -3.70202474e-2f, -0.317997664f, -0.797951519f, -0.693142474f})
+    log_share = fma(log_share, distance, splat(coefficient));
+  return fma(-distance, exp(log_share), max(Floats{}, x));
+}
+
+// Most activations are made of a sigmoid: tanh(y) = 2 sigmoid(2y) - 1.
 TREADLE_INLINE Floats activate(Activation activation, Floats x) {
   if (activation == Activation::none) return x;
+  if (activation == Activation::gelu) return gelu(x);
+  if (activation == Activation::relu) return max(Floats{}, x);
   if (activation == Activation::sigmoid) return 1.0f / (1.0f + exp(min(splat(kMaxExponent), -x)));
   if (activation == Activation::tanh) return 2.0f / (1.0f + exp(min(splat(kMaxExponent), -2.0f * x))) - 1.0f;
   Floats gate = x;

@@ -106,13 +106,17 @@ inline void matmul(const MatmulArgs& args, int band, int first_place, int num_pl
   float* results = totals + first_place % kPanelRows;
   for (int lane = 0; lane < num_outputs; lane += kLanes) {
     const float* bias = args.bias ? args.bias + first_place + lane : nullptr;
-    // The usual case gets a loop of its own, without branches.
+    // The usual cases get loops of their own, without branches.
     if (gated && args.activation == Activation::silu)
       activate_rows<true>(Activation::silu, bias, num_rows, results + lane);
     else if (gated)
       activate_rows<true>(args.activation, bias, num_rows, results + lane);
-    else if (bias || args.activation != Activation::none)
+    else if (args.activation == Activation::gelu)
+      activate_rows<false>(Activation::gelu, bias, num_rows, results + lane);
+    else if (args.activation != Activation::none)
       activate_rows<false>(args.activation, bias, num_rows, results + lane);
+    else if (bias)
+      activate_rows<false>(Activation::none, bias, num_rows, results + lane);
   }
   for (int row = 0; row < num_rows; ++row)
     unroll<kPanelRows / kLanes>([&](auto v) TREADLE_LAMBDA {

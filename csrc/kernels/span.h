@@ -17,6 +17,7 @@ struct Query {
   int first, visible;   // it sees the span's positions [first, visible)
   float* accumulator;
   int row;
+  const float* biases;  // to add to its scores; may be null
 };
 
 using Scores = float[kSpanSize];
@@ -53,10 +54,12 @@ TREADLE_INLINE int seen_by_any(const Query* queries) {
   return end;
 }
 
-// Returns the greatest score that the query sees. The others in its tiles may be NaN, so they are overwritten with
-// minus infinity rather than multiplied by zero.
+// Adds any biases, and returns the greatest score that the query sees. The others in its tiles may be NaN, so they are
+// overwritten with minus infinity rather than multiplied by zero.
 TREADLE_INLINE float mask_scores(float* scores, const Query& query) {
   const int padded = round_up(query.visible, kTileSize);
+  for (int first = 0; first < padded && query.biases; first += kLanes)
+    store(scores + first, load(scores + first) + load(query.biases + first));
   for (int first = padded - kTileSize; first < padded && padded > query.visible; first += kLanes)
     store(scores + first, lane_indices() + first < query.visible ? load(scores + first) : splat(-kInfinity));
   std::fill_n(scores, query.first, -kInfinity);

@@ -4,7 +4,15 @@ from treadle.api.async_llm import AsyncLLM, AsyncLLMEngine
 from treadle.api.llm import LLM
 from treadle.api.llm_engine import LLMEngine
 from treadle.api.token_generator import TokenGenerator
-from treadle.config import AsyncEngineArgs, CacheConfig, CacheEvictionConfig, DistConfig, EngineArgs, ModelConfig
+from treadle.config import (
+    AsyncEngineArgs,
+    CacheConfig,
+    CacheEvictionConfig,
+    DistConfig,
+    EngineArgs,
+    ModelConfig,
+    PoolerConfig,
+)
 from treadle.engine.handle import GenerationHandle
 from treadle.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError, TreadleError
 from treadle.executor.infer_engine import InferEngine
@@ -14,12 +22,21 @@ from treadle.ops import ModelInputs, SampledTokens, SamplingInputs
 from treadle.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
+    ClassificationOutput,
+    ClassificationRequestOutput,
     CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
     GenerationStatus,
     Logprob,
+    PoolingOutput,
+    PoolingRequestOutput,
     RequestMetrics,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
 )
+from treadle.pooling_params import PoolingParams
 from treadle.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from treadle.text.processor import Processor, register_processor
 from treadle.version import __version__
@@ -36,9 +53,13 @@ __all__ = [
     "CacheConfig",
     "CacheEvictionConfig",
     "CheckpointError",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "ConfigError",
     "DistConfig",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "EngineStateError",
     "GenerationHandle",
@@ -49,6 +70,10 @@ __all__ = [
     "Logprob",
     "ModelConfig",
     "ModelInputs",
+    "PoolerConfig",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "Processor",
     "PromptType",
     "RequestMetrics",
@@ -57,6 +82,8 @@ __all__ = [
     "SampledTokens",
     "SamplingInputs",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokenGenerator",

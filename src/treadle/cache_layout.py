@@ -25,3 +25,5 @@ class CacheLayout:
     kv_format: CacheFormat = "f16"
     enable_prefix_caching: bool = True
     eviction: CacheEvictionConfig | None = None
+    # If not, the model has no cache, and `num_blocks` only bounds how much text is admitted at once.
+    holds_values: bool = True

@@ -16,11 +16,14 @@ Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 # The attention that each position has received, in fixed point.
 AttentionScores = NDArray[np.int64]
-Activation = Literal["none", "silu", "gelu_tanh", "clamped_swiglu", "sigmoid", "tanh"]
+Activation = Literal["none", "silu", "gelu_tanh", "clamped_swiglu", "sigmoid", "tanh", "gelu", "relu"]
 # "clamped_swiglu" is gpt-oss's activation: gate * sigmoid(SLOPE * gate) * (up + 1), after the gate has been clamped to
 # at most LIMIT, and up to between -LIMIT and LIMIT.
 SWIGLU_LIMIT = 7.0
 SWIGLU_SLOPE = 1.702
+# How the rows of a text become one. "mean_sqrt_length" divides their sum by the root of their number, and
+# "weighted_mean" weights each by its position, counted from 1.
+PoolingMode = Literal["first", "last", "mean", "max", "mean_sqrt_length", "weighted_mean"]
 # The `AttentionSpec.query_scaling` that leaves queries as they are.
 NO_QUERY_SCALING = (0.0, 1)
 # Recurrent layers remember the inputs of this many drafts, so a step of a model that has some takes no more.
@@ -69,6 +72,16 @@ class Rope:
     max_positions: int | None = None
 
 
+@dataclass(frozen=True)
+class DistanceBias:
+    """What each head adds to a score, by how far the key lies after the query."""
+
+    # It has a row for each bucket and a column for each head.
+    table: Weight
+    # The bucket of each distance, with that of 0 in the middle. The two at the ends serve for all beyond.
+    buckets: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionSpec:
     """One layer's attention, and with it the shape of that layer's cache."""
@@ -96,6 +109,11 @@ class AttentionSpec:
     hides_first: bool = False
     # Its cache has blocks for so many more positions than the other layers' have. They are numbered after the others.
     spare_positions: int = 0
+    # Without a cache, a step has to bring its sequences whole. Only then are the last two fields possible.
+    is_cached: bool = True
+    # A query also sees as far after itself as it sees before.
+    is_bidirectional: bool = False
+    distance_bias: DistanceBias | None = None
 
     def spare_blocks(self, block_size: int) -> int:
         return -(-self.spare_positions // block_size)
@@ -192,7 +210,7 @@ class Ops(Protocol[Rows]):
     """The fused operations that models are written in, bound to one step's inputs."""
 
     def embed(self, table: Weight, scale: float = 1.0) -> Rows:
-        """Looks up each row's token or, in a table of positions, its position. Another rank's ids give zeros."""
+        """Looks up each row's token, its position or its type, by the table's role. Another rank's ids give zeros."""
 
     def add_norm(self, rows: Rows, residual: Rows | None, norm: Norm) -> tuple[Rows, Rows]:
         """Returns the norm of `rows + residual`, and that sum."""
@@ -203,7 +221,7 @@ class Ops(Protocol[Rows]):
         """activation(gate(rows)) * up(rows)"""
 
     def attention(self, qkv: Rows, spec: AttentionSpec) -> Rows:
-        """Applies rope, writes keys and values to the cache, and attends causally over the cache.
+        """Applies rope, writes keys and values to the cache, and attends over the cache, if the spec has one.
 
         Without values in `qkv`, the keys' projection serves for both. With a `kv_source`, it has only queries.
         """
@@ -252,8 +270,11 @@ class Ops(Protocol[Rows]):
     def take_rows(self, rows: Rows) -> Rows:
         """Keeps the rows that need logits: those of this run of the head, if it runs several times."""
 
+    def pool_rows(self, rows: Rows, mode: PoolingMode) -> Rows:
+        """As `take_rows`, but pools each with the rows before it, from its entry in `pooled_starts` on."""
+
     def sample(self, logits: Rows) -> None:
-        """Gives the step its sampled tokens or, if it has no sampling inputs, the logits."""
+        """Gives the step its sampled tokens or, if it has no sampling inputs, these rows themselves."""
 
 
 class Network(Protocol):
@@ -324,7 +345,7 @@ class ModelInputs:
     total_kv_lengths: Ints  # t
     input_offsets: Ints  # running sums of t - c, from 0
     cu_seqlens: Ints  # running sums of t, from 0
-    block_tables: Ints | None = None  # padded with -1; the static cache needs none
+    block_tables: Ints | None = None  # padded with -1; None for a static cache, or without any
     slot_mapping: Ints | None = None  # the cache slot of each new token
     sampling: SamplingInputs | None = None
     logit_rows: Ints | None = None  # the rows that need logits, repeats allowed; None is all of them
@@ -343,6 +364,10 @@ class ModelInputs:
     # The step runs only the layer for multi-token prediction, on one token of each sequence. It may use the spare
     # blocks and slots of that layer.
     for_predictor: bool = False
+    # For a model with an embedding of types: 0 for each token of a pair's first text, and 1 for its second.
+    token_type_ids: Ints | None = None
+    # For a pooler that needs several rows: the first of them, for each logit row. The logit row is the last.
+    pooled_starts: Ints | None = None
 
 
 # `id` is -1 where no token qualifies. `logprob` and `rank` are the model's own. `score` is only for candidates: the

@@ -2,7 +2,10 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Generic, Literal, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -98,3 +101,90 @@ class BeamSearchOutput:
     """The beams of one prompt, best first."""
 
     sequences: list[BeamSearchSequence]
+
+
+@dataclass(slots=True, eq=False)
+class PoolingOutput:
+    """An embedding, or a value for each class. Where vLLM has a tensor, this has an array of float32."""
+
+    data: NDArray[np.float32]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and np.array_equal(self.data, other.data)
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    """One text's vector."""
+
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    """A probability for each class or, without the activation, a logit."""
+
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    """How well a document suits a query. Higher is better."""
+
+    score: float
+
+
+Pooled = TypeVar("Pooled")
+Output = TypeVar("Output", bound="PoolingRequestOutput[Any]")
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Pooled]):
+    """The result for one text, or for one pair."""
+
+    request_id: str
+    outputs: Pooled
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool
+    # Whether the text was too long, so that its end was left out.
+    truncated: bool = False
+
+    def as_kind(self, kind: type[Output], outputs: object) -> Output:
+        return kind(**{**vars(self), "outputs": outputs})
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    """What `LLM.embed` returns."""
+
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        return base.as_kind(cls, EmbeddingOutput(base.outputs.data.tolist()))
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    """What `LLM.classify` returns."""
+
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        return base.as_kind(cls, ClassificationOutput(base.outputs.data.tolist()))
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    """What `LLM.score` returns."""
+
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        return base.as_kind(cls, ScoringOutput(base.outputs.data.item()))
+
+
+# As the engine gives it, before it is told as an embedding, classes or a score.
+VectorOutput = PoolingRequestOutput[PoolingOutput]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from treadle.cache.keys import CacheScope
 from treadle.ops import Floats, Ints
+from treadle.pooling_recipe import FinalActivation
 from treadle.sampling_params import SamplingParams
 from treadle.text.bad_words import BadWords
 from treadle.text.thinking import ThinkingBudget
@@ -61,6 +62,21 @@ class TokenRules:
     relaxed_keywords: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolingRules:
+    """How a request's vector is made."""
+
+    # Those of the tokens that are pooled.
+    positions: range
+    # The tokens from here on have the second type.
+    second_text_start: int
+    # For a model that scores by its next token: the ids of its yes and its no.
+    answer_ids: tuple[int, ...]
+    dimensions: int | None
+    activation: FinalActivation
+    is_truncated: bool
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Request:
     """What a caller asks for. All that changes while it is served belongs to its `Task`."""
@@ -81,3 +97,5 @@ class Request:
     # Requests with the same client get one share of a step between them, as the prompts of one call should. With None,
     # a request is a client of its own.
     client: Hashable | None = None
+    # Given if the result is a vector. `params` and `rules` then ask for no token.
+    pooling: PoolingRules | None = None

@@ -12,10 +12,15 @@ GROUP_SIZE = 32
 #   layer       a projection in a layer, or any vector
 #   vocabulary  the embedding of tokens, or the head
 #   positions   an embedding of positions
+#   token_types an embedding that tells the two texts of a pair apart
+#   distances   attention's biases for the distances between tokens
+#   pooler      a small matrix that a pooled row goes through
 #   router      a small matrix whose outputs steer, such as by choosing experts
 #   taps        the kernel of a convolution
 #   mapped      an embedding that is too large to load, whose rows are read from the file
-Role = Literal["layer", "vocabulary", "positions", "router", "taps", "mapped"]
+Role = Literal["layer", "vocabulary", "positions", "token_types", "distances", "pooler", "router", "taps", "mapped"]
+TableIndex = Literal["id", "position", "token_type"]
+_INDICES: dict[Role, TableIndex] = {"positions": "position", "token_types": "token_type"}
 
 
 @dataclass(frozen=True)
@@ -88,9 +93,9 @@ class Weight:
         return self.role == "mapped"
 
     @property
-    def is_indexed_by_position(self) -> bool:
-        """Of an embedding: a token's position chooses its row, where otherwise its id does."""
-        return self.role == "positions"
+    def indexed_by(self) -> TableIndex:
+        """Of an embedding: what chooses a token's row."""
+        return _INDICES.get(self.role, "id")
 
     @property
     def has_whole_groups(self) -> bool:

@@ -91,7 +91,7 @@ def test_plans_and_storage_made_at_random_raise_or_run():
         options = [_native.AttentionOptions(0, 0, True, pick([False, True]), 0.5, period) for period in (0, 1, 1)]
         stacks = [[], *([_native.Projection(each, pick(vectors))] * sizes[0] for each in matrices[1:])]
         calls = [
-            (plan.embed, matrices, [False, True], [-1, 0, 0, 3], [0, 99, 99], [2.0], buffers),
+            (plan.embed, matrices, list(_native.TableIndex), [-1, 0, 0, 3], [0, 99, 99], [2.0], buffers),
             (plan.all_reduce, buffers, buffers),
             (plan.gather, buffers, [None, *buffers]),
             (plan.hand_over, [-1, 0, 2**30], buffers, [False, True]),

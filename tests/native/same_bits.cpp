@@ -79,7 +79,7 @@ void record(Plan& plan, Device& device, Format format, int head_size) {
   const int embedded = plan.add_buffer(kWidth), normed = plan.add_buffer(kWidth), sum = plan.add_buffer(kWidth);
   const int rotation = plan.add_buffer(8), attended = plan.add_buffer(kHeads * head_size),
             kept = plan.add_buffer(kWidth);
-  plan.embed(matrix(kVocabulary, kWidth), false, 0, kVocabulary, 1.5f, embedded);
+  plan.embed(matrix(kVocabulary, kWidth), TableIndex::id, 0, kVocabulary, 1.5f, embedded);
   plan.add_norm(embedded, {}, vector(kWidth), nullptr, 1e-5f, 1, false, normed, sum);
   plan.rotation({1, 0.1f, 0.01f, 0.001f}, 1, rotation);
   const AttentionWeights extras{vector(head_size), vector(head_size), vector(kHeads)};
@@ -109,6 +109,7 @@ void record(Plan& plan, Device& device, Format format, int head_size) {
   const DeltaWeights delta{taps(192), vector(2), vector(2), vector(64), 1e-6f};
   plan.gated_delta(linear(convolved, 32, 320), gates, kDeltaShape, delta, 1, recalled);
   plan.add(sum, linear(recalled, 128, kWidth), sum);
+  plan.add(sum, linear(sum, kWidth, kWidth, Activation::gelu), sum);
   plan.take_rows(linear(linear(sum, kWidth, kInner, Activation::silu), kInner, kWidth, Activation::gelu_tanh), kept);
   plan.sample(linear(kept, kWidth, kVocabulary));
 }

@@ -12,7 +12,8 @@ from treadle.api.engine_thread import EngineThread
 from treadle.api.llm_engine import LLMEngine
 from treadle.config import EngineArgs
 from treadle.inputs import PromptType
-from treadle.outputs import RequestOutput
+from treadle.outputs import RequestOutput, VectorOutput
+from treadle.pooling_params import PoolingParams
 from treadle.sampling_params import SamplingParams
 from treadle.text.tokenizer import Tokenizer
 
@@ -47,6 +48,14 @@ class AsyncLLM:
             async for output in outputs:
                 warn_if_cut_off(output, request.params)
                 yield output
+
+    async def encode(
+        self, prompt: PromptType, pooling_params: PoolingParams, request_id: str, *, priority: int = 0
+    ) -> AsyncGenerator[VectorOutput]:
+        """Embeds or classifies. As in vLLM this is an iterator, and it has one output."""
+        request = self.llm_engine.front_end.pooling.make_request(request_id, prompt, pooling_params, priority)
+        (output,) = await self.engine_thread.pool([request])
+        yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """The request's iterator ends with a last output whose finish reason is "abort"."""

@@ -6,14 +6,14 @@ import logging
 import os
 import threading
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from treadle.engine.core import EngineCore
 from treadle.engine.handle import GenerationHandle
 from treadle.errors import EngineStateError
-from treadle.outputs import GenerationStatus, RequestOutput
+from treadle.outputs import GenerationStatus, RequestOutput, VectorOutput
 from treadle.request import Request
 from treadle.sampling_params import RequestOutputKind
 
@@ -63,16 +63,7 @@ class EngineThread:
 
     async def stream(self, requests: list[Request]) -> AsyncGenerator[RequestOutput]:
         """Runs requests that arrive together, and yields their outputs as they come. Leaving it cancels them."""
-        inbox = _Inbox(asyncio.get_running_loop())
-        unfinished: dict[Request, GenerationHandle] = {}
-        try:
-            # With the lock held, no step can have news of a request before its inbox is known.
-            with self._core.lock:
-                self._restart_after_fork()
-                for request in requests:
-                    self._raise_if_failed()
-                    unfinished[request] = self._core.submit(request)
-                    self._inboxes[request] = inbox
+        with self._submitted(requests) as (inbox, unfinished):
             while unfinished:
                 news = await inbox.take()
                 self._raise_if_failed()
@@ -84,6 +75,33 @@ class EngineThread:
                         del unfinished[request]
                     if output:
                         yield output
+
+    async def pool(self, requests: list[Request]) -> list[VectorOutput]:
+        """Runs pooling requests that arrive together, and returns their outputs in their order."""
+        outputs = {}
+        with self._submitted(requests) as (inbox, unfinished):
+            while unfinished:
+                news = await inbox.take()
+                self._raise_if_failed()
+                for request in news:
+                    if request in unfinished:
+                        outputs[request] = unfinished.pop(request).pooled_output()
+        return [outputs[request] for request in requests]
+
+    @contextlib.contextmanager
+    def _submitted(self, requests: list[Request]) -> Iterator[tuple[_Inbox, dict[Request, GenerationHandle]]]:
+        """At the end, it cancels the requests that are still in the dictionary."""
+        inbox = _Inbox(asyncio.get_running_loop())
+        unfinished: dict[Request, GenerationHandle] = {}
+        try:
+            # With the lock held, no step can have news of a request before its inbox is known.
+            with self._core.lock:
+                self._restart_after_fork()
+                for request in requests:
+                    self._raise_if_failed()
+                    unfinished[request] = self._core.submit(request)
+                    self._inboxes[request] = inbox
+            yield inbox, unfinished
         finally:
             for handle in unfinished.values():
                 handle.cancel()

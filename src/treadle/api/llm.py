@@ -1,35 +1,27 @@
-"""Batch generation in one call, with vLLM's interface."""
+"""Answers batches of prompts in one call, with vLLM's interface."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
+from treadle.api.arguments import as_batch, one_each, refuse_lora
 from treadle.api.cut_off import warn_if_cut_off
 from treadle.api.llm_engine import LLMEngine
+from treadle.api.pooling_calls import PoolingCalls
 from treadle.api.tokenization_kwargs import with_tokenization_kwargs
 from treadle.config import EngineArgs
 from treadle.engine.handle import GenerationHandle
 from treadle.errors import InvalidRequestError
-from treadle.frontend.prompts import is_token_list
 from treadle.inputs import PromptType
 from treadle.outputs import BeamSearchOutput, BeamSearchSequence, GenerationStatus, RequestOutput
 from treadle.progress import progress_bar
 from treadle.sampling_params import BeamSearchParams, SamplingParams
 from treadle.text.tokenizer import Conversation, Tokenizer, is_batch
 
-Value = TypeVar("Value")
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-def _one_each(name: str, given: Value | Sequence[Value], count: int) -> Sequence[Value]:
-    if not isinstance(given, Sequence):
-        return [given] * count
-    if len(given) != count:
-        raise InvalidRequestError(f"there are {count} prompts but {len(given)} entries in {name}", name)
-    return given
-
-
-class LLM:
+class LLM(PoolingCalls):
     """Answers batches of prompts. It takes the fields of `EngineArgs` as keywords, and several threads may share it."""
 
     def __init__(self, model: str, **engine_args: Any) -> None:
@@ -47,12 +39,10 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Returns a result for each prompt, in their order. One bad prompt is refused before any is run."""
-        if lora_request is not None:
-            raise InvalidRequestError("lora_request is not supported", "lora_request")
-        is_single = isinstance(prompts, str | Mapping) or is_token_list(prompts) or not isinstance(prompts, Iterable)
-        batch = cast(list[PromptType], [prompts] if is_single else list(prompts))
+        refuse_lora(lora_request)
+        batch = as_batch(prompts)
         all_params = self._params_for_each(sampling_params, tokenization_kwargs, len(batch))
-        priorities = _one_each("priority", priority or 0, len(batch))
+        priorities = one_each("priority", priority or 0, len(batch))
         requests = [
             self.llm_engine.front_end.make_request(str(next(self._request_numbers)), *arguments)
             for arguments in zip(batch, all_params, priorities, strict=True)
@@ -85,6 +75,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list."""
         front_end = self.llm_engine.front_end
+        front_end.require_generation()
         chats = [
             front_end.chat.render(
                 conversation,
@@ -141,8 +132,8 @@ class LLM:
         self, given: Params, tokenization_kwargs: Mapping[str, Any] | None, count: int
     ) -> list[SamplingParams]:
         params = self.get_default_sampling_params() if given is None else given
-        one_each = _one_each("sampling_params", params, count)
-        return [with_tokenization_kwargs(each, tokenization_kwargs) for each in one_each]
+        all_params = one_each("sampling_params", params, count)
+        return [with_tokenization_kwargs(each, tokenization_kwargs) for each in all_params]
 
     def _step_until_ended(self, handles: list[GenerationHandle], use_tqdm: bool) -> None:
         # Another thread's steps may end a request unseen, so this set serves only the progress bar.

@@ -15,6 +15,7 @@ from treadle.errors import EngineStateError
 from treadle.frontend.front_end import FrontEnd
 from treadle.inputs import PromptType
 from treadle.outputs import RequestOutput
+from treadle.pooling_params import PoolingParams
 from treadle.sampling_params import SamplingParams
 from treadle.text.tokenizer import Tokenizer
 
@@ -29,7 +30,7 @@ class LLMEngine:
         self._model = model = load(args)
         self.processor = model.processor
         self.infer_engine = model.executor
-        self.front_end = FrontEnd(args, model.processor, model.traits, model.executor)
+        self.front_end = FrontEnd(args, model.processor, model.traits, model.executor, model.pooling)
         self.core = EngineCore(
             model.executor,
             model.traits,
@@ -66,8 +67,10 @@ class LLMEngine:
         return SamplingParams(**{**defaults, **given})
 
     def add_request(
-        self, request_id: str, prompt: PromptType, params: SamplingParams, priority: int = 0
+        self, request_id: str, prompt: PromptType, params: SamplingParams | PoolingParams, priority: int = 0
     ) -> GenerationHandle:
+        if isinstance(params, PoolingParams):
+            return self.core.submit(self.front_end.pooling.make_request(request_id, prompt, params, priority))
         return self.core.submit(self.front_end.make_request(request_id, prompt, params, priority))
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
@@ -83,15 +86,18 @@ class LLMEngine:
         return self.core.num_unfinished
 
     def step(self) -> list[RequestOutput]:
-        """Runs batches until some request has news, or nothing can be scheduled."""
+        """Runs batches until some request has news, or nothing can be scheduled.
+
+        A request with `PoolingParams` gives a `PoolingRequestOutput`.
+        """
         # Whoever ended a request since the last step has its handle, and expects no more of it here.
         self.core.take_news()
         while (handles := self.core.step()) is not None:
-            outputs = []
+            outputs: list[Any] = []
             for handle in handles:
                 if output := handle.next_output():
                     warn_if_cut_off(output, handle.request.params)
-                    outputs.append(output)
+                    outputs.append(handle.pooled_output() if handle.request.pooling else output)
             if outputs:
                 return outputs
         return []

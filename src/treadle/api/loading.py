@@ -19,6 +19,7 @@ from treadle.executor.footprint import draft_model_bytes
 from treadle.executor.infer_engine import FINGERPRINT_DIGITS, InferEngine, load_executor, request_for
 from treadle.executor.loader import LoadRequest
 from treadle.models import build_model, text_config
+from treadle.pooling_recipe import PoolingRecipe
 from treadle.quant.choice import Formats
 from treadle.sampling_params import SamplingParams
 from treadle.text.answers.dialects import check_parser_names
@@ -52,6 +53,8 @@ class LoadedModel:
     # From generation_config.json, as keywords of `SamplingParams`.
     sampling_defaults: Mapping[str, Any]
     drafter: Drafter | None
+    # None if the model only generates.
+    pooling: PoolingRecipe | None
 
     def fingerprint(self, *extras: object) -> str:
         """Extends the executor's fingerprint to all else that decides an answer, and to `extras`, which are JSON.
@@ -79,6 +82,8 @@ class LoadedModel:
         }
         if self.traits.suppressed_ids:
             settings["suppressed_ids"] = self.traits.suppressed_ids
+        if self.pooling:
+            settings["pooling"] = repr((self.pooling, self.args.pooler()))
         # Keys are not sorted, since a template may write a variable's keys in their order.
         digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
         return executors_own[:-FINGERPRINT_DIGITS] + digest[:FINGERPRINT_DIGITS]
@@ -90,7 +95,8 @@ def load(args: EngineArgs) -> LoadedModel:
     checkpoint = open_checkpoint(repository_of(args))
     request = request_for(checkpoint, args)
     hf_config = request.hf_config
-    model = build_model(hf_config)
+    pooling = request.options.demand.pooling
+    model = build_model(hf_config, pooling=pooling)
     defaults = _sampling_defaults(checkpoint.generation_config) if args.generation_config == "auto" else {}
     tokenizer = load_tokenizer(args)
     processor = make_processor(hf_config["model_type"], tokenizer)
@@ -99,7 +105,8 @@ def load(args: EngineArgs) -> LoadedModel:
     eos_ids = frozenset(each for each in declared_eos_ids if 0 <= each < vocab_size)
     suppressed_ids = _suppressed_ids(checkpoint.generation_config, vocab_size)
 
-    speculation = args.speculation()
+    # A model with a pooler has nothing to draft.
+    speculation = None if model.pooler else args.speculation()
     drafter: Drafter | None
     if speculation and speculation.uses_predictor:
         executor = load_executor(InferEngine, request)
@@ -118,6 +125,7 @@ def load(args: EngineArgs) -> LoadedModel:
         traits=ModelTraits(tokenizer, vocab_size, eos_ids, args.max_logprobs, suppressed_ids),
         sampling_defaults=defaults,
         drafter=drafter,
+        pooling=pooling,
     )
 
 
@@ -167,7 +175,9 @@ def _draft_request(
     shared = {name: getattr(args, name) for name in _SHARED_WITH_DRAFT_MODEL}
     if args.calibration == "none":
         shared["calibration"] = "none"
-    draft_args = EngineArgs(str(speculation.model), revision=speculation.revision, quantization=quantization, **shared)
+    draft_args = EngineArgs(
+        str(speculation.model), revision=speculation.revision, quantization=quantization, runner="generate", **shared
+    )
     request = request_for(open_checkpoint(repository_of(draft_args)), draft_args)
     has_all_ids = build_model(request.hf_config).vocab_size >= vocab_size
     if not (has_all_ids and _same_vocabulary(tokenizer, load_tokenizer(draft_args))):

@@ -14,6 +14,7 @@ from treadle.cache.sequence_cache import SequenceCache
 from treadle.cache.static import StaticBuffer, StaticTable
 from treadle.cache.table import UNLIMITED
 from treadle.cache.token_ids import SequenceIds
+from treadle.cache.uncached import UncachedTable
 from treadle.cache.windowed import WindowTable
 from treadle.cache_layout import CacheKind, CacheLayout
 from treadle.ops import DRAFT_PLACES
@@ -81,6 +82,8 @@ class CacheManager:
         return True
 
     def _full_table(self, prefix: Prefix, evicts: bool) -> BlockTable:
+        if not self.layout.holds_values:
+            return UncachedTable(self._full_pool, prefix)
         if self._static_buffer:
             return StaticTable(self._full_pool, prefix, self._static_buffer)
         if evicts and self.layout.eviction:

@@ -1,6 +1,6 @@
 """Opens a model's files, whether they are safetensors beside a config.json, or GGUF."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -8,6 +8,7 @@ from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import TensorFinder
 from treadle.checkpoint.versions import FileVersion
 from treadle.config import EngineArgs
+from treadle.pooling_recipe import PoolingRecipe
 
 
 class Checkpoint(Protocol):
@@ -19,6 +20,9 @@ class Checkpoint(Protocol):
 
     @property
     def generation_config(self) -> dict[str, Any]: ...
+
+    def declared_pooling(self, hf_config: Mapping[str, Any]) -> PoolingRecipe | None:
+        """How the model pools, if its files say so. `hf_config` is `config` with the user's overrides."""
 
     def open_tensors(self, wanted: Container[str]) -> tuple[TensorFinder, list[FileVersion]]:
         """Fetches the files that hold the tensors of these names. Their versions are from before they were read."""

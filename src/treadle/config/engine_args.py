@@ -16,11 +16,12 @@ from treadle.config.parts import (
     DiskCacheConfig,
     DistConfig,
     ExecutorName,
+    PoolerConfig,
     Quantization,
     SchedulerConfig,
     SpeculativeConfig,
 )
-from treadle.config.vllm_args import VLLM_ARGS, is_unused_vllm_arg
+from treadle.config.vllm_args import CONVERT_BY_TASK, VLLM_ARGS, is_unused_vllm_arg
 from treadle.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -98,10 +99,19 @@ class EngineArgs:
     prefix_cache_dir: str | None = _option(None, "Keep the prefix cache in this folder too. It then holds prompts.")
     prefix_cache_bytes: int | str = _option("16G", "The disk that prefix_cache_dir may take; 0 turns that off.")
     generation_config: Literal["auto", "vllm"] = _option("auto", "vllm leaves out the model's own sampling defaults.")
+    runner: Literal["auto", "generate", "pooling"] = _option("auto", "auto goes by the checkpoint.")
+    convert: Literal["auto", "none", "embed", "classify"] = _option(
+        "auto", "Use the model as an embedder, or a decoder as a reranker that answers yes or no."
+    )
+    pooler_config: PoolerConfig | dict[str, Any] | None = _option(
+        None, 'Overrides how the model pools, such as {"pooling_type": "MEAN"}.'
+    )
 
     def __init__(self, model: str, **options: Any) -> None:
         self.model = str(model)
         known = {declared.name for declared in fields(self)}
+        if (task := str(options.get("task"))) in CONVERT_BY_TASK:
+            options |= {"task": None, "runner": "pooling", "convert": CONVERT_BY_TASK[task]}
         for name, value in options.items():
             # None asks for the default, whatever the option.
             if value is None or is_unused_vllm_arg(name, value):
@@ -142,6 +152,7 @@ class EngineArgs:
         self.disk_cache_config()
         self.scheduler_config()
         self.speculation()
+        self.pooler()
 
     def _check_calibration(self) -> None:
         if not isinstance(self.calibration, str | PathLike):
@@ -221,6 +232,9 @@ class EngineArgs:
 
     def scheduler_config(self) -> SchedulerConfig:
         return SchedulerConfig(self.max_num_batched_tokens, self.max_num_seqs, self.enable_chunked_prefill)
+
+    def pooler(self) -> PoolerConfig | None:
+        return parse_nested("pooler_config", PoolerConfig, self.pooler_config)
 
     def speculation(self) -> SpeculativeConfig | None:
         config = parse_nested("speculative_config", SpeculativeConfig, self.speculative_config)

@@ -150,6 +150,25 @@ class SchedulerConfig:
 
 
 @dataclass(frozen=True)
+class PoolerConfig:
+    """Overrides how a model pools. The last two are defaults for the fields of `PoolingParams`."""
+
+    pooling_type: Literal["CLS", "MEAN", "LAST", None] = None
+    # vLLM's newer name for the same.
+    seq_pooling_type: Literal["CLS", "MEAN", "LAST", None] = None
+    use_activation: Literal[True, False, None] = None
+    dimensions: int | None = None
+
+    def __post_init__(self) -> None:
+        require_choices(self)
+        require_positive(self, "dimensions")
+
+    @property
+    def mode(self) -> str | None:
+        return self.seq_pooling_type or self.pooling_type
+
+
+@dataclass(frozen=True)
 class SpeculativeConfig:
     """`EngineArgs.speculative_config`, checked. Without a `method`, a `model` is a draft model."""
 

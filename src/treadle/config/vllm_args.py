@@ -25,11 +25,12 @@ _NEUTRAL_VLLM_ARGS: dict[str, tuple[object, ...]] = {
     "cpu_offload_gb": (0.0,),
     "enable_lora": (False,),
     "load_format": ("auto", "safetensors", "gguf"),
-    "runner": ("auto", "generate"),
     "skip_tokenizer_init": (False,),
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf"),
 }
+# vLLM's `task`, as the `convert` that has replaced it.
+CONVERT_BY_TASK = {"embed": "embed", "embedding": "embed", "classify": "classify", "score": "auto"}
 # Mistral publishes its models in a format of its own too, which these choose with the value "mistral".
 _MISTRAL_FORMAT_ARGS = ("config_format", "load_format", "tokenizer_mode")
 # vLLM's names for how a checkpoint is quantised already, which the checkpoint says for itself.

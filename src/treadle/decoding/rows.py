@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from treadle.decoding.masks import allowed_mask
 from treadle.decoding.rules import banned_ids, has_penalties, mask_words
-from treadle.ops import Ints, SampledTokens, SamplingInputs
+from treadle.ops import SCORED_TOKEN, Floats, Ints, SampledTokens, SamplingInputs
 from treadle.request import Request
 from treadle.sequence import Sequence
 
@@ -34,13 +34,14 @@ class ScoredToken(NamedTuple):
 
 
 class RowResult(NamedTuple):
-    """What the back end made of one row of logits."""
+    """What the back end made of one row of logits, or of the rows that were pooled."""
 
     chosen: ScoredToken
     # The model's likeliest tokens, and the best after the request's rules, as many of each as were asked for.
     # There may be hundreds for each of hundreds of beams, so both stay arrays of `ops.SCORED_TOKEN`.
     top: NDArray[np.void]
     candidates: NDArray[np.void]
+    pooled: Floats | None = None
 
 
 class _Row(NamedTuple):
@@ -74,6 +75,7 @@ class RowRequests:
         self._vocab_size = vocab_size
         self._batch_rows: list[int] = []
         self._rows: list[_Row] = []
+        self._pooled_starts: list[int] = []
         self._masks: list[NDArray[np.uint32]] = []
         self._bias_ids = array("i")
         self._bias_values = array("f")
@@ -82,7 +84,7 @@ class RowRequests:
         self._history_offsets = [0]
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._batch_rows)
 
     def score(self, batch_row: int, token_id: int, num_top: int) -> None:
         """Asks for the log-probability that this token comes next."""
@@ -102,6 +104,15 @@ class RowRequests:
         if banned is not None:
             self._ban(banned)
         self._append(batch_row, self._next_token_row(request, sequence, 0, temperature=0.0, num_candidates=count))
+
+    def pool(self, first_row: int, last_row: int) -> None:
+        """Asks for the vector of these rows. A step that does so asks for nothing else."""
+        self._pooled_starts.append(first_row)
+        self._batch_rows.append(last_row)
+
+    def build_pooled(self) -> tuple[Ints, Ints]:
+        """Returns the last and the first row of each run that is pooled."""
+        return np.array(self._batch_rows, np.int32), np.array(self._pooled_starts, np.int32)
 
     def build(self) -> tuple[Ints, SamplingInputs]:
         """Returns the batch rows that need logits, and what to do with them."""
@@ -173,6 +184,11 @@ def row_results(sampling: SamplingInputs, sampled: SampledTokens) -> list[RowRes
     top = _split_by_row(sampled.top, sampling.num_top)
     candidates = _split_by_row(sampled.candidates, sampling.num_candidates)
     return list(map(RowResult, chosen, top, candidates))
+
+
+def pooled_results(vectors: Floats) -> list[RowResult]:
+    no_tokens = np.empty(0, SCORED_TOKEN)
+    return [RowResult(ScoredToken(-1, 0.0, 0, 0.0), no_tokens, no_tokens, vector) for vector in vectors]
 
 
 def _split_by_row(tokens: NDArray[np.void], counts: Ints) -> list[NDArray[np.void]]:

@@ -17,6 +17,8 @@ from treadle.cache.table import BlockCopy
 from treadle.decoding.rows import RowRequests, RowResult, row_results
 from treadle.executor.infer_engine import InferEngine
 from treadle.ops import AttentionScores, Ints, ModelInputs, SampledTokens, SamplingInputs
+from treadle.request import Request
+from treadle.sequence import Sequence as TokenSequence
 
 
 class Batch:
@@ -59,10 +61,20 @@ class Batch:
         self._past_lengths.append(past_length)
         self._total_lengths.append(total_length)
 
+    def add_sequence(self, request: Request, sequence: TokenSequence, start: int) -> None:
+        self.add(sequence.cache, start, sequence.drafts)
+
     def build(self) -> ModelInputs:
         """The step then has to be run. The arrays are copies, so the sequences may change meanwhile."""
+        inputs = self._build_rows()
+        inputs.logit_rows, inputs.sampling = self.logit_rows.build()
+        return inputs
+
+    def run(self, executor: InferEngine, copies: list[BlockCopy], inputs: ModelInputs) -> list[RowResult]:
+        return run_model(executor, copies, inputs)
+
+    def _build_rows(self) -> ModelInputs:
         block_tables = padded_tables([cache.full.blocks.tobytes() for cache in self._caches])
-        logit_rows, sampling = self.logit_rows.build()
         inputs = ModelInputs(
             input_ids=np.array(self._token_ids, np.int32),
             position_ids=np.array(self._positions, np.int32),
@@ -72,8 +84,6 @@ class Batch:
             cu_seqlens=np.array([0, *accumulate(self._total_lengths)], np.int32),
             block_tables=block_tables,
             slot_mapping=np.array(self._kv_slots, np.int32),
-            sampling=sampling,
-            logit_rows=logit_rows,
             tally_attention=any(isinstance(cache.full, EvictingTable) for cache in self._caches),
         )
         if window_tables := [cache.window.blocks.tobytes() for cache in self._caches if cache.window]:
@@ -95,11 +105,15 @@ class Batch:
                 cache.full.add_attention(received[start:end])
 
 
-def run_model(executor: InferEngine, copies: list[BlockCopy], inputs: ModelInputs) -> list[RowResult]:
-    """Makes the copies, runs the step, and returns a result for each logit row."""
+def copy_blocks(executor: InferEngine, copies: list[BlockCopy]) -> None:
     for windowed in {copy.windowed for copy in copies}:
         pairs = [(copy.source, copy.target) for copy in copies if copy.windowed == windowed]
         executor.copy_blocks(pairs, windowed=windowed)
+
+
+def run_model(executor: InferEngine, copies: list[BlockCopy], inputs: ModelInputs) -> list[RowResult]:
+    """Makes the copies, runs the step, and returns a result for each logit row."""
+    copy_blocks(executor, copies)
     sampled = executor.forward(inputs)
     return row_results(cast(SamplingInputs, inputs.sampling), cast(SampledTokens, sampled))
 

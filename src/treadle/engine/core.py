@@ -13,11 +13,12 @@ from treadle.cache.manager import CacheManager
 from treadle.config import DiskCacheConfig, EngineArgs, SchedulerConfig
 from treadle.decoding.rows import RowResult
 from treadle.decoding.rules import ModelTraits
-from treadle.engine.batch import Batch, run_model
+from treadle.engine.batch import Batch
 from treadle.engine.handle import GenerationHandle
 from treadle.engine.masks import Masks
 from treadle.engine.observer import EngineStats, Observer
 from treadle.engine.pacer import Pacer
+from treadle.engine.pooling_batch import new_batch
 from treadle.engine.scheduler import Scheduler, SchedulerOutput
 from treadle.engine.speculation.budget import DraftBudget
 from treadle.engine.speculation.drafter import Drafter, Drafts, draft_candidates
@@ -69,7 +70,7 @@ class EngineCore:
         # Held for a whole step, and taken before `lock`.
         self._step_lock = threading.RLock()
         self._disk: DiskCache | None = None
-        if disk_config:
+        if disk_config and executor.plan.cache.holds_values:
             from treadle.engine import disk_cache
 
             self._disk = disk_cache.DiskCache(disk_config, executor, self.stats, self._step_lock, self.lock)
@@ -251,7 +252,7 @@ class EngineCore:
             batch, result_slices = self._make_batch(schedule)
             inputs = batch.build()
 
-        rows = run_model(self.executor, schedule.copies, inputs)
+        rows = batch.run(self.executor, schedule.copies, inputs)
 
         with self.lock:
             if inputs.tally_attention:
@@ -291,13 +292,13 @@ class EngineCore:
 
     def _make_batch(self, schedule: SchedulerOutput[Task]) -> tuple[Batch, list[slice]]:
         """Also returns where each scheduled task's results will be, among those of all logit rows."""
-        batch = Batch(self._model.vocab_size)
+        batch = new_batch(self.executor, self._model.vocab_size)
         result_slices = []
         for task, sequences, starts in schedule.groups:
             first_result = len(batch.logit_rows)
             for sequence, start in zip(sequences, starts, strict=True):
                 task.request_rows(sequence, start, batch.num_rows, batch.logit_rows)
-                batch.add(sequence.cache, start, sequence.drafts)
+                batch.add_sequence(task.request, sequence, start)
             result_slices.append(slice(first_result, len(batch.logit_rows)))
         return batch, result_slices
 
@@ -379,6 +380,8 @@ class EngineCore:
         with self.lock:
             layout = self.executor.plan.cache
             config = replace(self._config, max_num_seqs=1) if layout.cache_type == "static" else self._config
+            if not layout.holds_values:
+                config = replace(config, enable_chunked_prefill=False)
             cache_manager = CacheManager(layout, self._model.eos_ids, model_key)
             self.scheduler: Scheduler[Task] = Scheduler(config, cache_manager)
             if self._disk:

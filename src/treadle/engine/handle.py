@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from treadle.outputs import CompletionOutput, GenerationStatus, RequestOutput
+from treadle.errors import EngineStateError
+from treadle.outputs import CompletionOutput, GenerationStatus, RequestOutput, VectorOutput
 from treadle.request import Request
 from treadle.sampling_params import RequestOutputKind
+from treadle.tasks.pooling import PoolingTask
 from treadle.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -61,6 +63,12 @@ class GenerationHandle:
         """All of the request so far, whatever has been read."""
         with self._core.lock:
             return self._task.reader_type(RequestOutputKind.CUMULATIVE).read(self._task)
+
+    def pooled_output(self) -> VectorOutput:
+        """The result of a pooling request that has ended."""
+        if not isinstance(self._task, PoolingTask):
+            raise EngineStateError(f"the request {self.request_id!r} generates, and has no vector")
+        return self._task.output()
 
     def stop(self) -> None:
         """Ends the request. The output so far stays readable."""

@@ -1,12 +1,13 @@
 """Runs a model on a little text, so that its matrices can observe how large their inputs are.
 
-The model writes that text itself, or goes on from passages of the user's. All depends on the weights and on those
-passages alone: not on the engine's cache, its threads or the CPU.
+The model writes that text itself, or goes on from passages of the user's. A pooling model cannot write, and reads
+random tokens or the passages. All depends on the weights and on those passages alone: not on the engine's cache,
+its threads or the CPU.
 """
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,9 +18,11 @@ from treadle.errors import ConfigError
 from treadle.executor.cache_sizes import STATES_PER_SEQUENCE
 from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks.base import Ranks
+from treadle.executor.whole_texts import whole_text_inputs
 from treadle.models import text_config
 from treadle.models.model import Model, Stage
 from treadle.ops import ModelInputs, SampledTokens, SamplingInputs
+from treadle.text.framing import frame_of_text
 from treadle.text.loading import load_tokenizer
 
 # Texts run in waves of at most this many, a token of each in a step.
@@ -39,7 +42,7 @@ class Calibration:
     starts: tuple[tuple[int, ...], ...]
 
     def num_steps(self, whole: Stage) -> int:
-        return len(self.starts) // _wave_size(whole) * _TEXT_TOKENS
+        return len(self.starts) // _wave_size(whole) * (_TEXT_TOKENS if whole.has_cache else 1)
 
 
 # Gives a model's calibration. It is called only if some matrix is in a calibrated format.
@@ -54,7 +57,7 @@ def calibration_source(
         return None
     if args.calibration == "self":
         bos_id = generation_config.get("bos_token_id", text_config(hf_config).get("bos_token_id"))
-        return lambda model: _from_random_tokens(model, bos_id)
+        return lambda model: _random_texts(model, args) if model.pooler else _from_random_tokens(model, bos_id)
     passages = read_passages(args.calibration)
     tokenizer = load_tokenizer(args)
     starts = [tokenizer.encode(passage)[:_TEXT_TOKENS] for passage in passages]
@@ -71,15 +74,21 @@ def run_calibration(ranks: Ranks, whole: Stage, calibration: Calibration) -> Ite
     ranks.call(RankWorker.allocate_cache, cache)
     for first in range(0, len(calibration.starts), wave):
         starts = calibration.starts[first : first + wave]
+        if not whole.has_cache:
+            ranks.call(RankWorker.forward, _whole_step(model, starts))
+            yield
+            continue
         drawn = [0] * wave
         for position in range(min(_TEXT_TOKENS, model.max_positions)):
             given = zip(starts, drawn, strict=True)
             token_ids = [start[position] if position < len(start) else token_id for start, token_id in given]
             noise_keys = [_random_bits(f"noise {first + text} {position}") for text in range(wave)]
-            results = ranks.call(RankWorker.forward, _step(token_ids, position, _draws(model.vocab_size, noise_keys)))
-            sampled = cast(SampledTokens, next(result for result in results if result is not None))
-            # Damaged weights may leave no token to draw.
-            drawn = np.maximum(sampled.chosen["id"], 0).tolist()
+            draws = None if model.pooler else _draws(model.vocab_size, noise_keys)
+            results = ranks.call(RankWorker.forward, _step(token_ids, position, draws))
+            if draws:
+                sampled = cast(SampledTokens, next(result for result in results if result is not None))
+                # Damaged weights may leave no token to draw.
+                drawn = np.maximum(sampled.chosen["id"], 0).tolist()
             yield
 
 
@@ -94,6 +103,16 @@ def _from_random_tokens(model: Model, bos_id: object) -> Calibration:
     return Calibration(
         tuple((*opening, _random_bits(f"start {text}") % model.vocab_size) for text in range(_NUM_OWN_TEXTS))
     )
+
+
+def _random_texts(model: Model, args: EngineArgs) -> Calibration:
+    """The special tokens around a text have much larger inputs than the others, so they must be there."""
+    frame = frame_of_text(load_tokenizer(args))
+    places = range(_TEXT_TOKENS - frame.size)
+    texts = [
+        [_random_bits(f"token {text} {place}") % model.vocab_size for place in places] for text in range(_NUM_OWN_TEXTS)
+    ]
+    return _from_passages(model, [(*frame.opening, *text, *frame.closing) for text in texts])
 
 
 def _from_passages(model: Model, starts: Sequence[Sequence[int]]) -> Calibration:
@@ -120,7 +139,13 @@ def _random_bits(label: str) -> int:
     return int.from_bytes(hashlib.sha256(label.encode()).digest()[:8])
 
 
-def _step(token_ids: list[int], position: int, sampling: SamplingInputs) -> ModelInputs:
+def _whole_step(model: Model, starts: Sequence[Sequence[int]]) -> ModelInputs:
+    texts = [start[: model.max_positions] or (0,) for start in starts]
+    inputs = whole_text_inputs(model, texts, second_starts=[len(text) for text in texts])
+    return replace(inputs, logit_rows=inputs.input_offsets[1:] - 1, pooled_starts=inputs.input_offsets[:-1])
+
+
+def _step(token_ids: list[int], position: int, sampling: SamplingInputs | None) -> ModelInputs:
     wave = len(token_ids)
     texts = np.arange(wave, dtype=np.int32)
     offsets = np.arange(wave + 1, dtype=np.int32)

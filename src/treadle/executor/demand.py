@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from treadle.config import SchedulerConfig
+from treadle.pooling_recipe import PoolingRecipe
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Demand:
     target_cache_tokens: int | None = None
     # Whether the model's layer for multi-token prediction is loaded too.
     with_predictor: bool = False
+    # For a model that embeds, classifies or scores.
+    pooling: PoolingRecipe | None = None
 
     def tokens_per_step(self, context: int) -> int:
         """The most that one step computes. Without chunked prefill, a whole prompt may come on top of the budget."""

@@ -21,11 +21,12 @@ from treadle.executor.calibration import calibration_source
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.demand import Demand
 from treadle.executor.identity import WeightsIdentity
-from treadle.executor.inputs import check_bounds, completed
+from treadle.executor.inputs import check_bounds, check_whole_texts, completed
 from treadle.executor.loader import Loader, LoadRequest
 from treadle.executor.memory import format_size
 from treadle.executor.parameters import parameters_by_name, to_numpy
 from treadle.executor.plan import LoadOptions
+from treadle.executor.pooling_choice import choose_recipe
 from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks import settle_backend
 from treadle.models import family_source_hash, with_overrides
@@ -138,6 +139,8 @@ class InferEngine:
             parts.append(f"{config.pipeline_parallel_size} stages")
         parts.append(f"{config.num_threads} threads")
         parts.append(f"{self._format_names} weights ({format_size(self.weight_bytes)})")
+        if not cache.holds_values:
+            return ", ".join([*parts, f"{cache.kv_format} attention without a cache"])
         capacity = f"{cache.num_blocks * cache.block_size:,} tokens"
         if cache.num_state_slots:
             capacity += f" and {cache.num_state_slots} states"
@@ -175,7 +178,7 @@ class InferEngine:
             self._identity.digest(self._read_from_all_ranks),
             self.model_config.hf_config,
             # Some kinds of rope depend on max_model_len.
-            list(dict.fromkeys(spec.rope for spec in plan.whole.attention_specs)),
+            plan.whole.ropes,
             [plan.formats.of(weight, source) for weight in weights for source in weight.sources],
             self._calibration,
             plan.dist_config.backend,
@@ -183,6 +186,7 @@ class InferEngine:
             # Pipeline stages give the same bits as one.
             plan.dist_config.tensor_parallel_size,
             (plan.cache.eviction, plan.cache.block_size) if plan.cache.eviction else None,
+            *([plan.whole.model.pooler, plan.whole.has_cache] if plan.whole.model.pooler else []),
         )
 
     def weight_file_hashes(self) -> list[str]:
@@ -253,12 +257,16 @@ class InferEngine:
             self._ranks.call(RankWorker.write_entries, kind, entries, part, only=[index])
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats:
-        """Returns sampled tokens or, if `inputs.sampling` is None, whole logits."""
+        """Returns sampled tokens or, if `inputs.sampling` is None, whole logits or a pooler's vectors."""
         if inputs.for_predictor and not self.plan.whole.model.predictor:
             raise ValueError("the step is for_predictor, but no layer for multi-token prediction is loaded")
-        inputs = completed(inputs, self.cache_config)
+        whole = self.plan.whole
+        inputs = completed(inputs, self.cache_config, whole.has_cache)
         if not (self._backend.checks_bounds and self._ranks.survives_bad_steps):
-            check_bounds(inputs, self.plan.whole.model, self.cache_config, self.sliding_window)
+            if whole.has_cache:
+                check_bounds(inputs, whole.model, self.cache_config, self.sliding_window)
+            else:
+                check_whole_texts(inputs, whole.model)
         for result in self._ranks.call(RankWorker.forward, inputs):
             if result is not None:
                 return result
@@ -315,13 +323,18 @@ def load_executor(executor_type: type[Executor], request: LoadRequest) -> Execut
 
 def request_for(checkpoint: Checkpoint, args: EngineArgs) -> LoadRequest:
     dist_config, device = settle_backend(args.dist_config(), args.device)
+    hf_config = with_overrides(checkpoint.config, args.hf_overrides)
+    pooling = choose_recipe(checkpoint, hf_config, args)
+    if pooling and args.cache_eviction is not None:
+        raise ConfigError("cache_eviction is for generating, and this model pools")
     options = LoadOptions(
         dist=dist_config,
         cache=args.cache_config(),
         weight_format=_format_asked_for(checkpoint, args, dist_config),
-        demand=Demand(args.scheduler_config(), args.context_limit, with_predictor=_wants_predictor(args)),
+        demand=Demand(
+            args.scheduler_config(), args.context_limit, with_predictor=_wants_predictor(args), pooling=pooling
+        ),
     )
-    hf_config = with_overrides(checkpoint.config, args.hf_overrides)
     return LoadRequest(
         hf_config=hf_config,
         checkpoint=checkpoint,

@@ -15,7 +15,7 @@ from treadle.ops import DRAFT_PLACES, ModelInputs, SamplingInputs
 _MASK_BITS = 32
 
 
-def completed(inputs: ModelInputs, cache: CacheConfig) -> ModelInputs:
+def completed(inputs: ModelInputs, cache: CacheConfig, has_cache: bool) -> ModelInputs:
     """Fills in the fields that may be None."""
     num_rows = len(inputs.input_ids)
     if num_rows == 0:
@@ -28,7 +28,7 @@ def completed(inputs: ModelInputs, cache: CacheConfig) -> ModelInputs:
         # The one sequence has slot 0. At its start it has no state to read, which -1 says.
         past = np.minimum(inputs.past_kv_lengths, 1) - 1
         inputs = replace(inputs, past_state_slots=past, state_slots=np.zeros(num_rows, np.int32))
-    if inputs.block_tables is not None and inputs.slot_mapping is not None:
+    if not has_cache or (inputs.block_tables is not None and inputs.slot_mapping is not None):
         return inputs
     if cache.cache_type != "static" or len(inputs.past_kv_lengths) != 1:
         raise ValueError("block_tables and slot_mapping may be None only for one sequence in a static cache")
@@ -84,6 +84,23 @@ def check_bounds(inputs: ModelInputs, model: Model, cache: CacheConfig, window: 
         _check_drafts(inputs, cache.num_state_slots)
     if inputs.sampling:
         _check_sampling(inputs.sampling, np.size(np.asarray(inputs.logit_rows)), model.vocab_size)
+
+
+def check_whole_texts(inputs: ModelInputs, model: Model) -> None:
+    """The same for a model without a cache."""
+    num_rows = len(inputs.input_ids)
+    num_positions = model.position_embedding.rows if model.position_embedding else model.max_positions
+    _require_indices("input_ids", inputs.input_ids, model.vocab_size)
+    _require_indices("position_ids", inputs.position_ids, num_positions, num_rows)
+    _require_indices("past_kv_lengths", inputs.past_kv_lengths, 1)
+    _require_offsets("input_offsets", inputs.input_offsets, len(inputs.past_kv_lengths), num_rows)
+    _require_indices("logit_rows", inputs.logit_rows, num_rows)
+    if model.token_type_embedding:
+        _require_indices("token_type_ids", inputs.token_type_ids, model.token_type_embedding.rows, num_rows)
+    if model.pooler and not model.pooler.takes_one_row:
+        _require_indices("pooled_starts", inputs.pooled_starts, num_rows, np.size(np.asarray(inputs.logit_rows)))
+        if np.greater(np.asarray(inputs.pooled_starts), np.asarray(inputs.logit_rows)).any():
+            raise ValueError("pooled_starts lie after their logit rows")
 
 
 def _with_spares(cache: CacheConfig, predictor: Predictor) -> CacheConfig:

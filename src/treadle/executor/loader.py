@@ -62,7 +62,7 @@ class Loader:
     def __init__(self, request: LoadRequest) -> None:
         self._request = request
         demand = request.options.demand
-        model = build_model(request.hf_config, demand.max_model_len, demand.with_predictor)
+        model = build_model(request.hf_config, demand.max_model_len, demand.with_predictor, demand.pooling)
         self._whole = Stage(model, range(len(model.layers)))
         self._stages = split_model(model, request.options.dist)
         self._stored_types: Mapping[str, str] = {}

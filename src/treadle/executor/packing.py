@@ -70,7 +70,7 @@ def _key(ranks: Ranks, plan: LoadPlan, hf_config: Mapping[str, Any], calibration
         files if _is_only_repacked(plan) else hash_files(ranks, files),
         hf_config,
         # Some kinds of rope depend on max_model_len.
-        list(dict.fromkeys(spec.rope for spec in plan.whole.attention_specs)),
+        plan.whole.ropes,
         [rank.stage.indices for rank in plan.ranks],
         weights,
         [plan.formats.parts(weight) for weight in weights],

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from treadle.checkpoint.tensors import Tensor, TensorFinder
 from treadle.errors import CheckpointError
-from treadle.models.model import Stage
+from treadle.models.model import Model, Stage
 from treadle.ops import Floats
 from treadle.values import BFLOAT16, Values
 from treadle.weights import Source, Weight
@@ -77,7 +77,7 @@ class Parameter:
 def parameters_by_name(stage: Stage) -> dict[str, Parameter]:
     """The stage's parameters under every name that their tensors may have. Each one's usual name comes first."""
     model = stage.model
-    named = {}
+    named: dict[str, Parameter] = {}
     own_weights = set(stage.without_predictor.weights)
     for weight in stage.weights:
         advice = "" if weight in own_weights else _WITHOUT_PREDICTOR
@@ -85,14 +85,18 @@ def parameters_by_name(stage: Stage) -> dict[str, Parameter]:
         filled: Counter[int | None] = Counter()
         for source in weight.sources:
             parameter = Parameter(weight, source, first_row=filled[source.expert], advice=advice)
-            named[source.name] = parameter
-            for usual, other in model.other_prefixes:
-                if source.name.startswith(usual):
-                    named[other + source.name.removeprefix(usual)] = parameter
+            named |= dict.fromkeys(_names_of(source, model), parameter)
             filled[source.expert] += source.rows
-    if model.head is model.embedding and (tied := named.get(model.head.sources[0].name)):
+    if model.head is model.embedding and not model.pooler and (tied := named.get(model.head.sources[0].name)):
         named.setdefault(_TIED_HEAD, tied)
     return named
+
+
+def _names_of(source: Source, model: Model) -> list[str]:
+    name = source.name
+    names = [name, *(name.removesuffix(usual) + other for usual, other in model.other_suffixes if name.endswith(usual))]
+    prefixes = [(usual, other) for usual, other in model.other_prefixes if name.startswith(usual)]
+    return names + [other + each.removeprefix(usual) for usual, other in prefixes for each in names]
 
 
 def match_tensors(named: Mapping[str, Parameter], find: TensorFinder) -> dict[Parameter, Tensor]:

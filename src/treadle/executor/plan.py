@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 
 from treadle.cache_layout import CacheLayout
 from treadle.config import CacheConfig, DistConfig, WeightFormat
@@ -14,6 +15,9 @@ from treadle.executor.footprint import RankFootprint, activation_bytes
 from treadle.executor.memory import CachePlanner
 from treadle.models.model import Stage
 from treadle.quant.choice import Formats, choose_cache_format, choose_formats
+
+# Without a cache, the texts of so many steps are admitted at once.
+_ADMITTED_STEPS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +76,9 @@ def plan_load(
         own_types = {name: each for name, each in stored_types.items() if name in own_names}
         own_formats = choose_formats(own_weights, own_types, options.weight_format, backend.has_quantised_weights)
         formats = replace(formats, default=own_formats.default)
-    kv_format = options.cache.kv_format or choose_cache_format(own_weights, formats)
+    kv_format = options.cache.kv_format or choose_cache_format(own_weights, formats, whole.has_cache)
+    if not whole.has_cache:
+        options = _for_whole_texts(options, whole)
     sizer = CacheSizer(stages, replace(options.cache, kv_format=kv_format), options.demand, backend)
 
     tokens_per_step = options.demand.tokens_per_step(sizer.tokens_per_sequence)
@@ -97,6 +103,7 @@ def plan_load(
         other_engines_bytes=budget.other_engines_bytes,
     ).choose_cache()
     sizer.check_window_blocks(cache)
+    cache = replace(cache, holds_values=whole.has_cache)
 
     # With eviction a sequence may be longer than the cache.
     max_model_len = sizer.context if cache.eviction else min(sizer.context, cache.num_blocks * cache.block_size)
@@ -116,6 +123,20 @@ def plan_load(
             num_state_slots=cache.num_state_slots or None,
         ),
     )
+
+
+def _for_whole_texts(options: LoadOptions, whole: Stage) -> LoadOptions:
+    """A model without a cache has no use for a cache's settings, and cannot take a text in chunks."""
+    demand = options.demand
+    context = min(demand.max_model_len or whole.model.max_positions, whole.model.max_positions)
+    num_admitted = max(context, _ADMITTED_STEPS * demand.scheduler.max_num_batched_tokens)
+    cache = CacheConfig(
+        num_blocks=ceil(num_admitted / CacheConfig.block_size),
+        memory_utilization=options.cache.memory_utilization,
+        enable_prefix_caching=False,
+    )
+    scheduler = replace(demand.scheduler, enable_chunked_prefill=False)
+    return replace(options, cache=cache, demand=replace(demand, scheduler=scheduler))
 
 
 def _share_threads(stages: Sequence[Stage], resources: Sequence[Resources], threads_per_host: int | None) -> list[int]:

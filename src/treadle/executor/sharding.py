@@ -131,8 +131,19 @@ class _Sharder:
         sinks = spec.sinks
         if sinks:
             sinks = replace(sinks, sources=(replace(sinks.sources[0], share=(heads.query,)),))
-        kv_source = self.shard(spec.kv_source)
-        return replace(spec, heads=len(heads.query), kv_heads=len(heads.kv), sinks=sinks, kv_source=kv_source)
+        bias = spec.distance_bias
+        if bias:
+            skipped = (heads.query.start, spec.heads - heads.query.stop)
+            columns = replace(bias.table, inputs=len(heads.query), skipped_inputs=skipped)
+            bias = replace(bias, table=self._shards.setdefault(bias.table, columns))
+        return replace(
+            spec,
+            heads=len(heads.query),
+            kv_heads=len(heads.kv),
+            sinks=sinks,
+            kv_source=self.shard(spec.kv_source),
+            distance_bias=bias,
+        )
 
     def _shard_weight(self, weight: Weight, spec: HeadSpec | None) -> Weight:
         if weight.split is None:

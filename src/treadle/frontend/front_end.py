@@ -3,21 +3,24 @@
 import itertools
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 from typing import cast
 
 from treadle.cache.keys import CacheScope
-from treadle.config import EngineArgs
+from treadle.config import EngineArgs, PoolerConfig
 from treadle.decoding.rules import ModelTraits
 from treadle.errors import ContextOverflowError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine
 from treadle.frontend.chat import ChatRenderer, RenderedChat
 from treadle.frontend.constraints import Constraints
+from treadle.frontend.pooling.front_end import PoolingFrontEnd
 from treadle.frontend.prompts import ChatPrompt, PromptReader, TokenisedPrompt
 from treadle.frontend.rules import SharedRules
 from treadle.inputs import PromptType, TokensPrompt
-from treadle.request import Request
-from treadle.sampling_params import SamplingParams
+from treadle.pooling_recipe import PoolingRecipe
+from treadle.request import PoolingRules, Request
+from treadle.sampling_params import RequestOutputKind, SamplingParams
 from treadle.text.answers.dialects import turn_after
 from treadle.text.answers.tools import ToolUse
 from treadle.text.answers.turn import Turn
@@ -28,6 +31,8 @@ from treadle.text.processor import Processor
 _FORKING_PARAMS = ("n", "num_beams")
 # A tag that opens reasoning is looked for in this many of a prompt's last tokens.
 _PROMPT_ENDING_TOKENS = 16
+# The sampling parameters of every pooling request.
+_NO_TOKENS = SamplingParams(max_tokens=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
 
 
 def _num_tokens_to_keep(params: SamplingParams, context: int) -> int:
@@ -41,7 +46,14 @@ def _num_tokens_to_keep(params: SamplingParams, context: int) -> int:
 class FrontEnd:
     """Makes requests for one model. It takes none of the engine's locks, so any thread may call it at any time."""
 
-    def __init__(self, args: EngineArgs, processor: Processor, model: ModelTraits, executor: InferEngine) -> None:
+    def __init__(
+        self,
+        args: EngineArgs,
+        processor: Processor,
+        model: ModelTraits,
+        executor: InferEngine,
+        recipe: PoolingRecipe | None = None,
+    ) -> None:
         """`executor` is only asked for the sizes of its context and cache, which `reset_cache` can change."""
         self.model = model
         self.vocabulary = Vocabulary(model.tokenizer)
@@ -51,6 +63,30 @@ class FrontEnd:
         self._prompts = PromptReader(processor)
         self._constraints = Constraints(model, self.vocabulary, args)
         self._arrival_numbers = itertools.count()
+        self.generates = executor.plan.whole.model.pooler is None
+        self.pools = recipe is not None
+        if recipe:
+            defaults = args.pooler() or PoolerConfig()
+            self._pooling = PoolingFrontEnd(recipe, defaults, processor, model, executor, self._issue_pooling)
+            rules = SharedRules(_NO_TOKENS, model, self._constraints, False, threading.Event())
+            self._rules_for_no_tokens = replace(rules.for_prompt(Turn(), 0, 0), num_prompt_logprobs=None)
+
+    @property
+    def pooling(self) -> PoolingFrontEnd:
+        """Raises `InvalidRequestError` if the model only generates."""
+        if not self.pools:
+            raise InvalidRequestError(
+                "this model generates text, and does not embed, classify or score; load a model that does, or this one"
+                " with convert='embed' or 'classify' (--convert)",
+                "model",
+            )
+        return self._pooling
+
+    def require_generation(self) -> None:
+        if not self.generates:
+            ability = "embeds" if self._pooling.task == "embed" else "classifies or scores"
+            advice = "; with runner='generate' (--runner) it would" if self._executor.plan.whole.has_cache else ""
+            raise InvalidRequestError(f"this model {ability}, and does not generate text{advice}", "model")
 
     def encode(self, text: str, add_special_tokens: bool, will_truncate: bool = False) -> list[int]:
         return self._prompts.encode(text, add_special_tokens, self._executor.max_model_len, will_truncate)
@@ -89,6 +125,7 @@ class FrontEnd:
         `may_relax` lets the answer's schema go without the keywords that cannot be enforced. Setting `abandoned`, from
         another thread, ends the compiling of its grammar.
         """
+        self.require_generation()
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"sampling parameters must be SamplingParams, not {type(params).__name__}")
         # The copy is checked again, since the fields of the original may have been assigned to.
@@ -96,7 +133,6 @@ class FrontEnd:
         self._check_num_sequences(params)
         self._check_priority(priority)
         context = self._executor.max_model_len
-        is_shared = self._executor.plan.cache.enable_prefix_caching
         shared_rules = SharedRules(params, self.model, self._constraints, may_relax, abandoned or threading.Event())
         client = object() if len(prompts) > 1 else None
 
@@ -117,10 +153,40 @@ class FrontEnd:
                 priority=priority,
                 arrival_number=arrival_number,
                 arrival_time=time.time(),
-                cache_scope=CacheScope(prompt.cache_salt, private_to=None if is_shared else arrival_number),
+                cache_scope=self._cache_scope(prompt.cache_salt, arrival_number),
                 evicts=self._evicts(len(prompt.token_ids) + rules.max_tokens, params),
                 client=client,
             )
+
+    def _issue_pooling(
+        self,
+        request_id: str,
+        token_ids: list[int],
+        rules: PoolingRules,
+        cache_salt: str | None,
+        priority: int,
+        client: Hashable,
+    ) -> Request:
+        self._check_priority(priority)
+        arrival_number = next(self._arrival_numbers)
+        return Request(
+            request_id=request_id,
+            prompt=None,
+            prompt_token_ids=tuple(token_ids),
+            params=_NO_TOKENS,
+            rules=self._rules_for_no_tokens,
+            priority=priority,
+            arrival_number=arrival_number,
+            arrival_time=time.time(),
+            cache_scope=self._cache_scope(cache_salt, arrival_number),
+            evicts=False,
+            client=client,
+            pooling=rules,
+        )
+
+    def _cache_scope(self, salt: str | None, arrival_number: int) -> CacheScope:
+        is_shared = self._executor.plan.cache.enable_prefix_caching
+        return CacheScope(salt, private_to=None if is_shared else arrival_number)
 
     def _read_prompt(self, given: PromptType, params: SamplingParams, context: int) -> TokenisedPrompt:
         prompt = self._prompts.read(given, context, bool(params.truncate_prompt_tokens))

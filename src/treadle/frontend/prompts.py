@@ -44,14 +44,8 @@ class PromptReader:
         self._processor = processor
 
     def read(self, prompt: Any, context: int, will_truncate: bool) -> TokenisedPrompt:
-        fields = _as_fields(prompt)
-        text = _optional_string(fields, "prompt")
-        cache_salt = _optional_string(fields, "cache_salt")
-        if fields.get("prompt_token_ids") is not None:
-            token_ids = _as_integers(fields["prompt_token_ids"])
-        elif text is None:
-            raise InvalidRequestError(_NOT_A_PROMPT, "prompt")
-        else:
+        text, token_ids, cache_salt = read_fields(prompt)
+        if token_ids is None:
             # An empty text stays empty, even if the tokenizer would add BOS, so that it is refused as such.
             token_ids = self.encode(text, True, context, will_truncate) if text else []
         return TokenisedPrompt(text, token_ids, cache_salt, prompt.turn if isinstance(prompt, ChatPrompt) else None)
@@ -79,6 +73,18 @@ class PromptReader:
                 num_tokens=estimate,
             )
         return text
+
+
+def read_fields(prompt: Any) -> tuple[str | None, list[int] | None, str | None]:
+    """Returns its text, its ids and its cache salt. It has one of the first two at least."""
+    fields = _as_fields(prompt)
+    text = _optional_string(fields, "prompt")
+    cache_salt = _optional_string(fields, "cache_salt")
+    if fields.get("prompt_token_ids") is not None:
+        return text, _as_integers(fields["prompt_token_ids"]), cache_salt
+    if text is None:
+        raise InvalidRequestError(_NOT_A_PROMPT, "prompt")
+    return text, None, cache_salt
 
 
 def _as_fields(prompt: Any) -> Mapping[str, Any]:

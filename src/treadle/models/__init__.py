@@ -10,6 +10,7 @@ from typing import Any
 
 from treadle.errors import CheckpointError, ConfigError
 from treadle.models import (
+    bert,
     gemma3,
     gemma4,
     gpt2,
@@ -27,13 +28,19 @@ from treadle.models import (
     smollm3,
 )
 from treadle.models.model import Model, Stage
+from treadle.models.pooling import BIDIRECTIONAL_SETTINGS, LABELS_KEY, with_pooling
 from treadle.models.predictor import PREDICTOR_KEY
 from treadle.models.rope import CONTEXT_KEY
 from treadle.models.settings import plain_context, refuse_unread_gguf_keys, refuse_unread_settings
+from treadle.pooling_recipe import PoolingRecipe
 
 Family = Callable[[Mapping[str, Any]], Model]
 
+_ENCODERS: dict[str, Family] = {
+    "bert": bert.build,
+}
 _FAMILIES: dict[str, Family] = {
+    **_ENCODERS,
     "gemma3_text": gemma3.build,
     "gemma4_text": gemma4.build,
     "gemma4_unified_text": gemma4.build_unified,
@@ -119,7 +126,17 @@ def with_overrides(hf_config: Mapping[str, Any], overrides: Mapping[str, Any] | 
     return {**hf_config, **overrides, "text_config": {**inner, **flat, **nested}}
 
 
-def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None, with_predictor: bool = False) -> Model:
+def is_encoder(hf_config: Mapping[str, Any]) -> bool:
+    model_type = str(hf_config.get("model_type"))
+    return model_type in _ENCODERS and _FAMILIES[model_type] is _ENCODERS[model_type]
+
+
+def build_model(
+    hf_config: Mapping[str, Any],
+    max_model_len: int | None = None,
+    with_predictor: bool = False,
+    pooling: PoolingRecipe | None = None,
+) -> Model:
     hf_config = text_config(hf_config)
     model_type = str(hf_config.get("model_type"))
     if model_type not in _FAMILIES:
@@ -127,9 +144,13 @@ def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None, 
         raise CheckpointError(f"the architecture {model_type!r} is not supported; these are: {known}")
     refuse_unread_gguf_keys(hf_config)
     family = _FAMILIES[model_type]
-    model = family({**hf_config, CONTEXT_KEY: max_model_len, PREDICTOR_KEY: with_predictor})
+    if is_encoder(hf_config) and not pooling:
+        raise ConfigError(f"a {model_type} model is an encoder, and cannot generate; it can embed or classify")
+    num_labels = len(pooling.labels) if pooling and pooling.has_classifier else None
+    model = family({**hf_config, CONTEXT_KEY: max_model_len, PREDICTOR_KEY: with_predictor, LABELS_KEY: num_labels})
+    has_pooler = pooling is not None and not pooling.answer_tokens
     if family is _OWN_FAMILIES.get(model_type):
-        refuse_unread_settings(hf_config, model.max_positions)
+        refuse_unread_settings(hf_config, model.max_positions, BIDIRECTIONAL_SETTINGS if has_pooler else {})
     if with_predictor and not model.predictor:
         raise ConfigError(
             "speculative_config's method 'mtp' needs a Qwen3.5 checkpoint with its layer for multi-token prediction,"
@@ -139,4 +160,7 @@ def build_model(hf_config: Mapping[str, Any], max_model_len: int | None = None, 
     if len({spec.window for spec in specs} - {None}) > 1:
         raise CheckpointError("sliding windows of several sizes in one model are not supported")
     limits = [model.max_positions, plain_context(hf_config), *(spec.rope.max_positions for spec in specs if spec.rope)]
+    if pooling and has_pooler:
+        model = with_pooling(model, pooling, hf_config)
+        limits.append(None if max_model_len else pooling.max_length)
     return replace(model, max_positions=min(filter(None, limits)))

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Protocol, TypeVar, cast
 
+from treadle.models.pooler import Pooler
 from treadle.models.predictor import Predictor
-from treadle.ops import AttentionSpec, ConvolutionSpec, DeltaSpec, Linear, Norm, Ops, Rows, ShiftSpec, StateSpec
+from treadle.ops import AttentionSpec, ConvolutionSpec, DeltaSpec, Linear, Norm, Ops, Rope, Rows, ShiftSpec, StateSpec
 from treadle.weights import Weight
 
 Part = TypeVar("Part")
@@ -28,7 +29,7 @@ class Model:
     embedding: Weight
     layers: tuple[Layer, ...]
     final_norm: Norm
-    # A tied head is the embedding itself.
+    # A tied head is the embedding itself, and so is that of an encoder, which never runs one.
     head: Weight
     max_positions: int
     # Other names for the tensors, as (usual prefix, the prefix that some checkpoints have in its place).
@@ -39,6 +40,17 @@ class Model:
     logit_cap: float | None = None
     # It makes drafts, and has no part in the logits. A model that has one runs as a single stage.
     predictor: Predictor | None = None
+    # It takes the place of the head, which is then not loaded.
+    pooler: Pooler | None = None
+    # Other ends of the tensors' names, in the same form as the prefixes.
+    other_suffixes: tuple[tuple[str, str], ...] = ()
+    token_type_embedding: Weight | None = None
+    # As in RoBERTa, a token with this id has it as its position too, and the others count on from there.
+    padding_id: int | None = None
+
+    @property
+    def width(self) -> int:
+        return self.embedding.inputs or 0
 
     @property
     def vocab_size(self) -> int:
@@ -67,13 +79,25 @@ class Stage:
     @cached_property
     def weights(self) -> list[Weight]:
         model = self.model
-        opening = (model.embedding, model.position_embedding) if self.is_first else ()
-        closing = (model.final_norm, model.head) if self.is_last else ()
+        opening = (model.embedding, model.position_embedding, model.token_type_embedding) if self.is_first else ()
+        closing = (model.final_norm, model.pooler or model.head) if self.is_last else ()
         return list(dict.fromkeys(_find(Weight, (opening, self._layers, closing, model.predictor))))
 
     @cached_property
     def attention_specs(self) -> list[AttentionSpec]:
         """One for each KV cache, so a layer that reads another's cache adds none."""
+        return [spec for spec in self._all_attention_specs if spec.is_cached]
+
+    @property
+    def has_cache(self) -> bool:
+        return bool(self.attention_specs or self.state_specs)
+
+    @property
+    def ropes(self) -> list[Rope | None]:
+        return list(dict.fromkeys(spec.rope for spec in self._all_attention_specs))
+
+    @cached_property
+    def _all_attention_specs(self) -> list[AttentionSpec]:
         specs = _find(AttentionSpec, (self._layers, self.model.predictor))
         return list(dict.fromkeys(spec.kv_source or spec for spec in specs))
 
@@ -107,9 +131,11 @@ class Stage:
         model = self.model
         if self.is_first:
             rows = self.embed(ops)
-            residual = ops.embed(model.position_embedding) if model.position_embedding else None
+            tables = (model.position_embedding, model.token_type_embedding)
+            additions = [ops.embed(table) for table in tables if table]
+            residual = reduce(ops.add, additions) if additions else None
         else:
-            rows, residual = ops.receive(model.embedding.inputs or 0)
+            rows, residual = ops.receive(model.width)
         for layer in self._layers:
             rows, residual = layer(ops, rows, residual)
         if self.is_last:
@@ -121,6 +147,9 @@ class Stage:
         return None
 
     def run_head(self, ops: Ops[Rows], rows: Rows) -> None:
+        if self.model.pooler:
+            ops.sample(self.model.pooler(ops, rows))
+            return
         head = Linear(self.model.head)
         cap = self.model.logit_cap
         rows = ops.take_rows(rows)

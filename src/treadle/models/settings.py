@@ -98,6 +98,7 @@ _GEMMA4 = {"attention_k_eq_v", "num_kv_shared_layers", "per_layer_config", *_GEM
 _QWEN35 = {"attention_bias", "attn_output_gate", "layer_types", *_HEAD_NORMS}
 # Which of those settings each family reads, or has by its nature.
 _READ = {
+    "bert": {"position_embedding_type"},
     "gemma3_text": {"query_pre_attn_scalar", "rope_local_base_freq", *_GEMMA},
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
@@ -147,8 +148,9 @@ def refuse_unread_gguf_keys(hf_config: Mapping[str, Any]) -> None:
         _refuse({name: hf_config[name] for name in map(str, names) if hf_config.get(name) is not None})
 
 
-def refuse_unread_settings(hf_config: Mapping[str, Any], max_positions: int) -> None:
-    """For our own families. There is no telling what a user's family reads."""
+def refuse_unread_settings(hf_config: Mapping[str, Any], max_positions: int, applied: Mapping[str, Any]) -> None:
+    """For our own families: there is no telling what a user's reads. The caller sees to the values in `applied`."""
+    hf_config = {name: value for name, value in hf_config.items() if name not in applied or value is not applied[name]}
     model_type = hf_config["model_type"]
     has_experts = hf_config.get("num_experts") or hf_config.get("num_local_experts")
     known = _NEUTRAL | _NEUTRAL_FOR_EXPERTS if has_experts else _NEUTRAL

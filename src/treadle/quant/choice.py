@@ -88,11 +88,14 @@ def choose_formats(
     return as_stored.if_asked_for(asked, weights) if asked else as_stored
 
 
-def choose_cache_format(weights: list[Weight], formats: Formats) -> CacheFormat:
+def choose_cache_format(weights: list[Weight], formats: Formats, is_kept: bool = True) -> CacheFormat:
     """Attention in integers errs less than quantised layers do, but more than dense ones."""
     sizes = _layer_sizes(weights, formats)
     quantised = sum(size for name, size in sizes.items() if FORMATS[name].is_quantised)
-    return "q8r" if 2 * quantised > sizes.total() else "f16"
+    if 2 * quantised > sizes.total():
+        return "q8r"
+    # Keys and values that last only for a step are too few to be worth narrowing.
+    return "f16" if is_kept else "f32"
 
 
 def name_formats(weights: list[Weight], formats: Formats) -> str:

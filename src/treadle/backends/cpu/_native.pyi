@@ -51,6 +51,21 @@ class Activation(enum.Enum):
     clamped_swiglu = 3
     sigmoid = 4
     tanh = 5
+    gelu = 6
+    relu = 7
+
+class TableIndex(enum.Enum):
+    id = 0
+    position = 1
+    token_type = 2
+
+class PoolingMode(enum.Enum):
+    first = 0
+    last = 1
+    mean = 2
+    max = 3
+    mean_sqrt_length = 4
+    weighted_mean = 5
 
 def supported_isas() -> list[str]: ...
 def trace_jobs(run: Callable[[], object]) -> tuple[NDArray[Any], Floats, Floats]: ...
@@ -104,7 +119,9 @@ class State:
     def __init__(self, num_slots: int, slot_floats: int, quantised: bool) -> None: ...
 
 class Memory:
-    def __init__(self, caches: Sequence[Cache], states: Sequence[State], block_size: int) -> None: ...
+    def __init__(
+        self, caches: Sequence[Cache], states: Sequence[State], block_size: int, scratch_format: CacheFormat = ...
+    ) -> None: ...
     @property
     def entry_bytes(self) -> int: ...
     def read_entries(self, device: Device, entries: Sequence[int], rows: NDArray[Any]) -> None: ...
@@ -137,6 +154,11 @@ class AttentionOptions:
         only_caches: bool = False,
     ) -> None: ...
 
+class UncachedAttention:
+    def __init__(
+        self, kv_heads: int, window: int, is_bidirectional: bool, bias_table: Matrix | None, buckets: Sequence[int]
+    ) -> None: ...
+
 class DeltaShape:
     def __init__(self, key_heads: int, value_heads: int, key_size: int, value_size: int, tiled: bool) -> None: ...
     def slot_floats(self, taps: int, quantised: bool) -> int: ...
@@ -153,7 +175,7 @@ class Plan:
     def __init__(self, device: Device, team: Team | None = None, rank: int = 0) -> None: ...
     def add_buffer(self, width: int) -> int: ...
     def embed(
-        self, table: Matrix, by_position: bool, first_id: int, num_ids: int, scale: float, output: int
+        self, table: Matrix, index: TableIndex, first_id: int, num_ids: int, scale: float, output: int
     ) -> None: ...
     def add_norm(
         self,
@@ -194,6 +216,17 @@ class Plan:
         options: AttentionOptions,
         output: int,
     ) -> None: ...
+    def uncached_attention(
+        self,
+        qkv: int,
+        rotation: int | None,
+        layer: UncachedAttention,
+        heads: int,
+        scale: float,
+        weights: AttentionWeights,
+        options: AttentionOptions,
+        output: int,
+    ) -> None: ...
     def gated_convolution(self, input: int, taps: Matrix, bias: Vector | None, state: int, output: int) -> None: ...
     def gated_delta(
         self, projected: int, gates: int, shape: DeltaShape, weights: DeltaWeights, state: int, output: int
@@ -210,6 +243,7 @@ class Plan:
     def hand_over(self, part: int, buffer: int, sending: bool) -> None: ...
     def start_tail(self, buffers: Sequence[int]) -> None: ...
     def take_rows(self, input: int, output: int) -> None: ...
+    def pool_rows(self, input: int, mode: PoolingMode, output: int) -> None: ...
     def sample(self, logits: int) -> None: ...
     def run_to_logits(
         self,

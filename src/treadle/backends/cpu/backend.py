@@ -79,9 +79,10 @@ class CpuBackend:
         self._block_size = 0
 
     def allocate_cache(self, config: CacheConfig) -> None:
+        kv_format = _native.CacheFormat[config.kv_format or "f16"]
         self._caches = [
             _native.Cache(
-                format=_native.CacheFormat[config.kv_format or "f16"],
+                format=kv_format,
                 num_slots=(config.blocks_for(spec.window) + spec.spare_blocks(config.block_size)) * config.block_size,
                 heads=spec.kv_heads,
                 head_size=spec.head_size,
@@ -90,7 +91,7 @@ class CpuBackend:
             for spec in self._attention_specs
         ]
         states = [allocate_state(spec, config) for spec in self._state_specs]
-        self._memory = _native.Memory(self._caches, states, config.block_size)
+        self._memory = _native.Memory(self._caches, states, config.block_size, kv_format)
         layers = list(zip(self._attention_specs, self._caches, strict=True))
         self._memory_by_kind = {
             "full": _native.Memory([cache for spec, cache in layers if not spec.window], [], config.block_size),

@@ -18,6 +18,7 @@ from treadle.ops import (
     Linear,
     Network,
     Norm,
+    PoolingMode,
     Result,
     Rope,
     ShiftSpec,
@@ -74,9 +75,9 @@ class Recorder:
             looked_up = self._call(self._plan.take_looked_up, width=table.inputs)
             return looked_up if scale == 1 else self.scale(looked_up, scale)
         matrix = self._matrix(table)
-        by_position = table.is_indexed_by_position
+        index = _native.TableIndex[table.indexed_by]
         first_id, num_ids = table.id_range
-        return self._call(self._plan.embed, matrix, by_position, first_id, num_ids, scale, width=table.inputs)
+        return self._call(self._plan.embed, matrix, index, first_id, num_ids, scale, width=table.inputs)
 
     def add_norm(self, rows: Symbol, residual: Symbol | None, norm: Norm) -> tuple[Symbol, Symbol]:
         normed = Symbol(rows.width)
@@ -104,10 +105,10 @@ class Recorder:
 
     def attention(self, qkv: Symbol, spec: AttentionSpec, only_caches: bool = False) -> Symbol:
         return self._call(
-            self._plan.attention,
+            self._plan.attention if spec.is_cached else self._plan.uncached_attention,
             qkv,
             self._rotation(spec.rope) if spec.rope else None,
-            self._cache_indices[spec.kv_source or spec],
+            self._cache_indices[spec.kv_source or spec] if spec.is_cached else self._uncached(spec),
             spec.heads,
             spec.scale,
             self._attention_weights(spec),
@@ -202,6 +203,10 @@ class Recorder:
         self._read_by_head.add(rows)
         return self._call(self._plan.take_rows, rows, width=rows.width)
 
+    def pool_rows(self, rows: Symbol, mode: PoolingMode) -> Symbol:
+        self._read_by_head.add(rows)
+        return self._call(self._plan.pool_rows, rows, _native.PoolingMode[mode], width=rows.width)
+
     def sample(self, logits: Symbol) -> None:
         self.samples = True
         self._add_call(self._plan.sample, logits)
@@ -274,6 +279,16 @@ class Recorder:
         query_norm = next(norms, None)
         key_norm = next(norms, None)
         return _native.AttentionWeights(query_norm, key_norm, self._vector(spec.sinks))
+
+    def _uncached(self, spec: AttentionSpec) -> _native.UncachedAttention:
+        bias = spec.distance_bias
+        return _native.UncachedAttention(
+            kv_heads=spec.kv_heads,
+            window=spec.window or 0,
+            is_bidirectional=spec.is_bidirectional,
+            bias_table=self._matrix(bias.table) if bias else None,
+            buckets=bias.buckets if bias else (),
+        )
 
     def _rotation(self, rope: Rope) -> Symbol:
         if rope not in self._rotations:

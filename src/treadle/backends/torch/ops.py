@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -13,6 +15,7 @@ from treadle.backends.peers import Peers
 from treadle.backends.torch.recurrent import Recurrence, RecurrentStep, delta_factors
 from treadle.backends.torch.sampler import RowSampler
 from treadle.backends.torch.step import Step
+from treadle.backends.torch.uncached import attend_within, pool
 from treadle.backends.torch.weights import TensorWeights
 from treadle.ops import (
     SWIGLU_LIMIT,
@@ -23,8 +26,10 @@ from treadle.ops import (
     DeltaSpec,
     Experts,
     Floats,
+    Ints,
     Linear,
     Norm,
+    PoolingMode,
     Result,
     Rope,
     SampledTokens,
@@ -41,7 +46,10 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "gelu": functional.gelu,
+    "relu": functional.relu,
 }
+_IDS_BY_INDEX = {"id": "input_ids", "position": "position_ids", "token_type": "token_type_ids"}
 
 
 def _gated(rows: Tensor, activation: Activation) -> Tensor:
@@ -59,7 +67,7 @@ class TorchOps:
     step: Step
     dtype: torch.dtype
     weights: TensorWeights
-    frequencies: Mapping[Rope, Tensor]
+    frequencies: dict[Rope, Tensor]
     caches: Mapping[AttentionSpec | StateSpec, Tensor]
     remembered_drafts: dict[StateSpec, Tensor]
     attend: Callable[[Tensor, Tensor, AttentionSpec, Step, Tensor | None], Tensor]
@@ -75,7 +83,7 @@ class TorchOps:
         if table.is_mapped and self.mapped:
             rows = torch.from_numpy(self.mapped.rows(self.step.inputs.input_ids))
             return rows.to(self.step.tensors["input_ids"].device, self.dtype) * scale
-        ids = self.step.tensors["position_ids" if table.is_indexed_by_position else "input_ids"]
+        ids = self.step.tensors[_IDS_BY_INDEX[table.indexed_by]]
         first_id, _ = table.id_range
         wanted = ids - first_id
         # Another rank's id reads some row of this rank, which is then multiplied by zero.
@@ -105,11 +113,14 @@ class TorchOps:
             first_key = spec.heads
             queries = heads[:, :first_key]
             gates = None
-        if not spec.kv_source:
-            self._write_cache(heads[:, first_key:], spec)
-        cache = self.caches[spec.kv_source or spec]
-        sinks = self.weights[spec.sinks] if spec.sinks else None
-        attended = self.attend(self._prepare_queries(queries, spec), cache, spec, self.step, sinks)
+        queries = self._prepare_queries(queries, spec)
+        if spec.is_cached:
+            if not spec.kv_source:
+                self._write_cache(heads[:, first_key:], spec)
+            sinks = self.weights[spec.sinks] if spec.sinks else None
+            attended = self.attend(queries, self.caches[spec.kv_source or spec], spec, self.step, sinks)
+        else:
+            attended = self._attend_uncached(queries, heads[:, first_key:], spec)
         if gates is not None:
             attended = attended * gates.sigmoid()
         return attended.flatten(1)
@@ -204,6 +215,14 @@ class TorchOps:
     def take_rows(self, rows: Tensor) -> Tensor:
         return rows[self.step.tensors["logit_rows"][self.head_rows]]
 
+    def pool_rows(self, rows: Tensor, mode: PoolingMode) -> Tensor:
+        inputs = self.step.inputs
+        starts = cast(Ints, inputs.pooled_starts)[self.head_rows]
+        ends = cast(Ints, inputs.logit_rows)[self.head_rows] + 1
+        first_positions = starts - inputs.input_offsets[np.searchsorted(inputs.input_offsets, starts, "right") - 1]
+        bounds = zip(starts.tolist(), ends.tolist(), first_positions.tolist(), strict=True)
+        return torch.stack([pool(rows[start:end], first_position, mode) for start, end, first_position in bounds])
+
     def sample(self, logits: Tensor) -> None:
         if self.step.sampling:
             self.results.append(RowSampler(self.step.sampling, self.step.tensors, self.head_rows).sample(logits))
@@ -226,7 +245,13 @@ class TorchOps:
             queries = queries * (1 + beta * num_periods.log1p()).to(self.dtype)
         return queries
 
-    def _write_cache(self, heads: Tensor, spec: AttentionSpec) -> None:
+    def _attend_uncached(self, queries: Tensor, heads: Tensor, spec: AttentionSpec) -> Tensor:
+        keys, values = self._prepare_keys_and_values(heads, spec)
+        biases = self.weights[spec.distance_bias.table] if spec.distance_bias else None
+        texts = [slice(start, end) for start, end in pairwise(self.step.inputs.input_offsets.tolist())]
+        return torch.cat([attend_within(queries[own], keys[own], values[own], spec, biases) for own in texts])
+
+    def _prepare_keys_and_values(self, heads: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
         """`heads` has the new rows' keys and then their values. Without values, the keys' projection is both."""
         keys = heads[:, : spec.kv_heads]
         values = heads[:, -spec.kv_heads :]
@@ -238,6 +263,10 @@ class TorchOps:
         if spec.value_norm:
             epsilon = spec.head_norms[0].epsilon
             values = functional.rms_norm(values.float(), values.shape[-1:], eps=epsilon).to(self.dtype)
+        return keys, values
+
+    def _write_cache(self, heads: Tensor, spec: AttentionSpec) -> None:
+        keys, values = self._prepare_keys_and_values(heads, spec)
         cache = self.caches[spec]
         # What overflows the cache's type is kept finite.
         limit = torch.finfo(cache.dtype).max
@@ -264,6 +293,8 @@ class TorchOps:
 
     def _rotate(self, heads: Tensor, rope: Rope) -> Tensor:
         if rope not in self._rotations:
+            if rope not in self.frequencies:
+                self.frequencies[rope] = torch.tensor(rope.frequencies, dtype=torch.float32, device=heads.device)
             angles = self.step.tensors["position_ids"][:, None, None] * self.frequencies[rope]
             self._rotations[rope] = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
         cos, sin = self._rotations[rope]

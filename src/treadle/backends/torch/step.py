@@ -117,8 +117,8 @@ class Step:
         is_decoding = np.diff(inputs.input_offsets) == 1
         tables = {1: _tile_table(inputs, is_decoding, 1), tile_rows: _tile_table(inputs, ~is_decoding, tile_rows)}
 
-        names = ("input_ids", "position_ids", "slot_mapping", "block_tables", "logit_rows")
-        arrays = {name: getattr(inputs, name) for name in names}
+        names = ("input_ids", "position_ids", "slot_mapping", "block_tables", "logit_rows", "token_type_ids")
+        arrays = {name: array for name in names if (array := getattr(inputs, name)) is not None}
         arrays |= {f"tiles {size}": table for size, table in tables.items()}
         arrays |= _window_arrays(inputs, block_size)
         if inputs.sampling:

@@ -1,7 +1,7 @@
 """A model in one GGUF file or several."""
 
 import re
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from treadle.checkpoint.tensors import TensorFinder
 from treadle.checkpoint.unread import Inventory
 from treadle.checkpoint.versions import FileVersion, note_versions
 from treadle.errors import CheckpointError
+from treadle.pooling_recipe import PoolingRecipe
 
 
 def _split_paths(path: Path) -> list[Path]:
@@ -70,6 +71,9 @@ class GgufModel:
     @property
     def generation_config(self) -> dict[str, Any]:
         return generation.generation_config(self.metadata)
+
+    def declared_pooling(self, hf_config: Mapping[str, Any]) -> PoolingRecipe | None:
+        return None
 
     @cached_property
     def _finder(self) -> Finder:

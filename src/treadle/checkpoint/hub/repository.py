@@ -1,7 +1,7 @@
 """A model's files by the name that a user gives: a folder, a GGUF file, or a model on the Hub."""
 
 import re
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,9 +16,11 @@ from treadle.checkpoint.hub.snapshot import Snapshot
 from treadle.checkpoint.hub.weight_names import weight_names
 from treadle.checkpoint.quantised.settings import with_settings_file
 from treadle.checkpoint.safetensors import SafetensorsFiles
+from treadle.checkpoint.sentence_transformers import read_recipe
 from treadle.checkpoint.tensors import TensorFinder
 from treadle.checkpoint.versions import FileVersion, note_versions
 from treadle.errors import CheckpointError
+from treadle.pooling_recipe import PoolingRecipe
 
 # Ollama's users write the host.
 _HUB_NAME = re.compile(
@@ -57,6 +59,9 @@ class Repository:
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         return read_json(self.folder_with("config.json") / "generation_config.json")
+
+    def declared_pooling(self, hf_config: Mapping[str, Any]) -> PoolingRecipe | None:
+        return read_recipe(self.folder_with("config.json"), hf_config)
 
     @property
     def is_gguf(self) -> bool:

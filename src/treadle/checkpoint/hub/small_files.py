@@ -19,6 +19,9 @@ SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
     INDEX,
     *_QUANTISATION_FILES,
 )

@@ -1,6 +1,6 @@
 """A safetensors checkpoint whose matrices one of the methods reads."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from treadle.checkpoint.safetensors import SafetensorsFiles
 from treadle.checkpoint.tensors import Tensor, TensorFinder
 from treadle.checkpoint.versions import FileVersion, note_versions
 from treadle.errors import CheckpointError
+from treadle.pooling_recipe import PoolingRecipe
 from treadle.weights import Source, Weight
 
 
@@ -30,6 +31,9 @@ class QuantisedModel:
     @property
     def generation_config(self) -> dict[str, Any]:
         return self.repository.generation_config
+
+    def declared_pooling(self, hf_config: Mapping[str, Any]) -> PoolingRecipe | None:
+        return self.repository.declared_pooling(hf_config)
 
     def open_tensors(self, wanted: Container[str]) -> tuple[TensorFinder, list[FileVersion]]:
         paths = self.repository.weight_files(wanted)

@@ -1,0 +1,39 @@
+"""Attention and pooling over whole texts, in plain torch."""
+
+import torch
+from torch.nn import functional
+
+from treadle.ops import AttentionSpec, PoolingMode
+
+Tensor = torch.Tensor
+
+
+def attend_within(queries: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec, biases: Tensor | None) -> Tensor:
+    """For one text. The first three are [position, head, dimension], and `biases` is [bucket, head]."""
+    positions = torch.arange(len(queries), device=queries.device)
+    # How far each key lies after each query.
+    distance = positions[None, :] - positions[:, None]
+    is_visible = distance.abs() < (spec.window or len(queries))
+    if not spec.is_bidirectional:
+        is_visible &= distance <= 0
+    mask = is_visible
+    if spec.distance_bias and biases is not None:
+        buckets = torch.tensor(spec.distance_bias.buckets, device=queries.device)
+        reach = len(buckets) // 2
+        mask = biases[buckets[distance.clamp(-reach, reach) + reach]].permute(2, 0, 1).where(is_visible, -torch.inf)
+    queries, keys, values = (each.transpose(0, 1)[None] for each in (queries, keys, values))
+    attended = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=spec.scale, enable_gqa=True)
+    return attended[0].transpose(0, 1)
+
+
+def pool(rows: Tensor, first_position: int, mode: PoolingMode) -> Tensor:
+    """Makes one row of these, which start at that position of their text."""
+    rows = rows.float()
+    if mode in ("first", "last"):
+        return rows[0 if mode == "first" else -1]
+    if mode == "max":
+        return rows.amax(0)
+    if mode == "weighted_mean":
+        weights = torch.arange(len(rows), device=rows.device) + first_position + 1.0
+        return weights @ rows / weights.sum()
+    return rows.sum(0) / float(len(rows) ** 0.5 if mode == "mean_sqrt_length" else len(rows))

@@ -1,0 +1,1 @@
+"""Makes the requests of a model that embeds, classifies or scores."""

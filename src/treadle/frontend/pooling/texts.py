@@ -1,0 +1,103 @@
+"""Turns a text, or a pair of them, into the ids that a pooling model reads. It cuts as sentence-transformers does."""
+
+from typing import NamedTuple
+
+from treadle.text.framing import frame_of_pair, frame_of_text
+from treadle.text.processor import Processor
+
+# Of a long text, only a start is tokenised. That is first taken to need so many characters for each token.
+_CHARACTERS_PER_TOKEN = 6
+# A cut changes the tokens before it, but no more than so many. WordPiece's longest word has 100 characters.
+_SPARE_TOKENS = 128
+# The tokenizer takes up to 500 bytes for each character, so it is never given more than this, and 64 for each token.
+_MOST_CHARACTERS = 1 << 18
+_MOST_CHARACTERS_PER_TOKEN = 64
+
+
+class Pair(NamedTuple):
+    """A query and a document, which a reranker reads together."""
+
+    query: str
+    document: str
+    # For a decoder: the chat template that joins the two, if not the model's own.
+    chat_template: str | None = None
+
+
+class Encoded(NamedTuple):
+    """One input's ids, special tokens included."""
+
+    token_ids: list[int]
+    # The tokens from here on have the second type.
+    second_text_start: int
+    # How many tokens it had before it was cut. Of a very long text this is an estimate.
+    full_length: int
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.full_length > len(self.token_ids)
+
+
+class _Start(NamedTuple):
+    """A text's first tokens, and about how many it has in all."""
+
+    token_ids: list[int]
+    full_length: int
+
+
+class TextEncoder:
+    """Each method returns at most `limit` ids, but always the special tokens."""
+
+    def __init__(self, processor: Processor, lowers_case: bool) -> None:
+        self._processor = processor
+        self._lowers_case = lowers_case
+        self._frame = frame_of_text(processor.get_tokenizer())
+        self._pair_frame = frame_of_pair(processor.get_tokenizer())
+
+    def text(self, text: str, limit: int) -> Encoded:
+        frame = self._frame
+        start = self._start_of(text, limit)
+        token_ids = [*frame.opening, *start.token_ids[: max(0, limit - frame.size)], *frame.closing]
+        return Encoded(token_ids, len(token_ids), start.full_length + frame.size)
+
+    def ids(self, token_ids: list[int], limit: int) -> Encoded:
+        """The caller has added any special tokens. Those that close the text stay when it is cut."""
+        closing = self._frame.closing
+        kept = token_ids[:limit]
+        if len(token_ids) > limit > len(closing) > 0 and tuple(token_ids[-len(closing) :]) == closing:
+            kept[-len(closing) :] = closing
+        return Encoded(kept, len(kept), len(token_ids))
+
+    def pair(self, pair: Pair, limit: int) -> Encoded:
+        frame = self._pair_frame
+        room = max(0, limit - frame.size)
+        query, document = self._start_of(pair.query, limit), self._start_of(pair.document, limit)
+        query_length, document_length = _longest_first(query.full_length, document.full_length, room)
+        first = [*frame.opening, *query.token_ids[:query_length]]
+        token_ids = [*first, *frame.between, *document.token_ids[:document_length], *frame.closing]
+        second_start = len(token_ids) if frame.first_type_between is None else len(first) + frame.first_type_between
+        return Encoded(token_ids, second_start, query.full_length + document.full_length + frame.size)
+
+    def num_prompt_tokens(self, prompt: str, limit: int) -> int:
+        """Of a text that starts with this prompt, the tokens up to the prompt's end."""
+        return len(self._frame.opening) + len(self._start_of(prompt, limit).token_ids)
+
+    def _start_of(self, text: str, limit: int) -> _Start:
+        """At least the first `limit` tokens, as the whole text would have them."""
+        num_wanted = limit + _SPARE_TOKENS
+        most_characters = _MOST_CHARACTERS + num_wanted * _MOST_CHARACTERS_PER_TOKEN
+        size = num_wanted * _CHARACTERS_PER_TOKEN
+        while True:
+            start = text[:size].lower() if self._lowers_case else text[:size]
+            token_ids = list(self._processor(start, add_special_tokens=False)["input_ids"])
+            if size >= len(text):
+                return _Start(token_ids, len(token_ids))
+            if len(token_ids) >= num_wanted or size == most_characters:
+                return _Start(token_ids, max(limit + 1, len(token_ids) * len(text) // size))
+            size = min(4 * size, most_characters)
+
+
+def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
+    """The lengths that two texts keep. The longer is cut first, and has the odd token if both are cut."""
+    shorter = min(first, second, room // 2)
+    longer = min(max(first, second), room - shorter)
+    return (longer, shorter) if first > second else (shorter, longer)
