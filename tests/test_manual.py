@@ -44,6 +44,7 @@ PYTHON_PRINTS = {
     "python-2": r"GenerationStatus\.STOP +three, four, five",
     # "The capital of" goes on with "the state of New".
     "python-3": r"260 -1\.\d+\n1215 -1\.\d+\n282 -0\.\d+\n1315 -2\.\d+",
+    "embeddings-0": r"384\n-1\d\.\d Bread .*\n-?\d\.\d Cloth .*",
     "sampling-0": r"-33\.\d+",
     "scaling-0": rf" {PROSE}.*",
     "speculation-0": r"The warp runs lengthwise, .* drawn across it\. \([1-9]\d* of \d+ drafts were right\)",

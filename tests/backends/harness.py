@@ -36,7 +36,9 @@ def normal(*shape, seed=0):
 
 
 class Harness:
-    def __init__(self, isa, rows, body, weights=(), weight_format="f32", specs=(), num_threads=2, stored=None):
+    def __init__(
+        self, isa, rows, body, weights=(), weight_format="f32", specs=(), num_threads=2, stored=None, head=None
+    ):
         table = declare(rows, role="positions" if weight_format != "f32" else "layer")
         values = {table: rows, **dict(weights)}
 
@@ -46,7 +48,7 @@ class Harness:
             state_specs=[spec for spec in specs if not isinstance(spec, AttentionSpec)],
             guesser=None,
             run_body=lambda ops: body(ops, ops.embed(table)),
-            run_head=lambda ops, rows: ops.sample(ops.take_rows(rows)),
+            run_head=head or (lambda ops, rows: ops.sample(ops.take_rows(rows))),
         )
         if isa in ISAS:
             with mock.patch.dict(os.environ, TREADLE_ISA=isa):
