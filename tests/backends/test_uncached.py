@@ -14,7 +14,7 @@ from treadle.ops import AttentionSpec, DistanceBias, Linear
 # They end within a tile and at its end, and within the first span of 256 and beyond it.
 LENGTHS = [1, 16, 37, 2, 300]
 BUCKETS = (0, 1, 1, 2, 3, 4, 5, 5, 6)
-# As in test_attention.py.
+# As in test_attention.py, for scores of the same spread.
 BYTES_TOLERANCE = 0.02
 
 
@@ -37,7 +37,7 @@ def texts_of(lengths):
 
 
 def make_attention(isa, kv_format, heads, kv_heads, size, window, is_bidirectional, has_biases, num_threads=2):
-    table = 2 * normal(max(BUCKETS) + 1, heads)
+    table = normal(max(BUCKETS) + 1, heads)
     bias = DistanceBias(declare(table, role="distances"), BUCKETS) if has_biases else None
     options = {"window": window, "is_cached": False, "is_bidirectional": is_bidirectional, "distance_bias": bias}
     spec = AttentionSpec(heads, kv_heads, size, size**-0.5, **options)
