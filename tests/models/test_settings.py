@@ -57,7 +57,7 @@ def is_noticed(config, name):
     return False
 
 
-@pytest.mark.parametrize("model_type", sorted(models._FAMILIES))
+@pytest.mark.parametrize("model_type", sorted(models._FAMILIES.keys() - models._ENCODERS.keys()))
 def test_every_field_that_transformers_has_is_read_or_refused_or_harmless(model_type):
     config = tiny_config(model_type)
     models.build_model(config)

@@ -11,6 +11,7 @@ from typing import Any
 from treadle.errors import CheckpointError, ConfigError
 from treadle.models import (
     bert,
+    distilbert,
     gemma3,
     gemma4,
     gpt2,
@@ -19,25 +20,34 @@ from treadle.models import (
     llama,
     ministral3,
     mistral,
+    modernbert,
+    mpnet,
     phi3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    roberta,
     smollm3,
 )
 from treadle.models.model import Model, Stage
 from treadle.models.pooling import BIDIRECTIONAL_SETTINGS, LABELS_KEY, with_pooling
 from treadle.models.predictor import PREDICTOR_KEY
 from treadle.models.rope import CONTEXT_KEY
-from treadle.models.settings import plain_context, refuse_unread_gguf_keys, refuse_unread_settings
+from treadle.models.settings import plain_context, refuse_own_code, refuse_unread_gguf_keys, refuse_unread_settings
 from treadle.pooling_recipe import PoolingRecipe
 
 Family = Callable[[Mapping[str, Any]], Model]
 
 _ENCODERS: dict[str, Family] = {
     "bert": bert.build,
+    "camembert": roberta.build,
+    "distilbert": distilbert.build,
+    "modernbert": modernbert.build,
+    "mpnet": mpnet.build,
+    "roberta": roberta.build,
+    "xlm-roberta": roberta.build,
 }
 _FAMILIES: dict[str, Family] = {
     **_ENCODERS,
@@ -151,6 +161,8 @@ def build_model(
     has_pooler = pooling is not None and not pooling.answer_tokens
     if family is _OWN_FAMILIES.get(model_type):
         refuse_unread_settings(hf_config, model.max_positions, BIDIRECTIONAL_SETTINGS if has_pooler else {})
+        if has_pooler:
+            refuse_own_code(hf_config)
     if with_predictor and not model.predictor:
         raise ConfigError(
             "speculative_config's method 'mtp' needs a Qwen3.5 checkpoint with its layer for multi-token prediction,"

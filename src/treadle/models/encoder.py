@@ -60,6 +60,12 @@ class EncoderLayer:
         return self.feed_forward(ops, rows), rows
 
 
+def head_size_of(width: int, heads: int) -> int:
+    if width % heads:
+        raise CheckpointError(f"the model's {heads} attention heads do not divide its width of {width}")
+    return width // heads
+
+
 def encoder_model(
     config: EncoderConfig,
     names: LayerNames,
@@ -70,8 +76,7 @@ def encoder_model(
 ) -> Model:
     """A checkpoint that has a head puts `prefix` before the names of the encoder's tensors."""
     width, heads = config.hidden_size, config.num_attention_heads
-    if width % heads:
-        raise CheckpointError(f"the model's {heads} attention heads do not divide its width of {width}")
+    head_size = head_size_of(width, heads)
     max_positions = config.max_position_embeddings - (0 if padding_id is None else padding_id + 1)
     if max_positions < 1:
         raise CheckpointError(f"the model's pad_token_id of {padding_id} leaves it no positions")
@@ -88,8 +93,8 @@ def encoder_model(
         spec = AttentionSpec(
             heads=heads,
             kv_heads=heads,
-            head_size=width // heads,
-            scale=(width // heads) ** -0.5,
+            head_size=head_size,
+            scale=head_size**-0.5,
             is_cached=False,
             is_bidirectional=True,
             distance_bias=distance_bias,

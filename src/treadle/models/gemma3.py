@@ -37,6 +37,15 @@ class Gemma3Config(DecoderConfig):
     sliding_window_pattern: int = 6
     layer_types: list[str] | None = None
     final_logit_softcapping: float | None = None
+    # As EmbeddingGemma has it. Any other value than true is for settings.py to judge.
+    use_bidirectional_attention: bool | str = False
+
+    @property
+    def window(self) -> int | None:
+        """In a model that sees in both directions, half of the window lies on each side."""
+        if self.sliding_window and self.use_bidirectional_attention is True:
+            return max(1, self.sliding_window // 2)
+        return self.sliding_window
 
     def norm(self, module: str, size: int | None = None) -> Norm:
         return replace(super().norm(module, size), offset=1.0)
@@ -51,7 +60,7 @@ def build(hf_config: Mapping[str, Any]) -> Model:
     def layer(index: int) -> DecoderLayer:
         name = f"model.layers.{index}"
         usually_windowed = (index + 1) % config.sliding_window_pattern != 0
-        window = layer_window(config.sliding_window, config.layer_types, index, usually_windowed)
+        window = layer_window(config.window, config.layer_types, index, usually_windowed)
         rope = local_rope if window else global_rope
         scale = config.query_pre_attn_scalar**-0.5
         return DecoderLayer(

@@ -53,7 +53,9 @@ def _without_cache(node: Any, is_bidirectional: bool) -> Any:
     if isinstance(node, AttentionSpec):
         if node.kv_source or node.sinks:
             raise CheckpointError("a model with shared caches or sinks can only be pooled causally, by its last token")
-        return replace(node, is_cached=False, is_bidirectional=is_bidirectional)
+        # In both directions, transformers does not count a query's own position as part of its window.
+        window = node.window + 1 if node.window and is_bidirectional else node.window
+        return replace(node, window=window, is_cached=False, is_bidirectional=is_bidirectional)
     if isinstance(node, tuple):
         return tuple(_without_cache(child, is_bidirectional) for child in node)
     if is_dataclass(node) and not isinstance(node, type | Weight):

@@ -90,22 +90,41 @@ _NEUTRAL_FOR_EXPERTS: dict[str, tuple[Any, ...]] = {
     "routed_scaling_factor": _ONE,
     "scoring_func": ("softmax",),
 }
+# These take the place of a decoder's.
+_NEUTRAL_FOR_ENCODERS: dict[str, tuple[Any, ...]] = {
+    "add_cross_attention": _OFF,
+    "alibi_starting_size": (),
+    "attention_window": _OFF,
+    "feed_forward_type": ("original",),
+    "is_causal": (False,),
+    "is_decoder": _OFF,
+    "lora_adaptations": (),
+    "position_embedding_type": ("absolute",),
+    "pre_layer_norm": _OFF,
+    "use_bidirectional_attention": (True,),
+}
 
+_BIASES = {"attention_bias", "mlp_bias"}
 _HEAD_NORMS = {"qk_layernorm", "qk_norm", "use_qk_norm"}
 _WINDOWS = {"layer_types", "sliding_window"}
 _GEMMA = {"attention_bias", "final_logit_softcapping", *_HEAD_NORMS, *_WINDOWS}
 _GEMMA4 = {"attention_k_eq_v", "num_kv_shared_layers", "per_layer_config", *_GEMMA}
 _QWEN35 = {"attention_bias", "attn_output_gate", "layer_types", *_HEAD_NORMS}
 # Which of those settings each family reads, or has by its nature.
+_READ_BY_ENCODERS = {
+    **dict.fromkeys(("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta"), _BIASES),
+    # Its files name a type of position embedding, mostly "absolute", but it always has rope.
+    "modernbert": {"layer_types", "position_embedding_type", *_BIASES},
+}
 _READ = {
-    "bert": {"position_embedding_type"},
+    **_READ_BY_ENCODERS,
     "gemma3_text": {"query_pre_attn_scalar", "rope_local_base_freq", *_GEMMA},
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
-    "gpt2": {"attention_bias", "mlp_bias"},
+    "gpt2": _BIASES,
     "gpt_oss": {"attention_bias", "mlp_bias", "swiglu_alpha", "swiglu_limit", *_WINDOWS},
     "lfm2": {"layer_types", *_HEAD_NORMS},
-    "llama": {"attention_bias", "mlp_bias"},
+    "llama": _BIASES,
     "ministral3": {"attention_bias", "sliding_window"},
     "mistral": {"attention_bias", *_WINDOWS},
     "phi3": {"sliding_window"},
@@ -154,20 +173,38 @@ def refuse_unread_settings(hf_config: Mapping[str, Any], max_positions: int, app
     model_type = hf_config["model_type"]
     has_experts = hf_config.get("num_experts") or hf_config.get("num_local_experts")
     known = _NEUTRAL | _NEUTRAL_FOR_EXPERTS if has_experts else _NEUTRAL
+    if model_type in _READ_BY_ENCODERS:
+        known = known | _NEUTRAL_FOR_ENCODERS
     unread = sorted((hf_config.keys() & known.keys()) - _READ[model_type])
-    _refuse({name: hf_config[name] for name in unread if not _is_neutral(name, hf_config, max_positions)})
+    _refuse({name: hf_config[name] for name in unread if not _is_neutral(name, known, hf_config, max_positions)})
     for key in ("rope_parameters", "rope_scaling"):
         _refuse(dict(_unread_in_rope(hf_config.get(key), model_type)), key, f"give {key} without that")
 
 
-def _is_neutral(name: str, hf_config: Mapping[str, Any], max_positions: int) -> bool:
-    value = hf_config[name]
-    if value in (None, [], {}, *(_NEUTRAL | _NEUTRAL_FOR_EXPERTS)[name]):
+def refuse_own_code(hf_config: Mapping[str, Any]) -> None:
+    """Embedders often keep their base's model_type, and change its attention in code that comes with the checkpoint."""
+    classes = hf_config.get("auto_map")
+    if not isinstance(classes, Mapping):
+        return
+    if hf_config["model_type"] in _READ_BY_ENCODERS:
+        has_own_code = any(str(name).startswith("AutoModel") for name in classes)
+    else:
+        # A decoder's own code is there to see in both directions, which is_causal says as well.
+        has_own_code = "AutoModel" in classes and hf_config.get("is_causal") is None
+    if has_own_code:
+        _refuse({"auto_map": classes})
+
+
+def _is_neutral(
+    name: str, known: Mapping[str, tuple[Any, ...]], hf_config: Mapping[str, Any], max_positions: int
+) -> bool:
+    value = hf_config.get(name)
+    if value in (None, [], {}, *known[name]):
         return True
     if name == "sliding_window":
         return hf_config.get("use_sliding_window") is False or (type(value) is int and value >= max_positions)
     if name == "layer_types" and type(value) is list:
-        has_window = "sliding_window" in hf_config and not _is_neutral("sliding_window", hf_config, max_positions)
+        has_window = not _is_neutral("sliding_window", known, hf_config, max_positions)
         return all(each == "sliding_attention" if has_window else each in _KINDS_OF_LAYER for each in value)
     return name == "no_rope_layers" and type(value) is list and all(value)
 
@@ -181,8 +218,8 @@ def _unread_in_rope(parameters: Any, model_type: str) -> Iterator[tuple[str, Any
     read |= _HARMLESS_IN_ROPE
     if model_type == "ministral3":
         read.add("llama_4_scaling_beta")
-    # Only Gemma has a rope for each kind of layer.
-    has_two_ropes = model_type.startswith("gemma")
+    # Only these have a rope for each kind of layer.
+    has_two_ropes = model_type.startswith(("gemma", "modernbert"))
     for name, value in parameters.items():
         if name in _KINDS_OF_LAYER and (has_two_ropes or value == parameters.get("full_attention")):
             yield from _unread_in_rope(value, model_type)
