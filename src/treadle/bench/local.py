@@ -1,15 +1,23 @@
 """Runs a workload on an engine in this process."""
 
+import itertools
 import time
+import uuid
 from collections import deque
+from collections.abc import Callable, Sequence
 
+from treadle.api.in_order import run_in_order
 from treadle.api.llm_engine import LLMEngine
 from treadle.backends.cpu.backend import measure_peaks
+from treadle.bench.embedding import MAX_TOKENS
 from treadle.bench.workloads import Measurement, Workload
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError
 from treadle.executor.capabilities import capabilities_of
+from treadle.frontend.pooling.front_end import PoolingInput
+from treadle.inputs import PromptType
 from treadle.outputs import RequestMetrics
+from treadle.pooling_params import PoolingParams
 from treadle.sampling_params import RequestOutputKind, SamplingParams
 
 
@@ -27,25 +35,47 @@ class LocalEngine:
         self._with_peaks = with_peaks
 
     def run(self, workload: Workload) -> Measurement:
-        executor = self._executor
-        before = self.engine.stats
-        profile_before, products_before = executor.profile(), executor.multiply_adds()
-        start = time.perf_counter()
-        requests = self._answer(workload)
-        seconds = time.perf_counter() - start
-        after = self.engine.stats
+        requests: list[RequestMetrics] = []
 
-        result = Measurement(seconds, workload.num_rated_tokens / seconds)
-        if self._reads_all_weights:
-            result.weight_bytes_per_second = (after.num_steps - before.num_steps) * executor.weight_bytes / seconds
-        result.profile = {kind: total - profile_before[kind] for kind, total in executor.profile().items()}
-        result.profile["python"] = seconds - sum(result.profile.values())
+        def answer() -> int:
+            requests.extend(self._answer(workload))
+            return workload.num_rated_tokens
+
+        result = self._measure(answer, self._reads_all_weights)
         for times in requests:
             first = times.first_token_time or 0
             last = times.last_token_time or 0
             result.first_token_seconds.append(first - times.arrival_time)
             if times.num_generation_tokens > 1:
                 result.between_token_seconds.append((last - first) / (times.num_generation_tokens - 1))
+        return result
+
+    def pool(self, prompts: Sequence[PromptType]) -> Measurement:
+        """Embeds them, or classifies them if that is what the model does."""
+        front_end = self.engine.front_end.pooling
+        params = PoolingParams(truncate_prompt_tokens=MAX_TOKENS)
+        # A decoder would find the texts of the run before in its cache.
+        cache_salt = uuid.uuid4().hex
+        inputs = (PoolingInput(prompt, params, cache_salt) for prompt in prompts)
+        requests = front_end.make_requests(inputs, front_end.task, map(str, itertools.count()))
+        outputs = run_in_order(self.engine.core, requests)
+        return self._measure(lambda: sum(len(output.prompt_token_ids) for output in outputs), with_bandwidth=False)
+
+    def _measure(self, work: Callable[[], int], with_bandwidth: bool) -> Measurement:
+        """`work` returns the number of tokens that count."""
+        executor = self._executor
+        before = self.engine.stats
+        profile_before, products_before = executor.profile(), executor.multiply_adds()
+        start = time.perf_counter()
+        num_tokens = work()
+        seconds = time.perf_counter() - start
+        after = self.engine.stats
+
+        result = Measurement(seconds, num_tokens / seconds)
+        if with_bandwidth:
+            result.weight_bytes_per_second = (after.num_steps - before.num_steps) * executor.weight_bytes / seconds
+        result.profile = {kind: total - profile_before[kind] for kind, total in executor.profile().items()}
+        result.profile["python"] = seconds - sum(result.profile.values())
         # Measured anew beside each run, since a shared machine's limits drift.
         if self._with_peaks:
             products = executor.multiply_adds() - products_before

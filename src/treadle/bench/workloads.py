@@ -1,4 +1,4 @@
-"""The five workloads by which Treadle is measured. Answers have a fixed length, and are greedy by default."""
+"""The five workloads by which generation is measured. Answers have a fixed length, and are greedy by default."""
 
 import itertools
 import random

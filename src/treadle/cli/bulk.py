@@ -8,6 +8,7 @@ from typing import Any
 from treadle.api.llm_engine import LLMEngine
 from treadle.cli.checkpoint_digest import digest_as_loaded
 from treadle.cli.file_job import FileJob, open_job
+from treadle.cli.model_kind import require_generator
 from treadle.cli.request_file import Line
 from treadle.cli.results_file import ERROR, Stamp
 from treadle.cli.streaming import chat_prompt, params_from_flags
@@ -39,6 +40,7 @@ def run_bulk(args: EngineArgs, defaults: dict[str, Any], input_path: Path, outpu
     """Returns the exit status."""
     with open_job(input_path, output_path, _BulkFormat(), args, defaults) as job:
         if job.has_pending_lines:
+            require_generator(args)
             engine = LLMEngine(args)
             # A wrong flag is refused once, here, and not for every line.
             params_from_flags(engine, defaults)

@@ -11,6 +11,7 @@ import typer
 
 from treadle.api.llm_engine import LLMEngine
 from treadle.cli.default_speculation import with_default_speculation
+from treadle.cli.model_kind import require_generator
 from treadle.cli.streaming import chat_prompt, params_from_flags, print_answer, print_summary, refuse_logprobs
 from treadle.config import EngineArgs
 from treadle.errors import InvalidRequestError
@@ -25,6 +26,7 @@ def chat(
     refuse_logprobs(sampling)
     if sampling.get("echo"):
         raise InvalidRequestError("--echo cannot be used in a chat")
+    require_generator(args)
     engine = LLMEngine(with_default_speculation(args))
     params = params_from_flags(engine, sampling)
     opening = [{"role": "system", "content": system}] if system else []

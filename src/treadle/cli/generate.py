@@ -8,6 +8,7 @@ import typer
 from treadle.api.llm_engine import LLMEngine
 from treadle.cli.bulk import run_bulk
 from treadle.cli.default_speculation import with_default_speculation
+from treadle.cli.model_kind import require_generator
 from treadle.cli.streaming import chat_prompt, params_from_flags, print_answer, print_summary, refuse_logprobs
 from treadle.config import EngineArgs
 from treadle.errors import InvalidRequestError
@@ -30,6 +31,7 @@ def generate(
     if not prompt:
         raise InvalidRequestError("the prompt is empty")
     refuse_logprobs(sampling)
+    require_generator(args)
     engine = LLMEngine(args)
     params = params_from_flags(engine, sampling)
     given = chat_prompt(engine, [{"role": "user", "content": prompt}], params) if chat else prompt
