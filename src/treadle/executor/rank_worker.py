@@ -110,7 +110,11 @@ class RankWorker:
         self._tensors = match_tensors(self._parameters, find)
         # Only the first rank of a stage has every bias.
         if self._index % self._config.tensor_parallel_size == 0:
-            refuse_unread_tensors(checkpoint, self._files, self._parameters)
+            # An encoder's stage leaves the last norm of its last layer to the next.
+            model = self._stage.model
+            whole = Stage(model, range(len(model.layers)))
+            is_whole = self._stage.indices == whole.indices
+            refuse_unread_tensors(checkpoint, self._files, self._parameters if is_whole else parameters_by_name(whole))
         for parameter, tensor in self._tensors.items():
             if parameter.weight.is_mapped:
                 self._tensors[parameter] = _mapped_now(tensor, parameter.weight.rows)
