@@ -35,12 +35,12 @@ TREADLE_INLINE void normalise(const AttentionArgs& args, const float* weight, fl
     head[index] = weight ? head[index] * scale * (weight[index] + args.options.norm_offset) : head[index] * scale;
 }
 
-// If kHeadSize is not 0, it is the heads' size, and rope turns all of it. A head can then stay in registers.
-template <class Span, int kHeadSize = 0>
+// If kHeadSize is not 0, it is the heads' size, of which rope turns kTurned. A head can then stay in registers.
+template <class Span, int kHeadSize = 0, int kTurned = kHeadSize>
 __attribute__((flatten)) void prepare_row(const AttentionArgs& args, int row) {
   CacheView cache = args.cache;
   if (kHeadSize > 0) cache.head_size = kHeadSize;
-  const int size = cache.head_size, half = (kHeadSize > 0 ? size : args.rotation.width) / 2,
+  const int size = cache.head_size, half = (kHeadSize > 0 ? kTurned : args.rotation.width) / 2,
             kv_width = cache.heads * size;
   const float *qkv = args.qkv[row], *rotation = args.rotation[row];
   const float periods = args.positions[row] / args.options.query_scaling_period;
@@ -78,9 +78,14 @@ __attribute__((flatten)) void prepare_row(const AttentionArgs& args, int row) {
 }
 
 inline void rotate_and_cache(const AttentionArgs& args, int row) {
-  const bool is_usual = args.cache.is_integer() && args.rotation.width == args.cache.head_size;
-  if (is_usual && args.cache.head_size == 64) return prepare_row<Int8Span, 64>(args, row);
-  if (is_usual && args.cache.head_size == 128) return prepare_row<Int8Span, 128>(args, row);
+  const auto has_shape = [&](int head_size, int turned) {
+    return args.cache.is_integer() && args.cache.head_size == head_size && args.rotation.width == turned;
+  };
+  // The usual heads of decoders, and of encoders.
+  if (has_shape(64, 64)) return prepare_row<Int8Span, 64>(args, row);
+  if (has_shape(128, 128)) return prepare_row<Int8Span, 128>(args, row);
+  if (has_shape(32, 0)) return prepare_row<Int8Span, 32, 0>(args, row);
+  if (has_shape(64, 0)) return prepare_row<Int8Span, 64, 0>(args, row);
   with_span_type(args.cache, [&]<class Span>() { prepare_row<Span>(args, row); });
 }
 

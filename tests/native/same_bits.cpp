@@ -148,6 +148,37 @@ SamplingArrays draws(int rows) {
   return arrays;
 }
 
+// The vectors of two texts, from attention in both directions with biases, and a mean.
+std::vector<float> pooled(const std::shared_ptr<Device>& device, CacheFormat format) {
+  constexpr int kSize = 64, kRows = 300, kBuckets = 3;
+  Numbers numbers;
+  const auto arena = std::make_shared<Arena>(1 << 20);
+  const auto table = [&](int rows, int columns) {
+    auto made = std::make_shared<Matrix>(arena, Format::f32, rows, columns, false);
+    made->pack(*device, 0, numbers.take(rows * columns, 1).data(), Format::f32, rows, columns, columns, 1);
+    return made;
+  };
+  Plan plan(device);
+  const int qkv = plan.add_buffer(3 * kSize), attended = plan.add_buffer(kSize), mean = plan.add_buffer(kSize);
+  plan.embed(table(kRows, 3 * kSize), TableIndex::id, 0, kRows, 1, qkv);
+  plan.uncached_attention(qkv, {}, {2, 0, true, table(kBuckets, 2), {0, 1, 2, 1, 1}}, 2, 1, {}, {}, attended);
+  plan.pool_rows(attended, PoolingMode::mean, mean);
+  plan.sample(mean);
+
+  BatchArrays arrays{};
+  arrays.token_ids.resize(kRows);
+  std::iota(arrays.token_ids.begin(), arrays.token_ids.end(), 0);
+  arrays.positions = arrays.token_ids;
+  arrays.row_offsets = {0, 21, kRows};
+  arrays.past_lengths = {0, 0};
+  arrays.block_size = 16;
+  arrays.pooled_starts = {0, 21};
+  arrays.logit_rows = {20, kRows - 1};
+  std::vector<float> vectors;
+  plan.run({.batch = Batch(arrays), .caches = {}, .sampling = nullptr, .logits = &vectors, .scratch_format = format});
+  return vectors;
+}
+
 uint64_t digest_of(const std::string& isa) {
   uint64_t digest = 0;
   const auto add = [&](const auto& values) {
@@ -181,6 +212,7 @@ uint64_t digest_of(const std::string& isa) {
       start += count;
     }
   }
+  for (CacheFormat format : {CacheFormat::f32, CacheFormat::q8r}) add(pooled(device, format));
   return digest;
 }
 
