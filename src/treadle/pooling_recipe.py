@@ -42,6 +42,8 @@ class PoolingRecipe:
     # A name for each class. An embedder has none.
     labels: tuple[str, ...] = ()
     activation: FinalActivation = "none"
+    # An embedding keeps only its first so many values, after that activation.
+    max_dimensions: int | None = None
 
     # Longer texts are cut to so many tokens. With None they are refused, once they outgrow the context.
     max_length: int | None = None

@@ -74,6 +74,8 @@ class PoolingRules:
     answer_ids: tuple[int, ...]
     dimensions: int | None
     activation: FinalActivation
+    # A cut that follows the activation, where `dimensions` comes before it.
+    max_dimensions: int | None = None
     is_truncated: bool
 
 

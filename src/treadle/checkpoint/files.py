@@ -22,15 +22,19 @@ def read_text(path: Path) -> str:
         raise CheckpointError(f"cannot read {path}: {error}") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """An absent file reads as empty."""
-    if not path.exists():
-        return {}
+def parse_json(path: Path) -> Any:
     text = read_text(path)
     try:
-        content = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An object. An absent file reads as empty."""
+    if not path.exists():
+        return {}
+    content = parse_json(path)
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} does not hold a JSON object")
     return content

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from treadle.checkpoint.tensors import Tensor, array_tensor, check_shape, select_rows
+from treadle.checkpoint.versions import FileVersion
 from treadle.errors import CheckpointError
 from treadle.values import DTYPES, QuantisedRows, Values
 from treadle.weights import GROUP_SIZE, Source, Weight
@@ -48,7 +49,7 @@ class StoredTensor:
         return self.map().reshape(-1, *self.shape[-2:])[expert, rows.start : rows.stop]
 
 
-def read_header(path: Path) -> list[StoredTensor]:
+def read_header(path: Path, prefix: str = "") -> list[StoredTensor]:
     # The library checks the file, but it would copy each tensor and keep the whole file resident.
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:
@@ -62,9 +63,13 @@ def read_header(path: Path) -> list[StoredTensor]:
     for name, entry in header.items():
         offset, _ = entry["data_offsets"]
         tensors.append(
-            StoredTensor(name, path, offset=start + offset, dtype=entry["dtype"], shape=tuple(entry["shape"]))
+            StoredTensor(prefix + name, path, offset=start + offset, dtype=entry["dtype"], shape=tuple(entry["shape"]))
         )
     return tensors
+
+
+def tensors_in(files: Iterable[FileVersion]) -> dict[str, StoredTensor]:
+    return {tensor.name: tensor for file in files for tensor in read_header(file.path, file.prefix)}
 
 
 def expert_names(stack: str, expert: int) -> list[str]:
@@ -87,8 +92,8 @@ def names_answered_by(stored: str) -> set[str]:
 class SafetensorsFiles:
     """The tensors of a checkpoint's safetensors files. Only the headers are read until rows are asked for."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._stored = {tensor.name: tensor for path in paths for tensor in read_header(path)}
+    def __init__(self, files: Iterable[FileVersion]) -> None:
+        self._stored = tensors_in(files)
 
     def find(self, weight: Weight, source: Source, names: list[str]) -> Tensor:
         for name in names:

@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from treadle.checkpoint.safetensors import StoredTensor, names_answered_by, read_header
+from treadle.checkpoint.safetensors import StoredTensor, names_answered_by, tensors_in
 from treadle.checkpoint.versions import FileVersion
 from treadle.errors import CheckpointError
 from treadle.values import DTYPES, to_floats
@@ -54,7 +54,7 @@ def refuse_unread_tensors(checkpoint: object, files: list[FileVersion], wanted: 
     if isinstance(checkpoint, _RenamingCheckpoint):
         _check(checkpoint.inventory(wanted))
         return
-    stored = {tensor.name: tensor for file in files for tensor in read_header(file.path)}
+    stored = tensors_in(files)
 
     def is_read(name: str) -> bool:
         if name in wanted:

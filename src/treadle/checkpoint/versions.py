@@ -48,6 +48,8 @@ class FileVersion:
     # None if the file changed while it was being read, so that nobody knows what was read.
     stamp: _Stamp | None
     hub_hash: str | None = None
+    # For the file of one of sentence-transformers' modules: its folder and a slash, which go before its tensors' names.
+    prefix: str = ""
 
 
 def note_versions(paths: Iterable[Path]) -> list[FileVersion]:

@@ -65,8 +65,9 @@ def hash_files(ranks: Ranks, files_by_rank: Sequence[Sequence[FileVersion]]) -> 
     # Several hosts may each have a copy of a file, and the copies may differ.
     by_name: dict[str, list[str]] = defaultdict(list)
     for file, file_hash in zip(files, hashes, strict=True):
-        if file_hash not in by_name[file.path.name]:
-            by_name[file.path.name].append(file_hash)
+        copies = by_name[file.prefix + file.path.name]
+        if file_hash not in copies:
+            copies.append(file_hash)
     return [file_hash for name in sorted(by_name) for file_hash in by_name[name]]
 
 

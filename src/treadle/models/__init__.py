@@ -141,6 +141,12 @@ def is_encoder(hf_config: Mapping[str, Any]) -> bool:
     return model_type in _ENCODERS and _FAMILIES[model_type] is _ENCODERS[model_type]
 
 
+def is_own_family(hf_config: Mapping[str, Any]) -> bool:
+    """And not one that was registered."""
+    model_type = str(text_config(hf_config).get("model_type"))
+    return _FAMILIES.get(model_type) is _OWN_FAMILIES.get(model_type)
+
+
 def build_model(
     hf_config: Mapping[str, Any],
     max_model_len: int | None = None,

@@ -79,7 +79,7 @@ def _finished(vector: Floats, rules: PoolingRules) -> Floats:
     elif rules.activation == "softmax":
         values = _exp(values - values.max())
         values /= values.sum()
-    return values.astype(np.float32)
+    return values[: rules.max_dimensions].astype(np.float32)
 
 
 _exp = np.vectorize(math.exp, [np.float64])

@@ -8,7 +8,7 @@ import tokenizers
 
 from treadle.checkpoint.files import read_json, read_text
 from treadle.errors import CheckpointError
-from treadle.text import tekken
+from treadle.text import encoder_tokenizers, tekken
 from treadle.text.added_tokens import ROLES, add_declared_tokens
 from treadle.text.codec import Codec
 
@@ -63,10 +63,19 @@ def read_folder(folder: Path) -> tuple[tokenizers.Tokenizer | Codec, dict[str, s
     if has_tekken and not (folder / "tokenizer.json").exists():
         codec, tekkens_templates = tekken.read_tekken(folder / "tekken.json")
         return codec, tekken.ROLES, templates or tekkens_templates
-    backend = _read_backend(folder / "tokenizer.json")
-    add_declared_tokens(backend, folder, own_config)
+    encoder_class = encoder_tokenizers.encoder_class(folder, own_config)
+    if (folder / "vocab.txt").exists() and not (folder / "tokenizer.json").exists():
+        backend = encoder_tokenizers.read_word_pieces(folder / "vocab.txt", encoder_class)
+    else:
+        backend = _read_backend(folder / "tokenizer.json")
+    defaults = {
+        role: token for role, token in encoder_tokenizers.default_tokens(encoder_class).items() if role not in config
+    }
+    add_declared_tokens(backend, folder, defaults | own_config)
     tekken.mend_converted_tekken(backend)
-    special_tokens = _read_special_tokens(folder, config, backend)
+    special_tokens = _read_special_tokens(folder, defaults | config, backend)
+    if encoder_class:
+        encoder_tokenizers.rebuild(backend, encoder_class, own_config, special_tokens)
     if has_tekken and not templates:
         _, templates = tekken.read_tekken(folder / "tekken.json")
     return backend, special_tokens, templates

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from treadle.checkpoint.hub.small_files import SMALL_FILES
 from treadle.checkpoint.hub.snapshot import Snapshot, is_commit
 from treadle.checkpoint.hub.weight_names import SINGLE_FILE
+from treadle.checkpoint.sentence_transformers.modules import MODULES
 from treadle.errors import CheckpointError
 
 _Result = TypeVar("_Result")
@@ -145,7 +146,7 @@ class HubClient:
         if names and self._commit_of(min(names), branch) == snapshot.commit:
             return names
         cached = snapshot.files()
-        candidates = sorted({*names, *SMALL_FILES, SINGLE_FILE} - cached)
+        candidates = sorted({*names, *SMALL_FILES, SINGLE_FILE, MODULES} - cached)
         with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
             commits = threads.map(partial(self._commit_of, revision=snapshot.commit), candidates)
             return cached | {name for name, commit in zip(candidates, commits, strict=True) if commit}

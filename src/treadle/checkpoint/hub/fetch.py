@@ -10,9 +10,17 @@ from pathlib import Path
 
 from treadle.checkpoint.hub.client import CommitGoneError, HubClient, HubError
 from treadle.checkpoint.hub.gguf_names import gguf_hint, matching_models, model_names
-from treadle.checkpoint.hub.small_files import lacking, perhaps_lacking, small_files_among
+from treadle.checkpoint.hub.small_files import (
+    TOKENIZERS,
+    lacking,
+    perhaps_lacking,
+    pooling_files_lacking,
+    pooling_files_perhaps_lacking,
+    small_files_among,
+)
 from treadle.checkpoint.hub.snapshot import Snapshot
-from treadle.checkpoint.hub.weight_names import weight_names
+from treadle.checkpoint.hub.weight_names import module_weight_name, weight_names
+from treadle.checkpoint.sentence_transformers.modules import MODULES
 from treadle.errors import CheckpointError
 
 logger = logging.getLogger("treadle")
@@ -37,7 +45,7 @@ def fetch_small_files(hub: HubClient, one_of: Collection[str]) -> Snapshot:
     snapshot = Snapshot.cached(hub.repository, hub.revision, hub.download_dir)
     if snapshot is None:
         return _fetch_latest(hub, one_of)
-    if not _wanting(snapshot):
+    if not (_wanting(snapshot) or pooling_files_lacking(snapshot.folder, snapshot.listing() or ())):
         return snapshot
     cached = snapshot.files()
     has_weights = any(name.endswith(".safetensors") for name in cached)
@@ -64,9 +72,10 @@ def _fetch_latest(hub: HubClient, one_of: Collection[str]) -> Snapshot:
 
 
 def _download_small_files(hub: HubClient, snapshot: Snapshot, listing: set[str]) -> None:
-    # tekken.json takes 15 MB, and the other files show whether it is needed.
-    hub.download(snapshot, small_files_among(listing) - {"tekken.json"})
-    hub.download(snapshot, lacking(snapshot.folder, listing))
+    # The first files show whether the other tokenizers are needed, and which modules there are.
+    first = small_files_among(listing).difference(TOKENIZERS[1:])
+    hub.download(snapshot, [*first, *pooling_files_lacking(snapshot.folder, listing)])
+    hub.download(snapshot, [*lacking(snapshot.folder, listing), *pooling_files_lacking(snapshot.folder, listing)])
 
 
 def missing_file_error(model: str, one_of: Collection[str], names: Collection[str]) -> CheckpointError:
@@ -95,6 +104,39 @@ def _warn_of_wanting(snapshot: Snapshot, cause: HubError) -> None:
         lack = f"may be incomplete, which one start with the Hub would settle. If the model has {names}, then"
     message = f"the cached copy of {snapshot.repository} {lack} end tokens, defaults or prompts may be wrong; {cause}"
     _warn_once(snapshot.folder, message)
+
+
+def fetch_pooling_files(hub: HubClient, snapshot: Snapshot, is_embedder: bool) -> None:
+    """Vectors that are pooled in another way look as good as the right ones, so a lack of these files is refused."""
+    if not _pooling_files_wanting(snapshot):
+        return
+    try:
+        _complete(hub, snapshot, _SHORT_WAIT_SECONDS)
+    except HubError as error:
+        names = _pooling_files_wanting(snapshot)
+        is_sure = snapshot.listing() is not None
+        message = f"the cached copy of {snapshot.repository} {'lacks' if is_sure else 'may lack'} {', '.join(names)}"
+        if is_sure or (is_embedder and MODULES in names):
+            raise HubError(
+                f"{message}, which can say how the model pools; {error}. Start it once with the Hub, or to use it as"
+                f" it is, give the folder {snapshot.folder} as the model"
+            ) from error
+        _warn_once(snapshot.folder / MODULES, f"{message}, so prompts, lengths or activations may be wrong; {error}")
+
+
+def _pooling_files_wanting(snapshot: Snapshot) -> list[str]:
+    if listing := snapshot.listing():
+        return pooling_files_lacking(snapshot.folder, listing)
+    return pooling_files_perhaps_lacking(snapshot.folder, snapshot.known_absent())
+
+
+def fetch_module_weights(hub: HubClient, snapshot: Snapshot, module: str) -> Path:
+    """Those of the module of sentence-transformers' that has this folder."""
+    with contextlib.suppress(CheckpointError):
+        return snapshot.folder / module_weight_name(hub.repository, module, snapshot.files())
+    name = module_weight_name(hub.repository, module, _complete(hub, snapshot))
+    hub.download(snapshot, [name])
+    return snapshot.folder / name
 
 
 def fetch_weights(hub: HubClient, snapshot: Snapshot, wanted: Container[str]) -> list[Path]:

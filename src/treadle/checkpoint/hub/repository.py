@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,11 @@ from treadle.checkpoint.hub.client import HubClient
 from treadle.checkpoint.hub.gguf_names import DEFAULT_LABEL
 from treadle.checkpoint.hub.small_files import TOKENIZERS
 from treadle.checkpoint.hub.snapshot import Snapshot
-from treadle.checkpoint.hub.weight_names import weight_names
+from treadle.checkpoint.hub.weight_names import module_weight_name, weight_names
 from treadle.checkpoint.quantised.settings import with_settings_file
 from treadle.checkpoint.safetensors import SafetensorsFiles
 from treadle.checkpoint.sentence_transformers import read_recipe
+from treadle.checkpoint.sentence_transformers.modules import Module, modules_in_folders
 from treadle.checkpoint.tensors import TensorFinder
 from treadle.checkpoint.versions import FileVersion, note_versions
 from treadle.errors import CheckpointError
@@ -47,7 +48,7 @@ class Repository:
         return self._folder_with((required,))
 
     def tokenizer_folder(self) -> Path:
-        """The same folder, with tokenizer.json or else Mistral's tekken.json in it."""
+        """The same folder, with tokenizer.json, Mistral's tekken.json or BERT's vocab.txt in it."""
         return self._folder_with(TOKENIZERS)
 
     @cached_property
@@ -61,7 +62,15 @@ class Repository:
         return read_json(self.folder_with("config.json") / "generation_config.json")
 
     def declared_pooling(self, hf_config: Mapping[str, Any]) -> PoolingRecipe | None:
-        return read_recipe(self.folder_with("config.json"), hf_config)
+        folder = self.folder_with("config.json")
+        if self._modules:
+            self.fetch_pooling_files(is_embedder=True)
+        return read_recipe(folder, hf_config)
+
+    def fetch_pooling_files(self, is_embedder: bool) -> None:
+        """For a model that is going to pool. The cache of one that generates is complete without these."""
+        if not self._path.is_dir():
+            fetch.fetch_pooling_files(self._hub, self._snapshot, is_embedder)
 
     @property
     def is_gguf(self) -> bool:
@@ -77,12 +86,19 @@ class Repository:
         return self._path
 
     def open_tensors(self, wanted: Container[str]) -> tuple[TensorFinder, list[FileVersion]]:
-        paths = self.weight_files(wanted)
-        versions = note_versions(paths)
-        return SafetensorsFiles(paths).find, versions
+        files = self.weight_versions(wanted)
+        return SafetensorsFiles(files).find, files
+
+    def weight_versions(self, wanted: Container[str]) -> list[FileVersion]:
+        """Of the files that hold the tensors of these names, with those of sentence-transformers' modules."""
+        modules = [each.folder for each in self._modules if each.layer and f"{each.layer}.weight" in wanted]
+        # The small ones come first, so that a pickle among them is refused before the long download.
+        prefixes = {self._module_weights(module).absolute(): f"{module}/" for module in modules}
+        versions = note_versions([*self.weight_files(wanted), *prefixes])
+        return [replace(version, prefix=prefixes.get(version.path, "")) for version in versions]
 
     def weight_files(self, wanted: Container[str]) -> list[Path]:
-        """Those that hold the tensors of these names."""
+        """The model's own files that hold the tensors of these names."""
         if not self._path.is_dir():
             return fetch.fetch_weights(self._hub, self._snapshot, wanted)
         folder = self.folder_with("config.json")
@@ -91,6 +107,17 @@ class Repository:
             if not (folder / name).is_file():
                 raise CheckpointError(f"{self.name} has no {name}")
         return [folder / name for name in names]
+
+    def _module_weights(self, module: str) -> Path:
+        if not self._path.is_dir():
+            return fetch.fetch_module_weights(self._hub, self._snapshot, module)
+        names = [f"{module}/{name}" for name in _names_in(self._path / module)]
+        return self._path / module_weight_name(self.name, module, names)
+
+    @cached_property
+    def _modules(self) -> list[Module]:
+        """They are pickled with the rest, since a rank on another host may not have their list."""
+        return modules_in_folders(self._path if self._path.is_dir() else self._snapshot.folder)
 
     @property
     def _path(self) -> Path:

@@ -1,4 +1,4 @@
-"""Says which of a repository's small files a model needs: its configuration, its tokenizer and its templates."""
+"""Says which of a repository's small files a model needs: its configuration, tokenizer, templates and pooling."""
 
 import fnmatch
 from collections.abc import Collection
@@ -6,8 +6,16 @@ from pathlib import Path
 
 from treadle.checkpoint.files import read_json
 from treadle.checkpoint.hub.weight_names import INDEX, SINGLE_FILE
+from treadle.checkpoint.sentence_transformers.modules import (
+    MODEL_SETTINGS,
+    MODULES,
+    TRANSFORMER_SETTINGS,
+    modules_in_folders,
+    settings_files,
+)
 
-TOKENIZERS = ("tokenizer.json", "tekken.json")
+# The first that is there counts.
+TOKENIZERS = ("tokenizer.json", "tekken.json", "vocab.txt")
 _QUANTISATION_FILES = ("quantize_config.json", "quant_config.json")
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = (
@@ -19,9 +27,6 @@ SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    "modules.json",
-    "sentence_bert_config.json",
-    "1_Pooling/config.json",
     INDEX,
     *_QUANTISATION_FILES,
 )
@@ -37,6 +42,8 @@ def is_read(name: str, folder: Path) -> bool:
     """Whether this small file would bear on answers, beside those that the folder has."""
     if name == "tekken.json":
         return not ((folder / "tokenizer.json").is_file() and _has_template(folder))
+    if name == "vocab.txt":
+        return not any((folder / other).is_file() for other in TOKENIZERS[:-1])
     if name == "added_tokens.json":
         return "added_tokens_decoder" not in read_json(folder / "tokenizer_config.json")
     if name == "chat_template.json":
@@ -71,6 +78,21 @@ def perhaps_lacking(folder: Path, known_absent: Collection[str]) -> list[str]:
     names = [name for name in SMALL_FILES if name not in unlikely and _is_wanting(name, folder)]
     # transformers writes further templates only beside the first.
     return [*names, _MORE_TEMPLATES] if (folder / "chat_template.jinja").is_file() else names
+
+
+def pooling_files_lacking(folder: Path, listing: Collection[str]) -> list[str]:
+    """Those of sentence-transformers' small files that the repository has. modules.json may lead to more."""
+    return [name for name in settings_files(folder) if name in listing and not (folder / name).is_file()]
+
+
+def pooling_files_perhaps_lacking(folder: Path, known_absent: Collection[str]) -> list[str]:
+    """The same without a listing. Old names of files, and the settings of Normalize, are too rare to count."""
+    names = [MODULES]
+    if (folder / MODULES).is_file():
+        has_settings = any((folder / name).is_file() for name in TRANSFORMER_SETTINGS)
+        names = [MODEL_SETTINGS] if has_settings else [MODEL_SETTINGS, TRANSFORMER_SETTINGS[0]]
+        names += [module.settings_file for module in modules_in_folders(folder) if module.needs_settings]
+    return [name for name in names if name not in known_absent and not (folder / name).is_file()]
 
 
 def _is_wanting(name: str, folder: Path) -> bool:

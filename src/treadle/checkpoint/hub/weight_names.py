@@ -34,6 +34,15 @@ def weight_names(model: str, folder: Path, names: Collection[str], wanted: Conta
     raise CheckpointError(f"{model} has no {SINGLE_FILE}{gguf_hint(names) or hint}")
 
 
+def module_weight_name(model: str, module: str, names: Collection[str]) -> str:
+    """The file of the module of sentence-transformers' that has this folder."""
+    name = f"{module}/{SINGLE_FILE}"
+    if name not in names:
+        advice = "; only safetensors weights are read, never pickles, so save the model again with the library"
+        raise CheckpointError(f"{model} has no {name}{advice if f'{module}/pytorch_model.bin' in names else ''}")
+    return name
+
+
 def _quantised_file(folder: Path, names: Collection[str]) -> str | None:
     """AutoGPTQ calls its file gptq_model-4bit-128g.safetensors or whatever its user chose, and may note that name."""
     settings = read_json(folder / "quantize_config.json")

@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.quantised.method import Method, QuantisedMatrix, Shape
 from treadle.checkpoint.safetensors import SafetensorsFiles
 from treadle.checkpoint.tensors import Tensor, TensorFinder
-from treadle.checkpoint.versions import FileVersion, note_versions
+from treadle.checkpoint.versions import FileVersion
 from treadle.errors import CheckpointError
 from treadle.pooling_recipe import PoolingRecipe
 from treadle.weights import Source, Weight
@@ -36,14 +35,13 @@ class QuantisedModel:
         return self.repository.declared_pooling(hf_config)
 
     def open_tensors(self, wanted: Container[str]) -> tuple[TensorFinder, list[FileVersion]]:
-        paths = self.repository.weight_files(wanted)
-        versions = note_versions(paths)
-        return _QuantisedFiles(paths, self.method).find, versions
+        files = self.repository.weight_versions(wanted)
+        return _QuantisedFiles(files, self.method).find, files
 
 
 class _QuantisedFiles(SafetensorsFiles):
-    def __init__(self, paths: Iterable[Path], method: Method) -> None:
-        super().__init__(paths)
+    def __init__(self, files: Iterable[FileVersion], method: Method) -> None:
+        super().__init__(files)
         self._method = method
 
     def _named(self, weight: Weight, source: Source, name: str) -> Tensor | None:

@@ -58,7 +58,8 @@ class PoolingFrontEnd:
         network = executor.plan.whole.model
         self._modes = network.pooler.modes if network.pooler else ("last",)
         # The length of a vector, unless `dimensions` shortens it.
-        self.width = network.pooler.width(network.width) if network.pooler else 1
+        width = network.pooler.width(network.width) if network.pooler else 1
+        self.width = min(width, recipe.max_dimensions or width)
         self._defaults = defaults
         self._model = model
         self._executor = executor
@@ -151,7 +152,9 @@ class PoolingFrontEnd:
             positions=self._pooled_positions(num_unpooled, len(encoded.token_ids)),
             second_text_start=encoded.second_text_start,
             answer_ids=self._answer_ids,
-            dimensions=params.dimensions,
+            # A vector that the caller wants normalised is cut first, so that its length is 1.
+            dimensions=params.dimensions or (self.recipe.max_dimensions if params.use_activation else None),
+            max_dimensions=self.recipe.max_dimensions,
             activation=self._activation(params.use_activation),
             is_truncated=encoded.is_truncated,
         )
