@@ -159,7 +159,7 @@ def test_a_blob_without_a_suffix_and_split_files_give_the_same_answer(write, tmp
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metadata": {"general.architecture": "mamba"}}, "'mamba' is not supported; these are: gemma3"),
+        ({"metadata": {"general.architecture": "mamba"}}, "'mamba' is not supported; these are: bert"),
         ({"metadata": {"llama.expert_count": 8}}, "with experts"),
         ({"metadata": {"llama.feed_forward_length": 256}}, r"ffn_gate.weight has shape \(512, 256\)"),
         ({"metadata": {"llama.block_count": 2}}, "no tensor blk.1.attn_norm.weight"),
@@ -184,7 +184,7 @@ def test_what_cannot_be_read_is_named(write, options, message):
 
 def test_a_key_that_changes_nothing_is_accepted_and_an_override_waives_any_other(write):
     neutral = {"attention.causal": True, "logit_scale": 0.0, "expert_group_count": 1, "rope.scaling.finetuned": True}
-    neutral |= {"attention.sliding_window": 512, "tensor_data_layout": "Meta AI original pth", "pooling_type": 1}
+    neutral |= {"attention.sliding_window": 512, "tensor_data_layout": "Meta AI original pth", "pooling_type": 0}
     expected = answer(write())
     assert answer(write(metadata={f"llama.{key}": value for key, value in neutral.items()})) == expected
     path = write(metadata={"llama.attention.scale": 0.5})

@@ -16,6 +16,8 @@ from treadle.values import DTYPES, to_floats
 UNREAD_KEY = "unread_gguf_keys"
 
 _LAYER = re.compile(r".*?\.\d+(?=\.)")
+# In a GGUF file, the layers that follow the pooling are one part.
+_AFTER_POOLING = re.compile(r"cls(?=\.)|dense(?=[._]\d)")
 _HARMLESS = re.compile(
     # What follows from the configuration: rope's tables, GPT-2's masks, and the shapes of packed matrices.
     r"\.rotary_emb\.|\.rope_f|\.attn\.(masked_)?bias$|\.weight_shape$"
@@ -91,8 +93,8 @@ def _check(inventory: Inventory) -> None:
 
 
 def _part_of(name: str) -> str:
-    layer = _LAYER.match(name)
-    return layer[0] if layer else name.rpartition(".")[0]
+    part = _AFTER_POOLING.match(name) or _LAYER.match(name)
+    return part[0] if part else name.rpartition(".")[0]
 
 
 def _is_for_a_shared_cache(name: str, is_read: Callable[[str], bool]) -> bool:

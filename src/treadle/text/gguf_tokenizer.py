@@ -9,21 +9,19 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from treadle.checkpoint.gguf.encoders import ENCODERS
 from treadle.checkpoint.gguf.header import MAX_QUOTED
 from treadle.checkpoint.gguf.strings import Strings
 from treadle.errors import CheckpointError
 from treadle.text.bpe import BpeCodec, BpeTables
+from treadle.text.gguf_encoder_tokenizers import framed_byte_level, unigram, word_piece
+from treadle.text.gguf_vocabulary import NORMAL, UNKNOWN, UNUSED, USER_DEFINED, id_of_role, read_numbers, read_strings
 from treadle.text.pipelines import PRE_TOKENIZERS, byte_level_pipeline, sentence_piece_pipeline
 from treadle.text.tokenizer import Tokenizer
 
-# The values of `tokenizer.ggml.token_type`.
-_NORMAL = 1
-_UNKNOWN = 2
-_CONTROL = 3
-_USER_DEFINED = 4
-_UNUSED = 5
 # The roles of the special tokens, and GGUF's names for them.
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
+_MODELS = ("bert", "gemma4", "gpt2", "llama", "t5")
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _PADDING = re.compile(r"\[PAD\d+\]")
 
@@ -49,26 +47,6 @@ _PRE_TOKENIZER_OF_TOKEN = {
     ("[INST]", 3): "tekken",
     ("<empty_output>", 16): "smollm",
 }
-
-
-def _unusable(key: str) -> CheckpointError:
-    return CheckpointError(f"the GGUF file has no usable tokenizer.ggml.{key}")
-
-
-def _strings(metadata: Mapping[str, Any], key: str) -> Strings:
-    values = metadata.get(f"tokenizer.ggml.{key}")
-    if not isinstance(values, Strings):
-        raise _unusable(key)
-    return values
-
-
-def _numbers(metadata: Mapping[str, Any], key: str, kind: type) -> NDArray[Any]:
-    """One for each token."""
-    values = metadata.get(f"tokenizer.ggml.{key}")
-    length = len(_strings(metadata, "tokens"))
-    if not isinstance(values, np.ndarray) or not np.issubdtype(values.dtype, kind) or len(values) != length:
-        raise _unusable(key)
-    return values
 
 
 def _has_ids_for_scores(metadata: Mapping[str, Any]) -> bool:
@@ -98,26 +76,26 @@ def _byte_level_tables(metadata: Mapping[str, Any], tokens: Strings, kinds: NDAr
     adds_bos = always_bos or metadata.get("tokenizer.ggml.add_bos_token", usually_bos)
     return BpeTables(
         tokens=tokens,
-        merges=_strings(metadata, "merges"),
+        merges=read_strings(metadata, "merges"),
         takes_whole_words=name in _TAKES_WHOLE_WORDS,
-        pipeline=byte_level_pipeline(PRE_TOKENIZERS[name], composes_accents="qwen" in name),
+        pipeline=byte_level_pipeline(PRE_TOKENIZERS[name], composes_accents="qwen" in name or name == "modern-bert"),
         added_tokens=_added_tokens(tokens, kinds, eats_spaces=False),
-        ids_before=_id_of_role(metadata, "bos", tokens) if adds_bos else (),
+        ids_before=id_of_role(metadata, "bos", tokens) if adds_bos else (),
     )
 
 
 def _sentence_piece_tables(metadata: Mapping[str, Any], tokens: Strings, kinds: NDArray[Any]) -> BpeTables:
     architecture = metadata.get("general.architecture")
     is_gemma4 = "gemma4" in (metadata["tokenizer.ggml.model"], metadata.get("tokenizer.ggml.pre"))
-    is_gemma = is_gemma4 or architecture == "gemma3"
+    is_gemma = is_gemma4 or architecture in ("gemma3", "gemma-embedding")
     order: dict[str, Any]
     if is_gemma4 or _has_ids_for_scores(metadata):
-        order = {"merges": _strings(metadata, "merges")}
+        order = {"merges": read_strings(metadata, "merges")}
     else:
-        scores = _numbers(metadata, "scores", np.floating)[: len(tokens)]
+        scores = read_numbers(metadata, "scores", np.floating)[: len(tokens)]
         if is_gemma:
             kinds = _with_gemmas_tags(tokens, kinds, scores)
-        order = {"scores": np.where(kinds == _NORMAL, scores, np.nan).astype(np.float32)}
+        order = {"scores": np.where(kinds == NORMAL, scores, np.nan).astype(np.float32)}
     # Gemma is lost without BOS. Early files of Gemma 4 say that it takes none, and so do Ollama's.
     adds_bos = is_gemma or metadata.get("tokenizer.ggml.add_bos_token", True)
     return BpeTables(
@@ -126,7 +104,7 @@ def _sentence_piece_tables(metadata: Mapping[str, Any], tokens: Strings, kinds: 
         # Ollama's converter never writes this key.
         pipeline=sentence_piece_pipeline(adds_space=metadata.get("tokenizer.ggml.add_space_prefix", not is_gemma)),
         added_tokens=_added_tokens(tokens, kinds, eats_spaces=architecture == "phi3"),
-        ids_before=_id_of_role(metadata, "bos", tokens) if adds_bos else (),
+        ids_before=id_of_role(metadata, "bos", tokens) if adds_bos else (),
         **order,
     )
 
@@ -135,19 +113,19 @@ def _with_gemmas_tags(tokens: Strings, kinds: NDArray[Any], scores: NDArray[Any]
     """Ollama's converter calls user-defined pieces normal, though no merge leads to <table>. They have no score."""
     tags = np.fromiter(tokens.markup.values(), np.int64)
     kinds = kinds.copy()
-    kinds[tags[(kinds[tags] == _NORMAL) & (scores[tags] == 0)]] = _USER_DEFINED
+    kinds[tags[(kinds[tags] == NORMAL) & (scores[tags] == 0)]] = USER_DEFINED
     return kinds
 
 
 def _added_tokens(tokens: Strings, kinds: NDArray[Any], eats_spaces: bool) -> list[tokenizers.AddedToken]:
     """The tokens that are matched whole. With `eats_spaces`, as in Phi-3, most take the white space after them too."""
-    indices = np.flatnonzero((kinds >= _UNKNOWN) & (kinds <= _USER_DEFINED))
+    indices = np.flatnonzero((kinds >= UNKNOWN) & (kinds <= USER_DEFINED))
     return [
         tokenizers.AddedToken(
             token := tokens[index],
             rstrip=eats_spaces and token not in ("<unk>", "<s>", "<|endoftext|>"),
             normalized=False,
-            special=kind != _USER_DEFINED,
+            special=kind != USER_DEFINED,
         )
         for index, kind in zip(indices.tolist(), kinds[indices].tolist(), strict=True)
     ]
@@ -156,15 +134,9 @@ def _added_tokens(tokens: Strings, kinds: NDArray[Any], eats_spaces: bool) -> li
 def _size_without_padding(tokens: Strings, kinds: NDArray[Any]) -> int:
     """Converters pad the vocabulary to the size of the head, and padding must never be sampled."""
     size = len(tokens)
-    while size and (kinds[size - 1] == _UNUSED or _PADDING.fullmatch(tokens[size - 1])):
+    while size and (kinds[size - 1] == UNUSED or _PADDING.fullmatch(tokens[size - 1])):
         size -= 1
     return size
-
-
-def _id_of_role(metadata: Mapping[str, Any], role: str, tokens: Strings) -> tuple[int, ...]:
-    """One id, or none."""
-    index = metadata.get(f"tokenizer.ggml.{role}_token_id")
-    return (index,) if type(index) is int and 0 <= index < len(tokens) else ()
 
 
 def _chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
@@ -185,24 +157,44 @@ class _GgufTokenizer(Tokenizer):
     )
 
 
-def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
-    family = metadata.get("tokenizer.ggml.model")
-    tokens = _strings(metadata, "tokens")
-    if family not in ("gemma4", "gpt2", "llama"):
-        raise CheckpointError(
-            f"the GGUF tokenizer {str(family)[:MAX_QUOTED]!r} is not supported; these are: gemma4, gpt2, llama"
-        )
-    kinds = _numbers(metadata, "token_type", np.integer)
-    size = _size_without_padding(tokens, kinds)
-    tokens, kinds = tokens.first(size), kinds[:size]
+def _bpe_codec(metadata: Mapping[str, Any], tokens: Strings, kinds: NDArray[Any]) -> BpeCodec:
     # Ollama's converter says "gpt2" of whatever it reads from tokenizer.json. Only SentencePiece spells bytes so.
-    is_byte_level = family == "gpt2" and not (_has_ids_for_scores(metadata) and "<0x0A>" in tokens.markup)
+    has_byte_pieces = _has_ids_for_scores(metadata) and "<0x0A>" in tokens.markup
+    is_byte_level = metadata["tokenizer.ggml.model"] == "gpt2" and not has_byte_pieces
     tables = (_byte_level_tables if is_byte_level else _sentence_piece_tables)(metadata, tokens, kinds)
     if metadata.get("tokenizer.ggml.add_eos_token"):
-        tables = replace(tables, ids_after=_id_of_role(metadata, "eos", tokens))
+        tables = replace(tables, ids_after=id_of_role(metadata, "eos", tokens))
+    return BpeCodec(tables)
+
+
+def _backend(metadata: Mapping[str, Any], tokens: Strings, kinds: NDArray[Any]) -> tokenizers.Tokenizer | BpeCodec:
+    """Encoders' vocabularies are left to the library, which knows pairs of texts."""
+    model = metadata["tokenizer.ggml.model"]
+    if model in ("bert", "t5"):
+        return (word_piece if model == "bert" else unigram)(metadata, tokens, kinds)
+    codec = _bpe_codec(metadata, tokens, kinds)
+    if str(metadata.get("general.architecture")) in ENCODERS:
+        return framed_byte_level(tokenizers.Tokenizer.from_str(codec.to_json()), metadata, tokens, kinds)
+    return codec
+
+
+def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
+    model = metadata.get("tokenizer.ggml.model")
+    tokens = read_strings(metadata, "tokens")
+    if model not in _MODELS:
+        raise CheckpointError(
+            f"the GGUF tokenizer {str(model)[:MAX_QUOTED]!r} is not supported; these are: {', '.join(_MODELS)}"
+        )
+    kinds = read_numbers(metadata, "token_type", np.integer)
+    size = _size_without_padding(tokens, kinds)
+    tokens, kinds = tokens.first(size), kinds[:size]
     try:
-        codec = BpeCodec(tables)
-    except ValueError as error:
+        backend = _backend(metadata, tokens, kinds)
+    except CheckpointError:
+        raise
+    # The library raises plain exceptions.
+    except Exception as error:
         raise CheckpointError(f"the GGUF file's vocabulary is damaged: {error}") from None
-    roles = {role: tokens[index] for role, name in _ROLES.items() for index in _id_of_role(metadata, name, tokens)}
-    return _GgufTokenizer(codec, roles, _chat_templates(metadata))
+    ids = {role: index for role, name in _ROLES.items() for index in id_of_role(metadata, name, tokens)}
+    roles = {role: backend.id_to_token(index) or tokens[index] for role, index in ids.items()}
+    return _GgufTokenizer(backend, roles, _chat_templates(metadata))

@@ -45,6 +45,8 @@ _TEKKEN_SPLITTER = _splitter(_CASED_WORD, max_digits=1, after_signs="/")
 # A GGUF file does not hold its pre-tokenizer, which splits text before merging. It has only one of these names.
 PRE_TOKENIZERS = {
     "gpt-2": [_byte_level(splits_as_gpt2=True)],
+    "roberta-bpe": [_byte_level(splits_as_gpt2=True)],
+    "modern-bert": [_byte_level(splits_as_gpt2=True)],
     "smollm": [{"type": "Digits", "individual_digits": True}, _byte_level(splits_as_gpt2=True)],
     "llama-bpe": _LLAMA3_SPLITTER,
     "llama3": _LLAMA3_SPLITTER,

@@ -4,23 +4,28 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.checkpoint.gguf.encoders import ENCODERS, encoder_fields
 from treadle.checkpoint.gguf.families import FURTHER_CONFIG
 from treadle.checkpoint.gguf.finder import PERMUTED_HEADS
 from treadle.checkpoint.gguf.header import MAX_QUOTED, StoredTensor
 from treadle.checkpoint.gguf.keys import Keys, own_values
 from treadle.checkpoint.gguf.ollama import ARCHITECTURES, Contents, standardised
+from treadle.checkpoint.gguf.pooling import declares_pooling, label_fields, with_one_score
 from treadle.checkpoint.unread import UNREAD_KEY
 from treadle.errors import CheckpointError
 from treadle.values import DTYPES
 
 # From GGUF's architectures to model types. Mistral's files say "llama".
 MODEL_TYPES = {
+    "bert": "bert",
+    "gemma-embedding": "gemma3_text",
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gpt-oss": "gpt_oss",
     "lfm2": "lfm2",
     "llama": "llama",
     "mistral3": "ministral3",
+    "modern-bert": "modernbert",
     "phi3": "phi3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
@@ -30,7 +35,7 @@ MODEL_TYPES = {
     "smollm3": "smollm3",
 }
 _WITH_EXPERTS = ("gemma4", "gpt-oss", "qwen35moe", "qwen3moe")
-_WITH_WINDOWS = ("gemma3", "gemma4", "gpt-oss", "mistral3", "phi3")
+_WITH_WINDOWS = ("gemma-embedding", "gemma3", "gemma4", "gpt-oss", "mistral3", "phi3")
 # From the fields of config.json to GGUF's keys.
 _KEYS = {
     "max_position_embeddings": "context_length",
@@ -71,7 +76,7 @@ def contents_of(metadata: Mapping[str, Any], tensors: dict[str, StoredTensor]) -
         raise CheckpointError(
             f"the GGUF architecture {architecture!r} is not supported; these are: {', '.join(MODEL_TYPES)}"
         )
-    return standardised(architecture, own_values(metadata, architecture), tensors)
+    return with_one_score(standardised(architecture, own_values(metadata, architecture), tensors))
 
 
 def model_config(contents: Contents) -> dict[str, Any]:
@@ -79,7 +84,19 @@ def model_config(contents: Contents) -> dict[str, Any]:
     if "token_embd.weight" not in tensors:
         raise CheckpointError("the GGUF file has no tensor token_embd.weight")
     keys = Keys(contents.values)
-    config = keys.pick(_KEYS)
+    config = {"model_type": MODEL_TYPES[architecture], "vocab_size": tensors["token_embd.weight"].shape[0]}
+    if architecture in ENCODERS:
+        config |= encoder_fields(architecture, keys, tensors)
+    else:
+        config = _decoder_config(contents, keys, config)
+    # They are refused only when the model is built, so that hf_overrides can waive them.
+    unread = {f"{architecture}.{key}": value for key, value in keys.unread().items()}
+    return config | label_fields(contents) | unread | {UNREAD_KEY: list(unread)}
+
+
+def _decoder_config(contents: Contents, keys: Keys, common: dict[str, Any]) -> dict[str, Any]:
+    architecture, tensors = contents.architecture, contents.tensors
+    config = common | keys.pick(_KEYS)
     if config.get("num_local_experts") and architecture not in _WITH_EXPERTS:
         raise CheckpointError(f"the GGUF architecture {architecture!r} is not supported with experts")
     config |= _head_fields(keys, architecture, config)
@@ -87,8 +104,6 @@ def model_config(contents: Contents) -> dict[str, Any]:
     keys.expect("attention.sliding_window", config.get("max_position_embeddings"))
     keys.expect("rope.freq_base_swa", config.get("rope_theta"))
     config |= {
-        "model_type": MODEL_TYPES[architecture],
-        "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
@@ -98,9 +113,9 @@ def model_config(contents: Contents) -> dict[str, Any]:
     }
     if further := FURTHER_CONFIG.get(architecture):
         config |= further(keys, config, tensors)
-    # They are refused only when the model is built, so that hf_overrides can waive them.
-    unread = {f"{architecture}.{key}": value for key, value in keys.unread().items()}
-    return config | unread | {UNREAD_KEY: list(unread)}
+    if declares_pooling(contents) and keys.get("attention.causal") is False:
+        config["is_causal"] = False
+    return config
 
 
 def _head_fields(keys: Keys, architecture: str, config: Mapping[str, Any]) -> dict[str, Any]:

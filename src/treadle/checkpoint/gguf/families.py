@@ -26,7 +26,7 @@ def _positive_integer(keys: Keys, key: str) -> int:
     return value
 
 
-def _layer_types(is_windowed: Any) -> list[str] | None:
+def layer_types(is_windowed: Any) -> list[str] | None:
     if not isinstance(is_windowed, list):
         return None
     return ["sliding_attention" if each else "full_attention" for each in is_windowed]
@@ -39,9 +39,15 @@ def _gemma3(keys: Keys, config: Values, tensors: Container[str]) -> Values:
     return {
         "query_pre_attn_scalar": width // heads if is_27b else config["head_dim"],
         "rope_local_base_freq": keys.get("rope.freq_base_swa"),
-        "layer_types": _layer_types(pattern),
+        "layer_types": layer_types(pattern),
         "sliding_window_pattern": None if isinstance(pattern, list) else pattern,
     }
+
+
+def _gemma_embedding(keys: Keys, config: Values, tensors: Container[str]) -> Values:
+    # It sees in both directions whatever the key says, as in llama.cpp.
+    keys.get("attention.causal")
+    return {**_gemma3(keys, config, tensors), "use_bidirectional_attention": True}
 
 
 def _gpt_oss(keys: Keys, config: Values, tensors: Container[str]) -> Values:
@@ -50,7 +56,7 @@ def _gpt_oss(keys: Keys, config: Values, tensors: Container[str]) -> Values:
     pattern = keys.get(key, 2)
     if pattern != 2 and not isinstance(pattern, list):
         raise CheckpointError(f"the GGUF file has no usable {key}")
-    return {"layer_types": _layer_types(pattern)}
+    return {"layer_types": layer_types(pattern)}
 
 
 def _lfm2(keys: Keys, config: Values, tensors: Container[str]) -> Values:
@@ -73,13 +79,13 @@ def _qwen35(keys: Keys, config: Values, tensors: Container[str]) -> Values:
     if type(num_predicting) is not int:
         num_predicting = 0
     is_recurrent = keys.get("attention.recurrent_layers")
-    layer_types = None
+    kinds = None
     if isinstance(is_recurrent, list):
-        layer_types = ["linear_attention" if each else "full_attention" for each in is_recurrent]
+        kinds = ["linear_attention" if each else "full_attention" for each in is_recurrent]
     return {
         "num_hidden_layers": num_layers - num_predicting,
         "mtp_num_hidden_layers": num_predicting,
-        "layer_types": layer_types,
+        "layer_types": kinds,
         "full_attention_interval": keys.get("full_attention_interval"),
         "linear_conv_kernel_dim": keys.get("ssm.conv_kernel"),
         "linear_key_head_dim": keys.get("ssm.state_size"),
@@ -100,7 +106,7 @@ def _gemma4(keys: Keys, config: Values, tensors: Container[str]) -> Values:
     first_global = next((index for index, each in enumerate(is_windowed) if not each), 0)
     keys.expect("rope.dimension_count_swa", keys.get("attention.key_length_swa"))
     return {
-        "layer_types": _layer_types(is_windowed),
+        "layer_types": layer_types(is_windowed),
         "head_dim": keys.get("attention.key_length_swa"),
         "num_key_value_heads": kv_heads[0],
         "per_layer_config": {"all": {"head_dim": config.get("head_dim"), "num_key_value_heads": kv_heads[-1]}},
@@ -145,6 +151,7 @@ def _mistral3(keys: Keys, config: Values, tensors: Container[str]) -> Values:
 
 # Each takes the architecture's own keys, the configuration so far and the tensors' names, and returns more of it.
 FURTHER_CONFIG: dict[str, Callable[[Keys, Values, Container[str]], Values]] = {
+    "gemma-embedding": _gemma_embedding,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
+from treadle.checkpoint.gguf.encoders import ENCODERS
 from treadle.checkpoint.gguf.header import StoredTensor
 from treadle.checkpoint.tensors import Tensor, check_shape
 from treadle.checkpoint.unread import Inventory
@@ -20,7 +21,7 @@ _EXPERT = re.compile(
     r"model\.layers\.(?P<layer>\d+)\.(?:mlp\.)?experts\.(?:\d+\.)?"
     r"(?P<projection>gate|up|down|gate_up)_proj[._]?(?P<suffix>weight|bias|)"
 )
-_USUAL_PREFIXES = ("lm_head.", "model.", "mtp.")
+_USUAL_PREFIXES = ("dense_", "lm_head.", "model.", "mtp.", "score.")
 _ALIKE = re.compile(r"\.language_model\.|\.experts\.[1-9]")
 # GGUF's names for the tensors that the library's table lacks, by the last part of our name.
 _RENAMED = {
@@ -30,6 +31,12 @@ _RENAMED = {
     "layer_scalar": "layer_output_scale.weight",
     "scale": "ffn_gate_inp.scale",
     "per_expert_scale": "ffn_down_exps.scale",
+}
+# The modules of the heads for classifying. The library's table takes `classifier` for the dense layer.
+_HEAD_MODULES = {
+    **dict.fromkeys(("pooler.dense", "pre_classifier", "head.dense"), "cls"),
+    "head.norm": "cls.norm",
+    **dict.fromkeys(("classifier", "score"), "cls.output"),
 }
 # A file numbers the layer for multi-token prediction after the others, and keeps the tensors around it there too.
 _AROUND_PREDICTOR = {
@@ -46,7 +53,7 @@ _JOINED = {
     "ssm_alpha": ("ssm_beta_alpha", True),
 }
 # Architectures whose norms multiply by one plus their weight. The file holds that sum.
-_OFFSET_NORMS = ("gemma3", "qwen35", "qwen35moe")
+_OFFSET_NORMS = ("gemma-embedding", "gemma3", "qwen35", "qwen35moe")
 # Architectures for which the converter reorders the rows of the queries' and the keys' projections.
 PERMUTED_HEADS = ("llama", "mistral3", "smollm3")
 
@@ -95,12 +102,16 @@ class Finder:
 
     def inventory(self, wanted: Iterable[str]) -> Inventory:
         # One name for each tensor will do, and the first expert stands for its stack.
-        usual = (name for name in wanted if name.startswith(_USUAL_PREFIXES) and not _ALIKE.search(name))
+        prefixes = "" if self._architecture in ENCODERS else _USUAL_PREFIXES
+        usual = (name for name in wanted if name.startswith(prefixes) and not _ALIKE.search(name))
         read = {self._holder(gguf_name) for name in usual for gguf_name in self._gguf_names(name)}
         return Inventory(self._tensors, read.__contains__, lambda name: not self._tensors[name].map().any())
 
     def _gguf_names(self, name: str) -> list[str]:
         """One name or, for experts' gate and up projections that the file keeps apart, two."""
+        module, _, ending = name.rpartition(".")
+        if module in _HEAD_MODULES:
+            return [f"{_HEAD_MODULES[module]}.{ending}"]
         if name.startswith("mtp."):
             num_layers = self._config["num_hidden_layers"]
             if name in _AROUND_PREDICTOR:
@@ -116,7 +127,6 @@ class Finder:
         if not found:
             return [self._translated(name) or name]
         layer = found[1]
-        _, _, ending = name.rpartition(".")
         if ending in _RENAMED:
             return [f"blk.{layer}.{_RENAMED[ending]}"]
         in_first_layer = self._translated(name.replace(f".{layer}.", ".0.", 1)) or name
@@ -147,11 +157,7 @@ class Finder:
     def _stored(self, name: str) -> StoredTensor:
         if name not in self._tensors:
             raise CheckpointError(f"the GGUF file has no tensor {name}")
-        tensor = self._tensors[name]
-        if tensor.type_name not in DTYPES and not _can_decode(tensor.type_name):
-            readable = ", ".join(kind.name for kind in gguf.GGML_QUANT_SIZES if _can_decode(kind.name))
-            raise CheckpointError(f"{name} has the type {tensor.type_name}; these can be read: {readable}")
-        return tensor
+        return _readable(self._tensors[name])
 
     def _row_order(self, name: str, rows: range) -> Any:
         """The index of these rows in the file.
@@ -176,6 +182,17 @@ class Finder:
                 # The file holds -exp(A_log).
                 return np.log(-vector)
             return vector - offset
+
+
+def floats_of(tensor: StoredTensor) -> Floats:
+    return to_floats(_typed(_readable(tensor).map(), tensor))
+
+
+def _readable(tensor: StoredTensor) -> StoredTensor:
+    if tensor.type_name not in DTYPES and not _can_decode(tensor.type_name):
+        readable = ", ".join(kind.name for kind in gguf.GGML_QUANT_SIZES if _can_decode(kind.name))
+        raise CheckpointError(f"{tensor.name} has the type {tensor.type_name}; these can be read: {readable}")
+    return tensor
 
 
 def _stem(name: str) -> str:

@@ -51,6 +51,11 @@ class StoredTensor:
     # See `QuantisedRows`.
     paired_nibbles: bool = False
 
+    @property
+    def num_rows(self) -> int:
+        """A matrix of one row may have lost that axis."""
+        return self.shape[0] if len(self.shape) > 1 else 1
+
     def map(self) -> NDArray[np.uint8]:
         """The bytes, with those of a row on the last axis."""
         # NumPy would resolve a Path each time, which takes longer than mapping it.

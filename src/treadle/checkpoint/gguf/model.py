@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from treadle.checkpoint.gguf import config, generation
+from treadle.checkpoint.gguf import config, generation, pooling
 from treadle.checkpoint.gguf.finder import Finder
 from treadle.checkpoint.gguf.header import StoredTensor, read_header
 from treadle.checkpoint.gguf.ollama import Contents
@@ -73,13 +73,14 @@ class GgufModel:
         return generation.generation_config(self.metadata)
 
     def declared_pooling(self, hf_config: Mapping[str, Any]) -> PoolingRecipe | None:
-        return None
+        return pooling.read_recipe(self._contents, hf_config)
 
     @cached_property
     def _finder(self) -> Finder:
         return Finder(self._contents.tensors, self._contents.architecture, self.config)
 
     def open_tensors(self, wanted: Container[str]) -> tuple[TensorFinder, list[FileVersion]]:
+        pooling.require_whole_head(self._contents, wanted)
         return self._finder.find, self._versions
 
     def inventory(self, wanted: Collection[str]) -> Inventory:

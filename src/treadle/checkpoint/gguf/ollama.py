@@ -33,8 +33,17 @@ _KEYS = {
     "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
     "rope.scaling_beta": "attention.temperature_scale",
 }
-# These are about images only.
-_DROPPED_KEYS = {"mrope_sections", "rope.mrope_interleaved", "rope.mrope_section", "spatial_merge_size"}
+_DROPPED_KEYS = {
+    # These are about images only.
+    *("mrope_sections", "rope.mrope_interleaved", "rope.mrope_section", "spatial_merge_size"),
+    # Ollama's server normalises whatever this says.
+    "normalize_embeddings",
+}
+_EMBEDDING_GEMMA_TENSORS = {
+    "dense.0.weight": "dense_2.weight",
+    "dense.1.weight": "dense_3.weight",
+    "norm.weight": "output_norm.weight",
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,9 @@ def standardised(architecture: str, values: Values, tensors: Tensors) -> Content
     tensors = dict(tensors)
     if mend := _MENDERS.get(architecture):
         mend(values, tensors)
+    if architecture == "gemma3" and "dense.0.weight" in tensors:
+        architecture = "gemma-embedding"
+        tensors = {_EMBEDDING_GEMMA_TENSORS.get(name, name): tensor for name, tensor in tensors.items()}
     renamed = {_KEYS.get(key, key): value for key, value in values.items()}
     return Contents(ARCHITECTURES.get(architecture, architecture), renamed, tensors)
 
