@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from benchmarks.servers import running
@@ -88,6 +89,7 @@ def test_a_shell_example_runs_with_the_smallest_model(name, tmp_path, real, monk
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "requests.jsonl").write_text(blocks("json")["command-line-0"])
     (tmp_path / "batch.jsonl").write_text(blocks("json")["command-line-1"])
+    (tmp_path / "texts.txt").write_text("A loom weaves cloth.\nSheep give wool.\nFabric is woven on a machine.\n")
     script, url = re.sub(r"MODEL|HuggingFaceTB/\S+", SMOL, SHELL[name]).replace("\\\n", ""), ""
     with contextlib.ExitStack() as servers:
         for line in script.splitlines():
@@ -107,6 +109,13 @@ def test_a_shell_example_runs_with_the_smallest_model(name, tmp_path, real, monk
                     output = printed([TREADLE, "generate", *flags, "--temperature", "0"])
                     assert re.search(PROSE, output), output
                     assert re.search(r"weav|blue", output), output
+                case ["treadle", "embed", *flags] if "--output" in flags:
+                    printed([TREADLE, "embed", *flags])
+                    loom, sheep, fabric = np.load(tmp_path / "vectors.npy", mmap_mode="r")
+                    assert loom @ fabric > loom @ sheep + 0.2
+                case ["treadle", "embed", *flags]:
+                    rows = map(json.loads, printed([TREADLE, "embed", *flags]).splitlines())
+                    assert [(row["id"], len(row["embedding"])) for row in rows] == [(0, 384), (1, 384)]
                 case ["treadle", "run-batch", *flags]:
                     printed([TREADLE, "run-batch", *flags, "--seed", "0"])
                     check_batch_results(tmp_path / "answers.jsonl")
@@ -123,6 +132,15 @@ def test_a_shell_example_runs_with_the_smallest_model(name, tmp_path, real, monk
 @pytest.mark.parametrize(("program", "start"), [("extract", "'metres': 12}"), ("rank_sentences", "The weaver sat")])
 def test_a_program_gives_a_sensible_first_line(program, start):
     assert start in printed([sys.executable, ROOT / f"examples/{program}.py", SMOL]).splitlines()[0]
+
+
+def test_a_question_is_answered_from_the_right_document(tmp_path):
+    (tmp_path / "mill").mkdir()
+    (tmp_path / "dyes.txt").write_text("Madder gives red.\n\nWoad gives blue.\n\nWeld gives yellow.\n")
+    history = "# The mill\n\nIt stands by a river.\n\nThe mill was built in 1823.\n"
+    (tmp_path / "mill/history.md").write_text(history, encoding="utf-8-sig", newline="\r\n")
+    output = printed([sys.executable, ROOT / "examples/ask_documents.py", tmp_path, "When was the mill built?", SMOL])
+    assert re.fullmatch(r".*1823.*\nSources: mill/history.md:5, .*", output, re.S), output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

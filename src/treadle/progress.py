@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(title: str, total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
+def progress_bar(title: str, total: int | None, shown: bool = True) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes how many of the total are done."""
     # The import takes 50 ms, which a first request would feel.
     if not shown:

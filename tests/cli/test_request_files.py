@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import run_cli
 from treadle import ConfigError, EngineArgs
-from treadle.cli import file_job
+from treadle.cli import job_progress
 from treadle.cli.batch_format import BatchFormat, result_of
 from treadle.cli.file_job import FileJob
 from treadle.cli.request_file import check_is_json_lines, read_lines
@@ -85,7 +85,7 @@ def test_an_empty_input_gives_an_empty_output(command, content, path, tiny_folde
 
 
 def test_a_log_gets_lines_of_progress(path, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(file_job, "_SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr(job_progress, "_SECONDS_BETWEEN_REPORTS", 0)
     path.write_text(CLEAN)
     job = FileJob(path, tmp_path / "results.jsonl", BatchFormat(), EngineArgs("model"), {})
     with job.recording("checkpoint") as record:

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -10,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from treadle.cli.checkpoint_digest import digest_on_disk
+from treadle.cli.job_progress import job_progress
 from treadle.cli.request_file import Line, check_is_json_lines, read_lines
-from treadle.cli.results_file import ERROR, ResultFormat, ResultsFile, digest
+from treadle.cli.results_file import ERROR, ResultFormat, ResultsFile, check_can_be_written, digest
 from treadle.cli.results_lock import locked
 from treadle.config import EngineArgs
 from treadle.errors import CheckpointError, ConfigError
 from treadle.executor.calibration import read_passages
-from treadle.progress import progress_bar
 
 # The engine arguments that can change an answer. Results files hold a digest of them, so this list cannot change.
 _SETTINGS = (
@@ -42,8 +41,6 @@ _RARE_SETTINGS = (
 )
 # The window of input that is read ahead, as a multiple of max_num_seqs.
 _WINDOW = 2
-# Without a terminal to draw a bar on, progress is a line in the log.
-_SECONDS_BETWEEN_REPORTS = 30.0
 
 # Takes a line, its result and, if it failed, the reason.
 Recorder = Callable[[Line, dict[str, Any], str | None], None]
@@ -87,19 +84,14 @@ class FileJob:
     def recording(self, checkpoint: str) -> Iterator[Recorder]:
         """`checkpoint` is the digest of the one that answers."""
         self.results.check_checkpoint(checkpoint)
-        with self.results.open() as file, progress_bar("Generating", self._total) as show:
-            next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+        with self.results.open() as file, job_progress("Generating", "requests", self._total) as report:
 
             def record(line: Line, result: dict[str, Any], problem: str | None) -> None:
-                nonlocal next_report
                 file.write(self.results.format(line, result, checkpoint))
                 self._outcomes[self._format.outcome_of(result)] += 1
                 if problem:
                     print(f"line {line.number}: {problem}", file=sys.stderr)
-                show(self._outcomes.total())
-                if time.monotonic() >= next_report and not sys.stderr.isatty():
-                    print(f"{self._outcomes.total()} of {self._total} requests done", file=sys.stderr)
-                    next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+                report(self._outcomes.total())
 
             yield record
 
@@ -140,10 +132,7 @@ def open_job(
 ) -> Iterator[FileJob]:
     """The output is locked from before it is read."""
     check_is_json_lines(input_path)
-    if not output_path.parent.is_dir():
-        raise ConfigError(f"the folder of --output {output_path} does not exist")
-    if output_path.is_dir():
-        raise ConfigError(f"--output {output_path} is a folder")
+    check_can_be_written(output_path)
     with locked(output_path):
         yield FileJob(input_path, output_path, result_format, args, defaults)
 

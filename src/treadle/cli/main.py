@@ -1,4 +1,4 @@
-"""The `treadle` command. Generated text goes to standard output, and all else to standard error."""
+"""The `treadle` command. Generated text and vectors go to standard output, and all else to standard error."""
 
 import io
 import logging
@@ -8,6 +8,7 @@ import typer
 
 from treadle.cli.bench import bench
 from treadle.cli.chat import chat
+from treadle.cli.embed import embed
 from treadle.cli.generate import generate
 from treadle.cli.options import with_flags
 from treadle.cli.run_batch import run_batch
@@ -23,7 +24,7 @@ app = typer.Typer(
     # As in vLLM, --max_model_len is --max-model-len.
     context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
 )
-for _command in (generate, chat, serve, run_batch, bench):
+for _command in (generate, chat, embed, serve, run_batch, bench):
     app.command()(with_flags(_command))
 
 

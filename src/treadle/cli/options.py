@@ -70,10 +70,12 @@ def _take_model(values: dict[str, Any]) -> str:
     if argument is None and flag is None:
         raise ConfigError("the model is missing; give it as the first argument, or with --model")
     if argument is not None and flag is not None:
-        has_room_for_prompt = "prompt" in values and values["prompt"] is None
-        if not has_room_for_prompt:
+        if "texts" in values:
+            values["texts"] = [argument, *(values["texts"] or [])]
+        elif "prompt" in values and values["prompt"] is None:
+            values["prompt"] = argument
+        else:
             raise ConfigError(f"the model is given twice: as {argument!r}, and with --model")
-        values["prompt"] = argument
     return str(argument if flag is None else flag)
 
 

@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from treadle.errors import ConfigError, InvalidRequestError
 
@@ -19,24 +19,45 @@ class Line(NamedTuple):
     number: int
     text: str
 
-    def parse(self) -> dict[str, Any]:
-        """Its fields, without those that are null."""
+    def checked_text(self) -> str:
         if _NOT_UTF8.search(self.text):
             raise InvalidRequestError("the line is not UTF-8")
+        # A BOM is left where two files were joined.
+        return self.text.removeprefix("\ufeff").lstrip()
+
+    def value(self) -> Any:
+        text = self.checked_text()
         try:
-            # As bytes, it may start with a BOM, which is left where two files were joined.
-            fields = json.loads(self.text.encode())
+            return json.loads(text)
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"the line is not valid JSON: {str(error).replace('line 1 ', '')}") from None
+
+    def parse(self) -> dict[str, Any]:
+        """Its fields, without those that are null."""
+        fields = self.value()
         if not isinstance(fields, dict):
             raise InvalidRequestError("the line is not a JSON object")
         return {name: value for name, value in fields.items() if value is not None}
 
 
+def open_lines(source: Path | int) -> TextIO:
+    """Takes a path, or a descriptor, which stays open. A byte that is not UTF-8 fails its own line only."""
+    return open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=isinstance(source, Path))
+
+
+def lines_of(file: TextIO) -> Iterator[Line]:
+    """Those that are not blank."""
+    return (Line(number, line.strip()) for number, line in enumerate(file, 1) if line.removeprefix("\ufeff").strip())
+
+
 def read_lines(path: Path) -> Iterator[Line]:
-    # A byte that is not UTF-8 fails its own line only.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        yield from (Line(number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
+    with open_lines(path) as file:
+        yield from lines_of(file)
+
+
+def check_is_utf8(name: str, first_line: str) -> None:
+    if _NOT_UTF8.search(first_line):
+        raise ConfigError(f"{name} is not UTF-8; save it as UTF-8 text")
 
 
 def check_is_json_lines(path: Path) -> None:
@@ -44,8 +65,7 @@ def check_is_json_lines(path: Path) -> None:
     if not path.is_file():
         raise ConfigError(f"--input {path} is not a file")
     first = next((line.text for line in read_lines(path)), "")
-    if _NOT_UTF8.search(first):
-        raise ConfigError(f"{path} is not UTF-8; save it as UTF-8 text")
+    check_is_utf8(str(path), first)
     # The last line has to agree, or the first is only a bad line.
     if first.startswith("[") and _last_line(path).endswith("]"):
         raise ConfigError(f"{path} is a JSON array, not JSON Lines; `jq -c '.[]'` puts each request on its own line")

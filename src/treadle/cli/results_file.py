@@ -25,6 +25,17 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:16]
 
 
+def json_line(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False).translate(_LINE_SEPARATORS) + "\n"
+
+
+def check_can_be_written(output_path: Path) -> None:
+    if not output_path.parent.is_dir():
+        raise ConfigError(f"the folder of --output {output_path} does not exist")
+    if output_path.is_dir():
+        raise ConfigError(f"--output {output_path} is a folder")
+
+
 class Stamp(NamedTuple):
     """What a result says of where it came from.
 
@@ -131,7 +142,7 @@ class ResultsFile:
 
     def format(self, line: Line, result: dict[str, Any], checkpoint: str) -> str:
         stamp = Stamp(line.number, f"{_FORMAT_VERSION}:{self._settings}:{digest(line.text)}:{checkpoint}")
-        return json.dumps(self._format.stamped(result, stamp), ensure_ascii=False).translate(_LINE_SEPARATORS) + "\n"
+        return json_line(self._format.stamped(result, stamp))
 
     def sort(self) -> None:
         """Puts the results in the order of the input, each unchanged. What went to a pipe stays as it was written."""
