@@ -53,3 +53,6 @@ class PoolingRecipe:
     default_prompt_name: str | None = None
     # Whether the tokens of such a prompt are among those that are pooled.
     pools_prompt: bool = True
+    # Whether the chat template joins a pair. If no file says so, a decoder's does and an encoder's does not.
+    uses_chat_template: bool | None = None
+    adds_generation_prompt: bool = False

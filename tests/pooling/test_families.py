@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
 
 from tests.pooling.tiny_families import ENCODER_CONFIGS, TINY_PAD, frame_texts, save_tiny
@@ -119,3 +120,53 @@ def test_modernberts_ropes_and_layers_are_read_in_their_new_and_their_old_form(t
     assert_agrees(load(pooler_config={"pooling_type": "MEAN"}), mean_of(model))
     edit_json(path, rope_parameters=None, layer_types=None, position_embedding_type="absolute", **old)
     assert_agrees(load(pooler_config={"pooling_type": "MEAN"}), mean_of(model))
+
+
+def last_of(model):
+    return lambda ids: model(ids).last_hidden_state[:, -1]
+
+
+@on_both_backends
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True, "sliding_window": 21}),
+        # Only its half is shorter than the context.
+        ("gemma3_text", {"use_bidirectional_attention": True, "sliding_window": 400, "max_position_embeddings": 400}),
+        ("gemma3_text", {"is_causal": False}),
+        ("mistral", {"is_causal": False}),
+        ("qwen3", {"is_causal": False}),
+        ("mistral", {}),
+        ("gpt2", {}),
+    ],
+)
+def test_a_decoders_mean_agrees_in_one_direction_and_in_both(tmp_path, load, model_type, settings):
+    save_tiny(tmp_path, model_type, **settings)
+    # Read back, since transformers halves Gemma's window as it loads a configuration, and doubles it as it saves one.
+    model = transformers.AutoModel.from_pretrained(tmp_path)
+    assert_agrees(load(pooler_config={"pooling_type": "MEAN"}), mean_of(model))
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_bidirectional_decoder_on_two_ranks_agrees(tmp_path, load, split):
+    model = save_tiny(tmp_path, "gemma3_text", use_bidirectional_attention=True, sliding_window=20)
+    assert_agrees(load(pooler_config={"pooling_type": "MEAN"}, **{split: 2}), mean_of(model))
+
+
+@on_both_backends
+@pytest.mark.parametrize("model_type", ["qwen3", "lfm2"])
+def test_a_decoders_last_token_agrees_in_chunks_and_after_a_cached_prefix(tmp_path, load, model_type):
+    model = save_tiny(tmp_path, model_type)
+    llm = load(convert="embed", max_num_batched_tokens=64)
+    assert_agrees(llm, last_of(model))
+    (longer,) = assert_agrees(llm, last_of(model), [TEXTS[2] + TEXTS[1]])
+    assert longer.num_cached_tokens > 256
+
+
+@on_both_backends
+@pytest.mark.parametrize(("model_type", "settings"), [("qwen3", {}), ("gpt2", {}), ("llama", {"is_causal": False})])
+def test_a_decoders_classifier_agrees_and_passes_over_closing_padding(tmp_path, load, model_type, settings):
+    model = save_tiny(tmp_path, model_type, CLASSIFIER, num_labels=3, **settings)
+    texts = [*TEXTS, [*random_ids(63), TINY_PAD, TINY_PAD], [TINY_PAD, TINY_PAD]]
+    llm = load() if settings else load(max_num_batched_tokens=64)
+    assert_agrees(llm, lambda ids: model(ids).logits, texts)

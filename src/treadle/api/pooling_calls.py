@@ -79,12 +79,14 @@ class PoolingCalls:
         lora_request: None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
+        instruction: str | None = None,
         cache_salt: str | None = None,
     ) -> list[ScoringRequestOutput]:
         """Scores each document for the one query, or for the query at its own place."""
         refuse_lora(lora_request)
         params = _with_limit(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
-        call = ScoreCall(self.llm_engine.front_end.pooling, queries, documents, params, chat_template, cache_salt)
+        front_end = self.llm_engine.front_end.pooling
+        call = ScoreCall(front_end, queries, documents, params, chat_template, cache_salt, instruction)
         return call.scores(self._run_pooling(call.inputs, call.task, use_tqdm))
 
     def _run_pooling(self, inputs: list[PoolingInput], task: PoolingTask, use_tqdm: bool) -> list[VectorOutput]:

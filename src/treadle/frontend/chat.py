@@ -14,6 +14,7 @@ from treadle.text.processor import Processor
 from treadle.text.tokenizer import Conversation
 
 if TYPE_CHECKING:
+    from treadle.frontend.conversation.plain_text import PlainText
     from treadle.frontend.conversation.template import ProbedTemplate
 
 Tools = Sequence[Mapping[str, Any]]
@@ -44,6 +45,8 @@ class ChatRenderer:
     def __init__(self, processor: Processor, reasoning_parser: str | None, trust_special_tokens: bool) -> None:
         self._processor = processor
         self._reasoning_parser = reasoning_parser
+        self._trusts_tokens = trust_special_tokens
+        self._plain_text_for = lru_cache(_MAX_PROBED)(self._make_plain_text)
         self._probed = lru_cache(_MAX_PROBED)(partial(_probe, processor, trust_special_tokens))
 
     def prepare(self, chat_template: str | None = None) -> None:
@@ -93,12 +96,23 @@ class ChatRenderer:
         return RenderedChat(text, turn_for(marked_text), marked_text if self._hides_tokens(marked_text, text) else None)
 
     def tokenise(self, chat: RenderedChat) -> list[int]:
-        if chat.marked_text is None:
-            return self._encode(chat.text)
+        return self._encode(chat.text) if chat.marked_text is None else self.tokenise_marked(chat.marked_text)
+
+    def as_plain_text(self, text: str, template: str) -> str:
+        """Marks the control tokens in a user's text, for a caller that runs this template itself."""
+        return str(self._plain_text_for(template).data(text))
+
+    def tokenise_marked(self, marked_text: str) -> list[int]:
         if self._processor_reads_marks:
-            return self._encode(chat.marked_text)
+            return self._encode(marked_text)
         # Cut in two, a control token is text to any tokenizer.
-        return [token_id for piece in chat.marked_text.split(MARK) for token_id in self._encode(piece)]
+        return [token_id for piece in marked_text.split(MARK) for token_id in self._encode(piece)]
+
+    def _make_plain_text(self, template: str) -> "PlainText":
+        from treadle.frontend.conversation.plain_text import NO_MARKERS, PlainText, markers_of
+
+        control_tokens = self._processor.get_tokenizer().control_tokens
+        return PlainText(NO_MARKERS if self._trusts_tokens else markers_of(template, control_tokens), NO_MARKERS)
 
     def _encode(self, text: str) -> list[int]:
         return list(self._processor(text, add_special_tokens=False)["input_ids"])

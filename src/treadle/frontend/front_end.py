@@ -67,7 +67,9 @@ class FrontEnd:
         self.pools = recipe is not None
         if recipe:
             defaults = args.pooler() or PoolerConfig()
-            self._pooling = PoolingFrontEnd(recipe, defaults, processor, model, executor, self._issue_pooling)
+            self._pooling = PoolingFrontEnd(
+                recipe, defaults, processor, self.chat, model, executor, self._issue_pooling
+            )
             rules = SharedRules(_NO_TOKENS, model, self._constraints, False, threading.Event())
             self._rules_for_no_tokens = replace(rules.for_prompt(Turn(), 0, 0), num_prompt_logprobs=None)
 

@@ -128,4 +128,5 @@ def encoder_model(
         position_embedding=Weight((positions,), width, role="positions"),
         token_type_embedding=Weight((token_types,), width, role="token_types") if config.type_vocab_size else None,
         padding_id=padding_id,
+        is_encoder=True,
     )

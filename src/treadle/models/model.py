@@ -47,6 +47,7 @@ class Model:
     token_type_embedding: Weight | None = None
     # As in RoBERTa, a token with this id has it as its position too, and the others count on from there.
     padding_id: int | None = None
+    is_encoder: bool = False
 
     @property
     def width(self) -> int:

@@ -110,6 +110,7 @@ def build(hf_config: Mapping[str, Any]) -> Model:
         head=embedding,
         max_positions=config.max_position_embeddings,
         other_prefixes=(("", "model."),),
+        is_encoder=True,
         pooler=_classifier(config, num_labels) if num_labels else None,
     )
 

@@ -21,6 +21,8 @@ class Pooler:
 
     modes: tuple[PoolingMode, ...]
     steps: tuple[Dense | Norm, ...] = ()
+    # Tokens with this id at the end of a text do not count as its last.
+    padding_id: int | None = None
 
     @property
     def takes_one_row(self) -> bool:

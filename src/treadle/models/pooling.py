@@ -21,7 +21,7 @@ _NORM_EPSILON = 1e-5
 
 
 def with_pooling(model: Model, recipe: PoolingRecipe, hf_config: Mapping[str, Any]) -> Model:
-    pooler = model.pooler or _pooler(recipe, model.width)
+    pooler = model.pooler or _pooler(recipe, model.width, hf_config)
     model = replace(model, pooler=pooler)
     is_bidirectional = any(hf_config.get(name) is value for name, value in BIDIRECTIONAL_SETTINGS.items())
     whole = Stage(model, range(len(model.layers)))
@@ -33,10 +33,12 @@ def with_pooling(model: Model, recipe: PoolingRecipe, hf_config: Mapping[str, An
     return replace(model, layers=_without_cache(model.layers, is_bidirectional))
 
 
-def _pooler(recipe: PoolingRecipe, width: int) -> Pooler:
+def _pooler(recipe: PoolingRecipe, width: int, hf_config: Mapping[str, Any]) -> Pooler:
     # All of transformers' decoders classify in this way.
     if recipe.has_classifier:
-        return Pooler(("last",), (dense("score", len(recipe.labels), width, bias=False),))
+        return Pooler(
+            ("last",), (dense("score", len(recipe.labels), width, bias=False),), hf_config.get("pad_token_id")
+        )
     width *= len(recipe.modes)
     steps: list[Dense | Norm] = []
     for step in recipe.steps:

@@ -7,6 +7,8 @@ from treadle.config import PoolerConfig
 from treadle.decoding.rules import ModelTraits
 from treadle.errors import CheckpointError, ConfigError, ContextOverflowError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine
+from treadle.frontend.chat import ChatRenderer
+from treadle.frontend.pooling.pair_templates import PairTemplates
 from treadle.frontend.pooling.texts import Encoded, Pair, TextEncoder
 from treadle.frontend.prompts import read_fields
 from treadle.inputs import PromptType
@@ -47,6 +49,7 @@ class PoolingFrontEnd:
         recipe: PoolingRecipe,
         defaults: PoolerConfig,
         processor: Processor,
+        chat: ChatRenderer,
         model: ModelTraits,
         executor: InferEngine,
         issue: Issuer,
@@ -57,6 +60,8 @@ class PoolingFrontEnd:
         self.prompts = dict(recipe.prompts)
         network = executor.plan.whole.model
         self._modes = network.pooler.modes if network.pooler else ("last",)
+        self._padding_id = network.pooler.padding_id if network.pooler else None
+        self._has_cache = executor.plan.whole.has_cache
         # The length of a vector, unless `dimensions` shortens it.
         width = network.pooler.width(network.width) if network.pooler else 1
         self.width = min(width, recipe.max_dimensions or width)
@@ -65,6 +70,7 @@ class PoolingFrontEnd:
         self._executor = executor
         self._issue = issue
         self._texts = TextEncoder(processor, recipe.lowers_case)
+        self._pair_templates = PairTemplates(recipe, processor, chat, is_decoder=not network.is_encoder)
         self._answer_ids = tuple(map(self._answer_id, recipe.answer_tokens or ()))
         try:
             self.check(PoolingParams(), recipe.task)
@@ -133,7 +139,11 @@ class PoolingFrontEnd:
         cache_salt = given.cache_salt
 
         if isinstance(given.prompt, Pair):
-            encoded = self._texts.pair(given.prompt._replace(query=prefix + given.prompt.query), limit)
+            pair = given.prompt
+            if encoded := self._pair_templates.encode(pair, prefix, limit):
+                prefix = ""
+            else:
+                encoded = self._texts.pair(pair._replace(query=prefix + pair.query), limit)
         else:
             text, token_ids, own_salt = read_fields(given.prompt)
             cache_salt = cache_salt if own_salt is None else own_salt
@@ -148,8 +158,11 @@ class PoolingFrontEnd:
         self._check_length(encoded, limit, may_cut=bool(asked_limit or self.recipe.max_length))
 
         num_unpooled = self._texts.num_prompt_tokens(prefix, limit) if prefix and not self.recipe.pools_prompt else 0
+        length = self._unpadded_length(encoded.token_ids)
+        # A model with a cache is causal, so later tokens change nothing. It can only pool the row that it ends with.
+        token_ids = encoded.token_ids[:length] if self._has_cache else encoded.token_ids
         rules = PoolingRules(
-            positions=self._pooled_positions(num_unpooled, len(encoded.token_ids)),
+            positions=self._pooled_positions(num_unpooled, length),
             second_text_start=encoded.second_text_start,
             answer_ids=self._answer_ids,
             # A vector that the caller wants normalised is cut first, so that its length is 1.
@@ -158,7 +171,7 @@ class PoolingFrontEnd:
             activation=self._activation(params.use_activation),
             is_truncated=encoded.is_truncated,
         )
-        return self._issue(request_id, encoded.token_ids, rules, cache_salt, priority, client)
+        return self._issue(request_id, token_ids, rules, cache_salt, priority, client)
 
     def _check_length(self, encoded: Encoded, limit: int, may_cut: bool) -> None:
         if encoded.is_truncated and not may_cut:
@@ -176,6 +189,12 @@ class PoolingFrontEnd:
             )
         if not encoded.token_ids:
             raise InvalidRequestError("the text is empty, and the model adds no token to it", "prompt")
+
+    def _unpadded_length(self, token_ids: list[int]) -> int:
+        length = len(token_ids)
+        while length > 1 and token_ids[length - 1] == self._padding_id:
+            length -= 1
+        return length
 
     def _pooled_positions(self, num_unpooled: int, length: int) -> range:
         first = min(num_unpooled, length - 1)

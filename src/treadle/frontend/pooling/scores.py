@@ -27,16 +27,22 @@ class ScoreCall:
         params: PoolingParams,
         chat_template: str | None = None,
         cache_salt: str | None = None,
+        instruction: str | None = None,
     ) -> None:
         queries, documents = _as_texts(queries, "queries"), _as_texts(documents, "documents")
         if len(queries) not in (1, len(documents)):
             raise InvalidRequestError(
                 f"there are {len(queries)} queries and {len(documents)} documents; give one query, or one for each"
             )
+        for name, value in (("chat_template", chat_template), ("instruction", instruction)):
+            if not isinstance(value, str | None):
+                raise InvalidRequestError(f"{name} must be a string", name)
         self.task = front_end.task
         params = front_end.check(params, self.task)
         self._num_queries = len(queries)
         if self.task == "embed":
+            if instruction:
+                raise InvalidRequestError("an embedder takes no instruction; put it before the query", "instruction")
             query_params = _for_side(params, front_end, _QUERY_PROMPTS)
             document_params = _for_side(params, front_end, _DOCUMENT_PROMPTS)
             self.inputs = [PoolingInput(text, query_params, cache_salt) for text in queries]
@@ -47,7 +53,7 @@ class ScoreCall:
                 f"a score needs a model with one output, and this one has {len(front_end.labels)} classes", "model"
             )
         pairs = zip(_for_each(queries, len(documents)), documents, strict=True)
-        self.inputs = [PoolingInput(Pair(*pair, chat_template), params, cache_salt) for pair in pairs]
+        self.inputs = [PoolingInput(Pair(*pair, chat_template, instruction), params, cache_salt) for pair in pairs]
 
     def scores(self, outputs: Sequence[VectorOutput]) -> list[ScoringRequestOutput]:
         """One for each document."""

@@ -1,5 +1,6 @@
 """Turns a text, or a pair of them, into the ids that a pooling model reads. It cuts as sentence-transformers does."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle.text.framing import frame_of_pair, frame_of_text
@@ -21,6 +22,8 @@ class Pair(NamedTuple):
     document: str
     # For a decoder: the chat template that joins the two, if not the model's own.
     chat_template: str | None = None
+    # What makes a document relevant, for a template that has a place for that.
+    instruction: str | None = None
 
 
 class Encoded(NamedTuple):
@@ -71,6 +74,9 @@ class TextEncoder:
         frame = self._pair_frame
         room = max(0, limit - frame.size)
         query, document = self._start_of(pair.query, limit), self._start_of(pair.document, limit)
+        if room % 2 and min(query.full_length, document.full_length) > limit:
+            # An estimate cannot say which is the longer, and gets the odd token.
+            query, document = (self._start_of(text, limit, reads_all=True) for text in (pair.query, pair.document))
         query_length, document_length = _longest_first(query.full_length, document.full_length, room)
         first = [*frame.opening, *query.token_ids[:query_length]]
         token_ids = [*first, *frame.between, *document.token_ids[:document_length], *frame.closing]
@@ -81,19 +87,36 @@ class TextEncoder:
         """Of a text that starts with this prompt, the tokens up to the prompt's end."""
         return len(self._frame.opening) + len(self._start_of(prompt, limit).token_ids)
 
-    def _start_of(self, text: str, limit: int) -> _Start:
-        """At least the first `limit` tokens, as the whole text would have them."""
-        num_wanted = limit + _SPARE_TOKENS
-        most_characters = _MOST_CHARACTERS + num_wanted * _MOST_CHARACTERS_PER_TOKEN
-        size = num_wanted * _CHARACTERS_PER_TOKEN
-        while True:
-            start = text[:size].lower() if self._lowers_case else text[:size]
-            token_ids = list(self._processor(start, add_special_tokens=False)["input_ids"])
-            if size >= len(text):
-                return _Start(token_ids, len(token_ids))
-            if len(token_ids) >= num_wanted or size == most_characters:
-                return _Start(token_ids, max(limit + 1, len(token_ids) * len(text) // size))
-            size = min(4 * size, most_characters)
+    def _start_of(self, text: str, limit: int, reads_all: bool = False) -> _Start:
+        return start_of(text, limit, self._tokenise, reads_all)
+
+    def _tokenise(self, text: str) -> list[int]:
+        text = lowered(text) if self._lowers_case else text
+        return list(self._processor(text, add_special_tokens=False)["input_ids"])
+
+
+def lowered(text: str) -> str:
+    """Letter by letter, as the tokenizers library does it. Python has another sigma for the end of a word."""
+    return text.replace("\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER SIGMA}").lower()
+
+
+def most_characters(limit: int) -> int:
+    """No more of a text is ever read."""
+    return _MOST_CHARACTERS + (limit + _SPARE_TOKENS) * _MOST_CHARACTERS_PER_TOKEN
+
+
+def start_of(text: str, limit: int, tokenise: Callable[[str], list[int]], reads_all: bool = False) -> _Start:
+    """At least the first `limit` tokens, as the whole text would have them."""
+    num_wanted = limit + _SPARE_TOKENS
+    most = most_characters(limit)
+    size = most if reads_all else num_wanted * _CHARACTERS_PER_TOKEN
+    while True:
+        token_ids = tokenise(text[:size])
+        if size >= len(text):
+            return _Start(token_ids, len(token_ids))
+        if len(token_ids) >= num_wanted or size == most:
+            return _Start(token_ids, max(limit + 1, len(token_ids) * len(text) // size))
+        size = min(4 * size, most)
 
 
 def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
