@@ -164,7 +164,9 @@ def test_a_decoders_last_token_agrees_in_chunks_and_after_a_cached_prefix(tmp_pa
 
 
 @on_both_backends
-@pytest.mark.parametrize(("model_type", "settings"), [("qwen3", {}), ("gpt2", {}), ("llama", {"is_causal": False})])
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("qwen3", {}), ("gpt2", {}), ("gemma3_text", {"use_bidirectional_attention": True})]
+)
 def test_a_decoders_classifier_agrees_and_passes_over_closing_padding(tmp_path, load, model_type, settings):
     model = save_tiny(tmp_path, model_type, CLASSIFIER, num_labels=3, **settings)
     texts = [*TEXTS, [*random_ids(63), TINY_PAD, TINY_PAD], [TINY_PAD, TINY_PAD]]

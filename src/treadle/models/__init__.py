@@ -180,5 +180,6 @@ def build_model(
     limits = [model.max_positions, plain_context(hf_config), *(spec.rope.max_positions for spec in specs if spec.rope)]
     if pooling and has_pooler:
         model = with_pooling(model, pooling, hf_config)
-        limits.append(None if max_model_len else pooling.max_length)
+    if pooling and not max_model_len:
+        limits.append(pooling.max_length)
     return replace(model, max_positions=min(filter(None, limits)))

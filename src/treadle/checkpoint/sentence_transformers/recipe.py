@@ -55,7 +55,12 @@ def read_recipe(folder: Path, hf_config: Mapping[str, Any]) -> PoolingRecipe | N
     if recipe.task == "embed":
         return replace(recipe, max_dimensions=model.number("truncate_dim"))
     activation = model.torch_module("activation_fn", _SCORE_ACTIVATIONS) or _activation_in(config, recipe)
-    return replace(recipe, activation=activation)
+    return replace(
+        recipe,
+        activation=activation,
+        uses_chat_template=transformer.uses_chat_template,
+        adds_generation_prompt=transformer.adds_generation_prompt,
+    )
 
 
 def _activation_in(config: Settings, recipe: PoolingRecipe) -> FinalActivation:

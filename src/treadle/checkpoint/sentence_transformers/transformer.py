@@ -30,6 +30,8 @@ class Transformer(NamedTuple):
     output: Output
     max_length: int | None
     lowers_case: bool
+    uses_chat_template: bool
+    adds_generation_prompt: bool
 
 
 def read_transformer(folder: Path, hf_config: Mapping[str, Any]) -> Transformer:
@@ -50,7 +52,9 @@ def read_transformer(folder: Path, hf_config: Mapping[str, Any]) -> Transformer:
     ]
     lowers_case = bool(settings.get("do_lower_case", bool))
     settings.refuse_others("unpad_inputs", "backend")
-    return Transformer(output, next(filter(None, lengths), None), lowers_case)
+    uses_template = "message" in settings.nested("modality_config")
+    adds_prompt = bool(settings.nested("processing_kwargs").nested("chat_template").get("add_generation_prompt", bool))
+    return Transformer(output, next(filter(None, lengths), None), lowers_case, uses_template, adds_prompt)
 
 
 def default_length(folder: Path, hf_config: Mapping[str, Any]) -> int | None:
