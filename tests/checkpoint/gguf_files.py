@@ -6,6 +6,8 @@ import gguf
 import numpy as np
 
 from tests.support import TINY_BOS, TINY_EOS, TINY_TEMPLATE
+from treadle.checkpoint.gguf.header import read_header
+from treadle.checkpoint.gguf.strings import Strings
 
 # Where a block has its f16 scales, and a size for them that gives weights of about 0.1.
 _SCALES = {
@@ -83,3 +85,29 @@ def write_llama(path, tokenizer_folder, types, metadata=None, **writer_options):
     writer.write_tensors_to_file()
     writer.close()
     return floats
+
+
+def rewritten(path, keys, tensors=None, names=None):
+    """A copy of a file of F32 with other keys, further tensors and other names for tensors. None removes a key."""
+    header = read_header(path)
+    before = header.metadata["general.architecture"]
+    values = header.metadata | keys
+    copy = path.with_name("rewritten.gguf")
+    # An engine may still have the previous copy mapped.
+    copy.unlink(missing_ok=True)
+    writer = gguf.GGUFWriter(copy, architecture := values.pop("general.architecture"))
+    for key, value in values.items():
+        key = architecture + key.removeprefix(before) if key.startswith(f"{before}.") else key
+        value = (
+            value.tolist() if isinstance(value, np.ndarray) else list(value) if isinstance(value, Strings) else value
+        )
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    stored = {(names or {}).get(name, name): each.map().view(np.float32) for name, each in header.tensors.items()}
+    for name, values in (stored | (tensors or {})).items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return copy

@@ -1,9 +1,6 @@
-import multiprocessing
-import os
 import random
 import shutil
 import tracemalloc
-from concurrent.futures import ProcessPoolExecutor
 
 import gguf
 import numpy as np
@@ -11,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.checkpoint.converter import run_converter
+from tests.checkpoint.converter import converting
 from tests.checkpoint.gguf_files import write_llama
 from tests.models.test_against_transformers import LLAMA3_ROPE
 from tests.predictors import guess_logits, save_with_predictor
@@ -273,20 +270,13 @@ def test_a_damaged_header_gives_one_line_or_a_working_model_in_bounded_memory(wr
 
 @pytest.fixture(scope="module")
 def converter():
-    """Converts a model's folder to a GGUF file. All calls share one process, as its imports take many seconds."""
-    source = os.environ.get("TREADLE_LLAMA_CPP")
-    if not source:
-        pytest.skip("TREADLE_LLAMA_CPP does not name llama.cpp's source")
-
     def convert(folder, *options):
         # The converter knows only real tokenizers.
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(Repository(SMOL).folder_with(name) / name, folder)
-        path = folder / "model.gguf"
-        process.submit(run_converter, source, [str(folder), "--outfile", str(path), *options]).result()
-        return path
+        return run(folder, *options)
 
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with converting() as run:
         yield convert
 
 

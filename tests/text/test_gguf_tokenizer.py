@@ -132,8 +132,9 @@ def test_gemma_4_always_has_bos_and_ends_where_its_generation_config_says(eos):
     assert set(tokenizer.convert_ids_to_tokens(eos_ids(metadata))) == {"<eos>", "<turn|>", "<|tool_response>"}
 
 
-def test_ollamas_gemma_3_gives_sentencepieces_ids(gemma3, tmp_path):
-    metadata = written(tmp_path / "blob", "gemma3", as_ollama_reads_sentencepiece(gemma3))
+@pytest.mark.parametrize("architecture", ["gemma3", "gemma-embedding"])
+def test_ollamas_gemma_3_gives_sentencepieces_ids(gemma3, tmp_path, architecture):
+    metadata = written(tmp_path / "blob", architecture, as_ollama_reads_sentencepiece(gemma3))
     tokenizer = tokenizer_from_gguf(metadata)
     for text in random_texts(*GEMMA_TAGS, "<tab", "rare ŧ"):
         token_ids = gemma3.encode(text)

@@ -54,7 +54,8 @@ def choose_recipe(checkpoint: Checkpoint, hf_config: Mapping[str, Any], args: En
 
     if answer_tokens and recipe and recipe.answer_tokens:
         recipe = replace(recipe, answer_tokens=answer_tokens)
-    elif answer_tokens:
+    # The head in a reranker's GGUF file is made of those tokens' rows, and the file may have no other.
+    elif answer_tokens and not (recipe and recipe.has_classifier and recipe.labels == answer_tokens[:1]):
         recipe = answering_recipe(*answer_tokens)
     elif recipe is None and is_classifier(hf_config):
         recipe = classifier_recipe(hf_config)

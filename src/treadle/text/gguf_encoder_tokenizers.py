@@ -13,11 +13,20 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from treadle.checkpoint.gguf.strings import Strings
-from treadle.text.gguf_vocabulary import NORMAL, UNKNOWN, UNUSED, USER_DEFINED, id_of_role, read_numbers, unusable
+from treadle.text.gguf_vocabulary import (
+    NORMAL,
+    UNKNOWN,
+    USER_DEFINED,
+    id_of_role,
+    read_numbers,
+    read_strings,
+    unusable,
+)
 
 Metadata = Mapping[str, Any]
 
 _SPACE = "\u2581"
+_MASKS = ("<mask>", "[MASK]")
 _BRACKETED = re.compile(r"\[.+\]")
 
 
@@ -33,7 +42,7 @@ def word_piece(metadata: Metadata, stored: Strings, kinds: NDArray[Any]) -> Toke
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
     has_types = metadata.get("tokenizer.ggml.token_type_count") != 1
-    return _finished(backend, metadata, tokens, kinds, _bert_frame(metadata, tokens, second_type=int(has_types)))
+    return _finished(backend, tokens, kinds, _bert_frame(metadata, tokens, second_type=int(has_types)))
 
 
 def _word_piece_spelling(token: str, kind: int) -> str:
@@ -58,10 +67,9 @@ def unigram(metadata: Metadata, stored: Strings, kinds: NDArray[Any]) -> Tokeniz
     steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
-    _finished(backend, metadata, tokens, kinds, _roberta_frame(metadata, tokens))
+    _finished(backend, tokens, kinds, _roberta_frame(metadata, tokens))
     # SentencePiece's model lacks the mask, so the converter pads the vocabulary in its place.
-    all_kinds = read_numbers(metadata, "token_type", np.integer)
-    if id_of_role(metadata, "mask", all_kinds) == (len(tokens),) and all_kinds[len(tokens)] == UNUSED:
+    if len(read_strings(metadata, "tokens")) > len(tokens):
         backend.add_special_tokens(["<mask>"])
     return backend
 
@@ -86,18 +94,15 @@ def framed_byte_level(backend: Tokenizer, metadata: Metadata, stored: Strings, k
     tokens = list(stored)
     is_roberta = metadata.get("general.architecture") == "bert"
     frame = _roberta_frame(metadata, tokens) if is_roberta else _bert_frame(metadata, tokens, second_type=0)
-    return _finished(backend, metadata, tokens, kinds, frame)
+    return _finished(backend, tokens, kinds, frame)
 
 
-def _finished(
-    backend: Tokenizer, metadata: Metadata, tokens: list[str], kinds: NDArray[Any], frame: processors.PostProcessor
-) -> Tokenizer:
+def _finished(backend: Tokenizer, tokens: list[str], kinds: NDArray[Any], frame: processors.PostProcessor) -> Tokenizer:
     """Adds the frame and the tokens that are matched whole. A mask takes the space before it, as a word does."""
-    mask = id_of_role(metadata, "mask", tokens)
     added = []
     for index in np.flatnonzero((kinds >= UNKNOWN) & (kinds <= USER_DEFINED)).tolist():
-        is_special = bool(kinds[index] != USER_DEFINED)
-        added.append(AddedToken(tokens[index], lstrip=index in mask, normalized=not is_special, special=is_special))
+        token, is_special = tokens[index], bool(kinds[index] != USER_DEFINED)
+        added.append(AddedToken(token, lstrip=token in _MASKS, normalized=not is_special, special=is_special))
     backend.add_tokens(added)
     backend.post_processor = frame
     return backend

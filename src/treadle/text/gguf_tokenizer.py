@@ -17,6 +17,7 @@ from treadle.text.bpe import BpeCodec, BpeTables
 from treadle.text.gguf_encoder_tokenizers import framed_byte_level, unigram, word_piece
 from treadle.text.gguf_vocabulary import NORMAL, UNKNOWN, UNUSED, USER_DEFINED, id_of_role, read_numbers, read_strings
 from treadle.text.pipelines import PRE_TOKENIZERS, byte_level_pipeline, sentence_piece_pipeline
+from treadle.text.rerank_template import RERANK, as_chat_template
 from treadle.text.tokenizer import Tokenizer
 
 # The roles of the special tokens, and GGUF's names for them.
@@ -144,7 +145,7 @@ def _chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
     for key, value in metadata.items():
         if key.startswith(_TEMPLATE_KEY) and isinstance(value, str):
             name = key.removeprefix(_TEMPLATE_KEY).lstrip(".")
-            templates[name or "default"] = value
+            templates[name or "default"] = as_chat_template(value) if name == RERANK else value
     return templates
 
 

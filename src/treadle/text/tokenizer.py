@@ -12,6 +12,7 @@ import tokenizers
 from treadle.errors import InvalidRequestError
 from treadle.text.codec import Codec, LibraryCodec
 from treadle.text.control_tokens import Markers
+from treadle.text.rerank_template import RERANK
 from treadle.text.tokenizer_files import read_folder
 
 TensorType = Literal["np", "pt"] | None
@@ -49,6 +50,7 @@ class Tokenizer:
         self.padding_side = "right"
         self.special_tokens_map = dict(special_tokens)
         self.chat_template: str | None = chat_templates.get("default")
+        self.rerank_template: str | None = chat_templates.get(RERANK)
         self._chat_templates = chat_templates
         self.bos_token = special_tokens.get("bos_token")
         self.eos_token = special_tokens.get("eos_token")

@@ -78,7 +78,7 @@ class PairTemplates:
         is_declared = self._recipe.uses_chat_template
         if is_declared is False or not (is_declared or self._is_decoder):
             return None
-        template = self._tokenizer.chat_template
+        template = (None if is_declared else self._tokenizer.rerank_template) or self._tokenizer.chat_template
         # A model that scores by its own "yes" has to be asked a question, which a template for chats does not do.
         answers = self._recipe.labels == ("yes",)
         if template is None and not (answers or is_declared):
