@@ -77,7 +77,8 @@ def serve(tiny_folder):
             stack.callback(llm.shutdown)
             engine = llm.llm_engine
             engine.infer_engine.forward = gate = Gate(engine.infer_engine.forward)
-            server = Server(Service(llm, ServerSettings(["tiny"], shutdown_timeout=0, **settings)))
+            service = Service(llm, ServerSettings(["tiny"], **{"shutdown_timeout": 0} | settings))
+            server = Server(service)
             listener = stack.enter_context(bind("127.0.0.1", 0))
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()
@@ -94,7 +95,14 @@ def serve(tiny_folder):
             headers = {"Authorization": f"Bearer {settings['api_key']}"} if "api_key" in settings else {}
             http = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60))
             return SimpleNamespace(
-                http=http, engine=engine, gate=gate, port=port, thread=thread, stop=stop, url=f"http://127.0.0.1:{port}"
+                http=http,
+                service=service,
+                engine=engine,
+                gate=gate,
+                port=port,
+                thread=thread,
+                stop=stop,
+                url=f"http://127.0.0.1:{port}",
             )
 
         yield start

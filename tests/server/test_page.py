@@ -68,3 +68,9 @@ def test_the_api_page_lists_routes_and_fields(page, serve):
     expect(page.get_by_role("row", name="prompt (required)")).to_contain_text(
         "string | [integer] | [string] | [[integer]]"
     )
+
+
+def test_the_page_of_an_embedder_says_what_it_serves(page, serve):
+    page.goto(serve({"convert": "embed"}).url)
+    expect(page.get_by_role("log")).to_contain_text("This model does not chat. It answers on /v1/embeddings")
+    expect(page.get_by_label("Message")).to_be_disabled()

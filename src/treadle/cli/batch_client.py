@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import httpx
 
-from treadle.cli.batch_format import CustomId, Json, body_of, custom_id_of, result_of, route_of
+from treadle.cli.batch_format import GENERATION_ROUTES, CustomId, Json, body_of, custom_id_of, result_of, route_of
 from treadle.cli.file_job import FileJob, Recorder
 from treadle.cli.request_file import Line
 from treadle.errors import EngineStateError, InvalidRequestError
@@ -66,7 +66,7 @@ class BatchClient:
 
     def _request_for(self, route: str, body: Json, line: Line) -> httpx.Request:
         seed = self._job.seed_for(line)
-        if seed is not None and body.get("seed") is None:
+        if seed is not None and route in GENERATION_ROUTES and body.get("seed") is None:
             body["seed"] = seed
         self._address_to_served_model(body)
         try:

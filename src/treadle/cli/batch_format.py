@@ -10,7 +10,8 @@ from treadle.errors import InvalidRequestError
 Json = dict[str, Any]
 CustomId = str | int
 
-_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+GENERATION_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_ROUTES = (*GENERATION_ROUTES, "/v1/embeddings", "/v1/rerank", "/v2/rerank", "/v1/score", "/classify")
 _ID_PREFIX = "treadle-"
 _ANSWERED = "answered"
 
@@ -48,7 +49,7 @@ def route_of(fields: Json) -> str:
     if not isinstance(url, str):
         raise InvalidRequestError(f"the line needs a url; these are supported: {', '.join(_ROUTES)}", "url")
     # Files for Azure leave out the version.
-    route = url if url.startswith("/v1/") else f"/v1{url}"
+    route = url if url in _ROUTES else f"/v1{url}"
     if route not in _ROUTES:
         raise InvalidRequestError(f"the url {url[:200]!r} is not supported; these are: {', '.join(_ROUTES)}", "url")
     return route

@@ -38,7 +38,7 @@ def serve(
         float, typer.Option(min=1, max=86400, help="Seconds that a client may take to send or to read anything more.")
     ] = ServerSettings.connection_timeout,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs, and a chat page."""
+    """Serve OpenAI's and Anthropic's APIs, reranking, and a chat page."""
     from treadle.server.process import Server, bind
     from treadle.server.service import Service
 

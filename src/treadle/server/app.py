@@ -5,7 +5,7 @@ from importlib import resources
 from typing import Any
 
 import jinja2
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, Response
@@ -25,6 +25,7 @@ from treadle.server.large_bodies import LargeBodies
 from treadle.server.messages.reply import MessagesReply
 from treadle.server.messages.request import MessagesRequest
 from treadle.server.metrics import Metrics
+from treadle.server.pooling.routes import pooling_routes, served_pooling_routes
 from treadle.server.protocol import ChatRequest, CompletionRequest
 from treadle.server.report import IGNORED_HEADER, Reporter, RequestReport
 from treadle.server.responses.routes import responses_routes
@@ -39,17 +40,30 @@ _PAGE_HEADERS = {
 }
 
 
+_GENERATION_ROUTES = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+
+
+def served_routes(service: Service) -> list[str]:
+    """Of the routes that run the model, those that it can answer."""
+    return (_GENERATION_ROUTES if service.engine.front_end.generates else []) + served_pooling_routes(service)
+
+
+def describe(service: Service) -> str:
+    return f"{service.settings.model_names[0]} answers on {', '.join(served_routes(service))}"
+
+
 def _page(name: str) -> str:
     return (resources.files("treadle.server") / "pages" / name).read_text(encoding="utf-8")
 
 
 def create_app(service: Service) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from a CDN.
-    app = FastAPI(title="Treadle", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="Treadle", description=describe(service), version=__version__, docs_url=None, redoc_url=None)
     settings = service.settings
     started = int(time.time())
     metrics = Metrics(service.engine.core, settings.model_names[0])
     service.engine.core.observer = metrics
+    generating = [Depends(service.require_generation)]
 
     def model_card(name: str) -> dict[str, Any]:
         return {
@@ -58,15 +72,16 @@ def create_app(service: Service) -> FastAPI:
             "created": started,
             "owned_by": "treadle",
             "max_model_len": service.engine.max_model_len,
+            "routes": served_routes(service),
         }
 
     # Routes that read a conversation are not async, so that they run off the event loop.
-    @app.post("/v1/chat/completions")
+    @app.post("/v1/chat/completions", dependencies=generating)
     def chat_completions(request: ChatRequest, report: RequestReport) -> Response:
         """Answers a conversation."""
         return Exchange(ChatReply(service, settle(request, report), report))
 
-    @app.post("/v1/completions")
+    @app.post("/v1/completions", dependencies=generating)
     def completions(request: CompletionRequest, report: RequestReport) -> Response:
         """Continues or scores one prompt or several, given as text or as ids."""
         return Exchange(CompletionReply(service, settle(request, report), report))
@@ -84,18 +99,19 @@ def create_app(service: Service) -> FastAPI:
 
     app.include_router(responses_routes(service))
 
-    @app.post("/v1/messages")
+    @app.post("/v1/messages", dependencies=generating)
     def messages(request: MessagesRequest, report: RequestReport) -> Response:
         """Anthropic's Messages."""
         return Exchange(MessagesReply(service, settle(request, report), report))
 
-    @app.post("/v1/messages/count_tokens")
+    @app.post("/v1/messages/count_tokens", dependencies=generating)
     def count_tokens(request: MessagesRequest, report: RequestReport) -> dict[str, int]:
         """The size of the prompt that such a request would have."""
         service.check_model(request.model)
         chat = settle(request, report).translate(report)
         return {"input_tokens": len(tokenize_chat(service, ChatInput(service, chat, report).render(chat.messages)))}
 
+    app.include_router(pooling_routes(service))
     app.include_router(tokenizer_routes(service))
 
     @app.get("/health")

@@ -1,7 +1,8 @@
-"""Carries one generation over one connection, until it ends, the client leaves, or the server runs out of time."""
+"""Carries one request over one connection, until it ends, the client leaves, or the server runs out of time."""
 
 import asyncio
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any
@@ -16,7 +17,8 @@ from treadle.server.errors import ApiError, as_api_error
 from treadle.server.fields import Json
 from treadle.server.large_bodies import let_next_in
 from treadle.server.reply import Reply
-from treadle.server.report import CLIENT_LEFT
+from treadle.server.report import CLIENT_LEFT, Report
+from treadle.server.service import Service
 from treadle.server.translation import Translation
 
 _STREAM_HEADERS = [
@@ -69,32 +71,81 @@ async def _first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
     next(task for task in tasks if task in done).result()
 
 
-class Exchange(Response):
+class BaseExchange(Response, ABC):
     """A response that runs its request while it is being sent, so that it can see the client leave."""
 
-    def __init__(self, reply: Reply[Any] | Translation) -> None:
+    def __init__(self, service: Service, report: Report, num_prompts: int) -> None:
         super().__init__()
-        self._reply = reply
-        self._service = reply.service
-        self._report = reply.report
+        self._service = service
+        self._report = report
+        self._num_prompts = num_prompts
         self._has_started = False
         self._has_ended = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
         try:
-            with self._service.admitted(self._reply.num_prompts):
+            with self._service.admitted(self._num_prompts):
                 await _first_of(self._answer(scope), self._until_disconnect(receive), self._until_out_of_time())
         except Exception as error:
             failure = as_api_error(error)
             if not self._has_started:
                 return await failure.response(scope)(scope, receive, send)
             self._report.status = failure.status
-            # A whole body that is on its way can only be cut off.
-            if self._reply.is_streamed:
-                await self._end_stream([self._reply.failure_chunk(failure)])
+            await self._fail_midway(failure)
         finally:
             self._report.abandoned.set()
+
+    @abstractmethod
+    async def _answer(self, scope: Scope) -> None: ...
+
+    async def _fail_midway(self, failure: ApiError) -> None:
+        """A whole body that is on its way can only be cut off."""
+
+    async def _send_json(self, parts: list[bytes]) -> None:
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, parts)))]
+        await self._start(headers)
+        await self._write(parts, last=True)
+
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._has_started = True
+
+    async def _write(self, parts: list[bytes], last: bool = False) -> None:
+        """Never splits a part, so a keep-alive can only come between events."""
+        pending = bytearray()
+        for part in parts:
+            if len(pending) > _WRITE_BYTES:
+                await self._send({"type": "http.response.body", "body": bytes(pending), "more_body": True})
+                pending.clear()
+                # Sending does not yield while the client keeps up.
+                await asyncio.sleep(0)
+            pending += part
+        self._has_ended = last
+        await self._send({"type": "http.response.body", "body": bytes(pending), "more_body": not last})
+
+    async def _until_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        if not self._has_ended:
+            self._report.status = CLIENT_LEFT
+        self._report.abandoned.set()
+
+    async def _until_out_of_time(self) -> None:
+        await self._service.out_of_time.wait()
+        raise ApiError(503, "the server shut down before this answer was complete")
+
+
+class Exchange(BaseExchange):
+    """Generates, and sends the answer whole or as a stream."""
+
+    def __init__(self, reply: Reply[Any] | Translation) -> None:
+        super().__init__(reply.service, reply.report, reply.num_prompts)
+        self._reply = reply
+
+    async def _fail_midway(self, failure: ApiError) -> None:
+        if self._reply.is_streamed:
+            await self._end_stream([self._reply.failure_chunk(failure)])
 
     async def _answer(self, scope: Scope) -> None:
         # This pool has many more threads than asyncio's, so a few slow grammars do not hold up other requests.
@@ -105,10 +156,7 @@ class Exchange(Response):
 
     async def _send_whole(self, stream: AsyncIterator[RequestOutput]) -> None:
         outputs = [self._observed(output) async for output in stream]
-        parts = await _serialised(outputs, partial(self._reply.whole, outputs))
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, parts)))]
-        await self._start(headers)
-        await self._write(parts, last=True)
+        await self._send_json(await _serialised(outputs, partial(self._reply.whole, outputs)))
 
     async def _send_stream(self, stream: AsyncIterator[RequestOutput]) -> None:
         reply = self._reply
@@ -130,39 +178,11 @@ class Exchange(Response):
         self._report.observe(output)
         return output
 
-    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        self._has_started = True
-
     async def _end_stream(self, chunks: list[Json]) -> None:
         await self._write([*_events(chunks), self._reply.end_of_stream], last=True)
-
-    async def _write(self, parts: list[bytes], last: bool = False) -> None:
-        """Never splits a part, so a keep-alive can only come between events."""
-        pending = bytearray()
-        for part in parts:
-            if len(pending) > _WRITE_BYTES:
-                await self._send({"type": "http.response.body", "body": bytes(pending), "more_body": True})
-                pending.clear()
-                # Sending does not yield while the client keeps up.
-                await asyncio.sleep(0)
-            pending += part
-        self._has_ended = last
-        await self._send({"type": "http.response.body", "body": bytes(pending), "more_body": not last})
 
     async def _keep_alive(self) -> None:
         """Proxies drop a stream that is silent through a long prompt or a long queue."""
         while True:
             await asyncio.sleep(self._service.settings.keep_alive_seconds)
             await self._write([b": keep-alive\n\n"])
-
-    async def _until_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        if not self._has_ended:
-            self._report.status = CLIENT_LEFT
-        self._report.abandoned.set()
-
-    async def _until_out_of_time(self) -> None:
-        await self._service.out_of_time.wait()
-        raise ApiError(503, "the server shut down before this answer was complete")

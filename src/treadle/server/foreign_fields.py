@@ -8,7 +8,7 @@ Json = dict[str, Any]
 Synonym = Callable[[Any], Json | None]
 
 
-def _renamed(name: str) -> Synonym:
+def renamed(name: str) -> Synonym:
     return lambda value: {name: value}
 
 
@@ -73,7 +73,7 @@ _OTHER_NAMES_OF_SHAPES = {
 }
 
 SYNONYMS: dict[str, Synonym] = {
-    **{other: _renamed(ours) for ours, others in _OTHER_NAMES.items() for other in others},
+    **{other: renamed(ours) for ours, others in _OTHER_NAMES.items() for other in others},
     **{other: _structured(kind) for kind, others in _OTHER_NAMES_OF_SHAPES.items() for other in others},
     **dict.fromkeys(("enable_thinking", "reasoning", "think", "thinking"), _reasoning),
     **dict.fromkeys(("max_thinking_tokens", "reasoning_budget", "thinking_budget"), _thinking_budget),

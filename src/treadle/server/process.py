@@ -13,7 +13,7 @@ import uvicorn
 
 from treadle.errors import ConfigError
 from treadle.server.acceptor import Acceptor, raise_descriptor_limit
-from treadle.server.app import create_app
+from treadle.server.app import create_app, describe
 from treadle.server.connection import KEEP_ALIVE_SECONDS, ConnectionWatcher
 from treadle.server.rebinding import RebindingGuard
 from treadle.server.repeated_logs import bounded_repeats
@@ -96,6 +96,8 @@ class Server(uvicorn.Server):
         self._loop = loop = asyncio.get_running_loop()
         await self.on_tick(0)
         host, port = self._listener.getsockname()[:2]
+        if self._service.engine.front_end.pools:
+            logger.info("%s", describe(self._service))
         logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         engine_stopped = asyncio.wrap_future(self._service.llm.engine_thread.stopped)
         engine_stopped.add_done_callback(lambda _: loop.call_later(_GRACE_SECONDS, self._leave.set))

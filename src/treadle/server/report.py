@@ -81,13 +81,13 @@ class Report:
         return " ".join(figures)
 
 
-async def _report_of(request: Request) -> Report:
+async def report_of(request: Request) -> Report:
     report: Report = request.scope["treadle.report"]
     return report
 
 
 # A route's parameter of this type gets the report of its request.
-RequestReport = Annotated[Report, Depends(_report_of)]
+RequestReport = Annotated[Report, Depends(report_of)]
 
 
 class Reporter:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from treadle.api.async_llm import AsyncLLM
@@ -15,6 +16,7 @@ from treadle.server.protocol import GenerationRequest
 from treadle.server.reply_size import ReplySize
 from treadle.server.report import CLIENT_LEFT, Report
 from treadle.server.settings import MAX_SEQUENCES, ServerSettings
+from treadle.text.framing import Frame, frame_of_text
 
 
 class Service:
@@ -24,13 +26,22 @@ class Service:
         self.llm = llm
         self.engine = llm.llm_engine
         self.settings = settings
-        self.fingerprint = ServerFingerprint(self.engine, settings)
-        self.engine.front_end.chat.prepare(settings.chat_template)
+        if self.engine.front_end.generates:
+            self.fingerprint = ServerFingerprint(self.engine, settings)
+            self.engine.front_end.chat.prepare(settings.chat_template)
         self.is_draining = False
         # Set when a shutdown can wait no longer for the answers in progress.
         self.out_of_time = asyncio.Event()
         # For each call in progress, how many prompts it has.
         self._pending: list[int] = []
+
+    @cached_property
+    def text_frame(self) -> Frame:
+        return frame_of_text(self.engine.get_tokenizer())
+
+    async def require_generation(self) -> None:
+        """A dependency of the routes that generate, so it comes before any complaint about their fields."""
+        self.engine.front_end.require_generation()
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.settings.model_names and not self.settings.allow_any_model_name:
@@ -59,6 +70,12 @@ class Service:
         finally:
             self._pending.remove(num_prompts)
 
+    def priority(self, asked: int | None, report: Report) -> int:
+        if asked and self.engine.args.scheduling_policy != "priority" and not report.is_strict:
+            report.ignore("priority")
+            return 0
+        return asked or 0
+
     def sampling_params(self, request: GenerationRequest, fields: dict[str, Any]) -> SamplingParams:
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
         return self.engine.get_default_sampling_params(**fields, output_kind=kind)
@@ -75,10 +92,7 @@ class Service:
         """One for each prompt. `may_be_cut` lets `max_tokens` reach past the context."""
         if len(prompts) * max(params.n, params.num_beams) > MAX_SEQUENCES:
             raise InvalidRequestError(f"the prompts times n may be at most {MAX_SEQUENCES}", "n")
-        priority = body.priority or 0
-        if priority and self.engine.args.scheduling_policy != "priority" and not report.is_strict:
-            report.ignore("priority")
-            priority = 0
+        priority = self.priority(body.priority, report)
         may_relax = not (report.is_strict or body.has_strict_format)
         # The Python API stops at the end of the context, but a client has asked for a length that it cannot get.
         asked = 0 if may_be_cut else body.sampling_fields().get("max_tokens") or 0

@@ -9,6 +9,8 @@ from treadle.text.answers.dialects import check_parser_names
 MAX_BODY_BYTES = 16 << 20
 # Prompts times n (or beams), in one request.
 MAX_SEQUENCES = 4096
+# Texts or documents in one request. OpenAI takes 2,048 texts, and Cohere this many documents.
+MAX_POOLING_INPUTS = 10_000
 MAX_TOKENIZE_CHARACTERS = 2 << 20
 # Some templates take time in the square of this.
 MAX_MESSAGES = 4096

@@ -131,6 +131,10 @@ class PoolingFrontEnd:
         (request,) = self.make_requests([PoolingInput(prompt, params)], self.task, iter([request_id]), priority)
         return request
 
+    def shortened(self, text: str, num_tokens: int) -> str | None:
+        """The text of its first so many tokens. None if it has no more, or if the model's own limit comes sooner."""
+        return self._texts.shortened(text, num_tokens) if num_tokens < self.max_length else None
+
     def _make_request(self, request_id: str, given: PoolingInput, priority: int, client: Hashable) -> Request:
         params = given.params
         asked_limit = params.truncate_prompt_tokens

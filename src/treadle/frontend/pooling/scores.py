@@ -12,8 +12,8 @@ from treadle.outputs import ScoringOutput, ScoringRequestOutput, VectorOutput
 from treadle.pooling_params import PoolingParams
 
 # The names under which embedders keep their prompts for the two sides. The first that a model has is used.
-_QUERY_PROMPTS = ("query",)
-_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
+QUERY_PROMPTS = ("query",)
+DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
 class ScoreCall:
@@ -43,8 +43,8 @@ class ScoreCall:
         if self.task == "embed":
             if instruction:
                 raise InvalidRequestError("an embedder takes no instruction; put it before the query", "instruction")
-            query_params = _for_side(params, front_end, _QUERY_PROMPTS)
-            document_params = _for_side(params, front_end, _DOCUMENT_PROMPTS)
+            query_params = _for_side(params, front_end, QUERY_PROMPTS)
+            document_params = _for_side(params, front_end, DOCUMENT_PROMPTS)
             self.inputs = [PoolingInput(text, query_params, cache_salt) for text in queries]
             self.inputs += [PoolingInput(text, document_params, cache_salt) for text in documents]
             return
@@ -61,6 +61,11 @@ class ScoreCall:
             return [ScoringRequestOutput.from_base(output) for output in outputs]
         documents = outputs[self._num_queries :]
         return list(map(_cosine, _for_each(outputs[: self._num_queries], len(documents)), documents))
+
+    @staticmethod
+    def score(query: VectorOutput | None, document: VectorOutput) -> ScoringRequestOutput:
+        """For a caller that takes the outputs as they come. Only an embedder has one for the query."""
+        return _cosine(query, document) if query else ScoringRequestOutput.from_base(document)
 
 
 def _as_texts(given: Any, name: str) -> list[str]:
@@ -79,7 +84,7 @@ def _for_each(queries: Sequence[Any], num_documents: int) -> Sequence[Any]:
 def _for_side(params: PoolingParams, front_end: PoolingFrontEnd, names: Sequence[str]) -> PoolingParams:
     """The caller's `prompt_name` is for the queries."""
     own_name = next((name for name in names if name in front_end.prompts), None)
-    given_name = params.prompt_name if names is _QUERY_PROMPTS else None
+    given_name = params.prompt_name if names is QUERY_PROMPTS else None
     return params.replace(use_activation=True, prompt_name=given_name or own_name)
 
 

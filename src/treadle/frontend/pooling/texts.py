@@ -83,6 +83,11 @@ class TextEncoder:
         second_start = len(token_ids) if frame.first_type_between is None else len(first) + frame.first_type_between
         return Encoded(token_ids, second_start, query.full_length + document.full_length + frame.size)
 
+    def shortened(self, text: str, limit: int) -> str | None:
+        """The text of the first `limit` tokens, if there are more."""
+        start = self._start_of(text, limit)
+        return self._processor.get_tokenizer().decode(start.token_ids[:limit]) if start.full_length > limit else None
+
     def num_prompt_tokens(self, prompt: str, limit: int) -> int:
         """Of a text that starts with this prompt, the tokens up to the prompt's end."""
         return len(self._frame.opening) + len(self._start_of(prompt, limit).token_ids)

@@ -1,6 +1,6 @@
 """The routes that make, read and delete responses."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends
 from fastapi.responses import Response
 
 from treadle.server.exchange import Exchange
@@ -16,7 +16,7 @@ def responses_routes(service: Service) -> APIRouter:
     router = APIRouter()
     store = ResponseStore(service.settings.response_store_bytes)
 
-    @router.post("/v1/responses")
+    @router.post("/v1/responses", dependencies=[Depends(service.require_generation)])
     def responses(request: ResponsesRequest, report: RequestReport) -> Response:
         """OpenAI's Responses."""
         return Exchange(ResponsesReply(service, settle(request, report), report, store))

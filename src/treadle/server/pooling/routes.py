@@ -1,0 +1,71 @@
+"""The pooling routes, and which of them a model can answer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, Request
+from fastapi.responses import Response
+from starlette.concurrency import run_in_threadpool
+
+from treadle.server.fields import AnyBody, settle
+from treadle.server.pooling.call import PoolingCall
+from treadle.server.pooling.exchange import PoolingExchange
+from treadle.server.pooling.pairs import RerankCall, ScoringCall
+from treadle.server.pooling.protocol import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
+from treadle.server.pooling.texts import ClassifyCall, EmbeddingCall
+from treadle.server.report import Report, report_of
+from treadle.server.service import Service
+
+# A body up to this size, such as one query's, is read on the event loop.
+_SHORT_BODY_BYTES = 1024
+
+
+def served_pooling_routes(service: Service) -> list[str]:
+    """Those that the model can answer, each under its usual path."""
+    if not service.engine.front_end.pools:
+        return []
+    model = service.engine.front_end.pooling
+    scoring = ["/v1/rerank", "/score"]
+    if model.task == "embed":
+        return ["/v1/embeddings", *scoring]
+    return [*scoring, "/classify"] if len(model.labels) == 1 else ["/classify"]
+
+
+def pooling_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    async def exchange(
+        kind: Callable[[Service, AnyBody, Report], PoolingCall[Any]], body: AnyBody, http: Request
+    ) -> Response:
+        report = await report_of(http)
+
+        def make_call() -> PoolingCall[Any]:
+            return kind(service, settle(body, report), report)
+
+        is_short = len(await http.body()) <= _SHORT_BODY_BYTES
+        return PoolingExchange(make_call() if is_short else await run_in_threadpool(make_call), is_short)
+
+    @router.post("/v1/embeddings")
+    async def embeddings(request: EmbeddingRequest, http: Request) -> Response:
+        """A vector for each text."""
+        return await exchange(EmbeddingCall, request, http)
+
+    @router.post("/rerank")
+    @router.post("/v2/rerank")
+    @router.post("/v1/rerank")
+    async def rerank(request: RerankRequest, http: Request) -> Response:
+        """Cohere's and Jina's ranking of documents for a query."""
+        return await exchange(RerankCall, request, http)
+
+    @router.post("/v1/score")
+    @router.post("/score")
+    async def score(request: ScoreRequest, http: Request) -> Response:
+        """How well each document suits its query: a reranker's score, or the cosine of an embedder's vectors."""
+        return await exchange(ScoringCall, request, http)
+
+    @router.post("/classify")
+    async def classify(request: ClassifyRequest, http: Request) -> Response:
+        """The likeliest label for each text, and the probabilities of all."""
+        return await exchange(ClassifyCall, request, http)
+
+    return router
