@@ -180,7 +180,7 @@ def test_a_reply_that_would_be_too_large_is_refused_before_any_work(embedding):
 
 def test_a_result_that_is_not_finite_is_an_error(serve, classifier, tmp_path):
     folder = copy_model(classifier, tmp_path)
-    edit_tensors(folder / "model.safetensors", lambda tensors: tensors["classifier.bias"].fill_(float("inf")))
+    edit_tensors(folder / "model.safetensors", lambda all_: all_ | {"classifier.bias": all_["classifier.bias"] / 0})
     reply = serve(model=folder).http.post(CLASSIFY, json={"input": "a", "use_activation": False})
     assert "input.0 is not finite" in refusal(reply, 500)
 
