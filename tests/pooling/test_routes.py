@@ -9,6 +9,7 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
 
+from tests.pooling.test_pairs import FOR_CHATS, FOR_PAIRS, save_reranker
 from tests.pooling.tiny_families import frame_texts, save_tiny
 from tests.server import conftest as servers
 from tests.support import copy_model, edit_tensors, wait_until
@@ -161,6 +162,16 @@ def test_sentence_transformers_prompts_and_length(serve, tmp_path):
     # A strict server cuts nothing unasked.
     assert "maximum context length is 32" in refusal(embed("a" * 40))
     assert embed("a" * 40, truncate=True).json()["usage"]["prompt_tokens"] == 32
+
+
+@pytest.mark.parametrize("template", [None, FOR_PAIRS], ids=["own", "given"])
+def test_a_decoder_reranks_with_an_instruction_and_the_servers_template(serve, tmp_path, template):
+    save_reranker(tmp_path, FOR_CHATS)
+    http = serve({"convert": "classify"}, tmp_path, chat_template=template).http
+    (expected,) = LLM(tmp_path, convert="classify").score("a", "b", instruction="Find looms", chat_template=template)
+    for fields in ({"instruction": "Find looms"}, {"chat_template_kwargs": {"instruction": "Find looms"}}):
+        assert http.post(SCORE, json=PLAIN[SCORE] | fields).json()["data"][0]["score"] == expected.outputs.score
+    assert "not supported" in refusal(http.post(SCORE, json=PLAIN[SCORE] | {"chat_template_kwargs": {"other": 1}}))
 
 
 def test_a_reply_that_would_be_too_large_is_refused_before_any_work(embedding):

@@ -32,7 +32,9 @@ class _PairsCall(PoolingCall[RequestBody]):
         request = self.request
         params = self._params(may_cut=bool(request.max_tokens_per_query or request.max_tokens_per_doc))
         template = self.service.settings.chat_template
-        self._call = ScoreCall(self.front_end, queries, documents, params, template, request.cache_salt)
+        self._call = ScoreCall(
+            self.front_end, queries, documents, params, template, request.cache_salt, request.instruction
+        )
         self.inputs = self._call.inputs
         self._num_lone_queries = len(self.inputs) - len(documents)
         self._lone_queries: list[VectorOutput] = []

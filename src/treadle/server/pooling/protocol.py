@@ -10,6 +10,12 @@ from treadle.server.foreign_fields import TEMPLATES, Synonym, renamed
 Inputs = str | TokenIds | Strings | Annotated[list[TokenIds], Field(fail_fast=True)]
 Documents = Annotated[list[str | Json], Field(fail_fast=True)]
 
+
+def _instruction(variables: Any) -> Json | None:
+    """It is the only variable that a pair's template is given."""
+    return variables if isinstance(variables, dict) and variables.keys() <= {"instruction"} else None
+
+
 # Those of Jina, Voyage, TEI and earlier releases of vLLM.
 _SYNONYMS: dict[str, Synonym] = {
     **dict.fromkeys(("activation", "normalize", "normalized", "softmax"), renamed("use_activation")),
@@ -97,8 +103,11 @@ class ClassifyRequest(TextsRequest):
 class PairsRequest(PoolingRequest):
     """Queries and documents. A limit of 0 is none."""
 
+    synonyms: ClassVar = _SYNONYMS | {"chat_template_kwargs": _instruction}
+
     max_tokens_per_query: int | None = Field(default=None, ge=0, description="A longer query is cut.")
     max_tokens_per_doc: int | None = Field(default=None, ge=0, description="A longer document is cut.")
+    instruction: str | None = Field(default=None, description="What makes a document relevant, if the model asks.")
 
 
 class ScoreRequest(PairsRequest):
