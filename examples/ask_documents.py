@@ -12,8 +12,10 @@ import numpy as np
 
 from treadle import LLM, SamplingParams
 
-# About 150 tokens, well within the 256 that the embedder reads.
-PASSAGE_CHARACTERS = 600
+# About 100 tokens, well within the 256 that the embedder reads.
+PASSAGE_CHARACTERS = 400
+# A row of a table, or lines up to a blank one.
+PARAGRAPH = re.compile(r"\|.*\n?|(.*\S.*\n?)+")
 NUM_CANDIDATES = 20
 NUM_SOURCES = 3
 
@@ -23,13 +25,14 @@ def read_passages(folder):
     for path in sorted([*folder.rglob("*.md"), *folder.rglob("*.txt")]):
         document = path.read_text(encoding="utf-8-sig", errors="replace")
         heading = ""
-        for paragraph in re.finditer(r"(.*\S.*\n?)+", document):
+        for paragraph in PARAGRAPH.finditer(document):
             if re.fullmatch(r"#+ .*\n?", paragraph[0]):
                 heading = paragraph[0].strip("# \n") + ": "
                 continue
             line = document.count("\n", 0, paragraph.start()) + 1
-            for part in textwrap.wrap(paragraph[0], PASSAGE_CHARACTERS):
-                yield f"{path.relative_to(folder)}:{line}", heading + part
+            if re.search(r"\w", paragraph[0]):
+                for part in textwrap.wrap(paragraph[0], PASSAGE_CHARACTERS):
+                    yield f"{path.relative_to(folder)}:{line}", heading + part
 
 
 if len(sys.argv) not in (3, 4):

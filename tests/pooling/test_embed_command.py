@@ -109,6 +109,7 @@ def test_a_file_of_another_kind_is_refused_whole(tmp_path, name, content, messag
     [
         (b'{"text": "cut of', "not valid JSON"),
         (b'"caf\xe9"', "not UTF-8"),
+        (b'"a\0"', "a stray NUL"),
         (b"7", "neither a JSON string nor an object"),
         (b'{"body": "a"}', "needs a string as text or input, and has {'body'"),
         (b'{"input": ["a", "b"]}', "needs a string"),
@@ -136,7 +137,9 @@ def test_a_pipe_becomes_json_lines_with_its_ids(folder, vectors_of, here):
     rows = list(map(json.loads, (here / "out.jsonl").read_text().splitlines()))
     assert [(row["id"], row["text"]) for row in rows] == [("a", "x\u2028y"), (7, ""), (3, "z")]
     assert [row["embedding"] for row in rows] == vectors_of(["x\u2028y", "", "z"]).tolist()
-    assert (result.returncode, result.stderr.splitlines()[1][:7]) == (1, "line 2:")
+    assert (result.returncode, "\nline 2: " in result.stderr) == (1, True)
+    assert "line 1 has an id and line 2 has none" in result.stderr
+    assert result.stderr.count("do not say how it embeds") == 1
 
 
 def test_a_bad_line_keeps_its_row_and_mending_it_loses_no_work(folder, vectors_of, here):

@@ -21,7 +21,7 @@ class Line(NamedTuple):
 
     def checked_text(self) -> str:
         if _NOT_UTF8.search(self.text):
-            raise InvalidRequestError("the line is not UTF-8")
+            raise InvalidRequestError(f"the line {_why_not_text(self.text)}")
         # A BOM is left where two files were joined.
         return self.text.removeprefix("\ufeff").lstrip()
 
@@ -57,7 +57,11 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 def check_is_utf8(name: str, first_line: str) -> None:
     if _NOT_UTF8.search(first_line):
-        raise ConfigError(f"{name} is not UTF-8; save it as UTF-8 text")
+        raise ConfigError(f"{name} {_why_not_text(first_line)}; save it as UTF-8 text")
+
+
+def _why_not_text(line: str) -> str:
+    return "is not UTF-8, or has a stray NUL" if "\0" in line else "is not UTF-8"
 
 
 def check_is_json_lines(path: Path) -> None:

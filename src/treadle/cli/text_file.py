@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from treadle.cli.request_file import Line, check_is_utf8, lines_of, open_lines, read_lines
 from treadle.errors import ConfigError, InvalidRequestError
+
+logger = logging.getLogger("treadle")
 
 InputFormat = Literal["text", "jsonl"]
 
@@ -63,7 +66,7 @@ def open_texts(path: Path, input_format: InputFormat | None) -> Iterator[Texts]:
         if is_json and start == "{":
             raise ConfigError(f"{name} is indented JSON, not JSON Lines; `jq -c .` puts each text on its own line")
         total = sum(1 for _ in read_lines(path)) if path != PIPE and path.is_file() else None
-        yield Texts((_read(line, row, is_json) for row, line in enumerate(itertools.chain(first, lines))), total)
+        yield Texts(_with_ids(_read(line, is_json) for line in itertools.chain(first, lines)), total)
 
 
 def _format_of(path: Path, first_line: str) -> InputFormat:
@@ -76,25 +79,37 @@ def _format_of(path: Path, first_line: str) -> InputFormat:
     return "jsonl" if suffix in _JSON_SUFFIXES or _START_OF_JSON.match(first_line) else "text"
 
 
-def _read(line: Line, row: int, is_json: bool) -> Text:
+def _with_ids(texts: Iterable[Text]) -> Iterator[Text]:
     """A text without an id gets its row, and not its line's number, which blank lines would change."""
+    first_places: dict[bool, str] = {}
+    for row, text in enumerate(texts):
+        has_id = text.id is not None
+        if not text.problem and has_id not in first_places:
+            first_places[has_id] = text.place
+            if len(first_places) == 2:
+                message = "%s has an id and %s has none; a text without one gets its row, which may be another's id"
+                logger.warning(message, first_places[True], first_places[False])
+        yield text if has_id else text._replace(id=row)
+
+
+def _read(line: Line, is_json: bool) -> Text:
     place = f"line {line.number}"
     try:
         value = line.value() if is_json else line.checked_text()
         if isinstance(value, str):
-            return Text(place, row, value)
+            return Text(place, None, value)
         if not isinstance(value, dict):
             raise InvalidRequestError("the line is neither a JSON string nor an object")
-        content = _first_of(value, _TEXT_FIELDS, None)
+        content = _first_of(value, _TEXT_FIELDS)
         if not isinstance(content, str):
             raise InvalidRequestError(f"the line needs a string as text or input, and has {value!r:.99}")
-        text_id = _first_of(value, _ID_FIELDS, row)
-        if type(text_id) not in (str, int):
+        text_id = _first_of(value, _ID_FIELDS)
+        if text_id is not None and type(text_id) not in (str, int):
             raise InvalidRequestError(f"the id must be a string or an integer, not {text_id!r:.99}")
         return Text(place, text_id, content)
     except InvalidRequestError as error:
-        return Text(place, row, "", str(error))
+        return Text(place, None, "", str(error))
 
 
-def _first_of(fields: dict[str, Any], names: tuple[str, ...], default: Any) -> Any:
-    return next((fields[name] for name in names if fields.get(name) is not None), default)
+def _first_of(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
+    return next((fields[name] for name in names if fields.get(name) is not None), None)
