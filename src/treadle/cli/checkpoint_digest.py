@@ -12,10 +12,12 @@ from pathlib import Path
 from treadle.api.llm_engine import LLMEngine
 from treadle.checkpoint import open_checkpoint, repository_of, tokenizer_repository_of
 from treadle.checkpoint.hub.small_files import is_read
+from treadle.checkpoint.sentence_transformers.modules import settings_files
 from treadle.checkpoint.versions import content_hash
 from treadle.cli.results_file import ADDITION, digest
 from treadle.config import EngineArgs
 from treadle.executor.parameters import parameters_by_name
+from treadle.executor.pooling_choice import choose_recipe
 from treadle.models import build_model, with_overrides
 from treadle.models.model import Stage
 
@@ -29,7 +31,7 @@ _TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 _LATER_MODEL_FILES = ("quantize_config.json", "quant_config.json")
-_LATER_TOKENIZER_FILES = ("tekken.json", "added_tokens.json")
+_LATER_TOKENIZER_FILES = ("tekken.json", "added_tokens.json", "vocab.txt")
 
 
 def digest_as_loaded(engine: LLMEngine) -> str:
@@ -40,7 +42,8 @@ def digest_as_loaded(engine: LLMEngine) -> str:
 def digest_on_disk(args: EngineArgs) -> str:
     """What `digest_as_loaded` would give, without a load."""
     checkpoint = open_checkpoint(repository_of(args))
-    model = build_model(with_overrides(checkpoint.config, args.hf_overrides))
+    hf_config = with_overrides(checkpoint.config, args.hf_overrides)
+    model = build_model(hf_config, pooling=choose_recipe(checkpoint, hf_config, args))
     _, files = checkpoint.open_tensors(parameters_by_name(Stage(model, range(len(model.layers)))))
     return _digest(args, [content_hash(file) for file in files])
 
@@ -54,6 +57,8 @@ def _digest(args: EngineArgs, weight_file_hashes: list[str]) -> str:
     first = digest(json.dumps([sorted(set(weight_file_hashes)), small_files], sort_keys=True))
     later = _hashes(model, _LATER_MODEL_FILES, only_read=True)
     later |= _hashes(tokenizer, _LATER_TOKENIZER_FILES, only_read=True)
+    if model:
+        later |= {name: _hash(model / name) for name in settings_files(model) if (model / name).is_file()}
     return first + ADDITION + digest(json.dumps(later, sort_keys=True)) if later else first
 
 
@@ -63,4 +68,8 @@ def _hashes(folder: Path | None, patterns: tuple[str, ...], only_read: bool = Fa
         return {}
     paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
     paths = [path for path in paths if not only_read or is_read(path.name, folder)]
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+    return {path.name: _hash(path) for path in paths}
+
+
+def _hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
