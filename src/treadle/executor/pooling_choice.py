@@ -73,6 +73,8 @@ def choose_recipe(checkpoint: Checkpoint, hf_config: Mapping[str, Any], args: En
         return None
     if recipe is None and can_generate and args.convert == "none":
         raise ConfigError("this model generates, so to pool it needs convert='embed' or 'classify', and not 'none'")
+    if recipe and recipe.max_length and args.context_limit:
+        recipe = replace(recipe, max_length=args.context_limit)
     return _with_mode(recipe, pooler.mode if pooler else None, hf_config)
 
 

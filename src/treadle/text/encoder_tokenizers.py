@@ -16,6 +16,7 @@ from treadle.errors import CheckpointError
 # Families whose tokenizers transformers always takes from tokenizer.json, such as ModernBERT, are not here.
 _CLASSES_BY_MODEL_TYPE = {
     "bert": "Bert",
+    "camembert": "Camembert",
     "distilbert": "DistilBert",
     "mpnet": "MPNet",
     "roberta": "Roberta",
@@ -27,10 +28,12 @@ _ROBERTAS_TOKENS = {
     **dict.fromkeys(("eos_token", "sep_token"), "</s>"),
     **{f"{role}_token": f"<{role}>" for role in ("unk", "pad", "mask")},
 }
+_MASK_WITH_SPACE = {"content": "<mask>", "lstrip": True}
 _DEFAULT_TOKENS: dict[str, Mapping[str, Any]] = {
     "Bert": _BERTS_TOKENS,
+    "Camembert": {**_ROBERTAS_TOKENS, "mask_token": _MASK_WITH_SPACE},
     "DistilBert": _BERTS_TOKENS,
-    "MPNet": {**_ROBERTAS_TOKENS, "unk_token": "[UNK]", "mask_token": {"content": "<mask>", "lstrip": True}},
+    "MPNet": {**_ROBERTAS_TOKENS, "unk_token": "[UNK]", "mask_token": _MASK_WITH_SPACE},
     "Roberta": _ROBERTAS_TOKENS,
     "XLMRoberta": _ROBERTAS_TOKENS,
 }
@@ -62,7 +65,7 @@ def read_word_pieces(path: Path, name: str | None) -> tokenizers.Tokenizer:
         )
     # Pieces may have characters in them at which `splitlines` would split.
     pieces = read_text(path).rstrip("\n").split("\n")
-    backend = tokenizers.Tokenizer(models.WordPiece({piece: index for index, piece in enumerate(pieces)}))
+    backend = tokenizers.Tokenizer(models.WordPiece({piece.rstrip(): index for index, piece in enumerate(pieces)}))
     backend.decoder = decoders.WordPiece()
     return backend
 
@@ -101,7 +104,7 @@ def rebuild(backend: tokenizers.Tokenizer, name: str, config: Mapping[str, Any],
         backend.normalizer = normalizers.Sequence([])
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=flag("add_prefix_space", False))
         backend.post_processor = _framing_without_types(special("cls_token"), special("sep_token"))
-    elif name == "XLMRoberta" and isinstance(backend.model, models.Unigram):
+    elif name in ("Camembert", "XLMRoberta") and isinstance(backend.model, models.Unigram):
         stored = backend.normalizer
         steps = (
             [stored[index] for index in range(len(stored))] if isinstance(stored, normalizers.Sequence) else [stored]

@@ -19,7 +19,7 @@ from treadle.checkpoint.hub.small_files import (
     small_files_among,
 )
 from treadle.checkpoint.hub.snapshot import Snapshot
-from treadle.checkpoint.hub.weight_names import module_weight_name, weight_names
+from treadle.checkpoint.hub.weight_names import SINGLE_FILE, module_weight_name, weight_names
 from treadle.checkpoint.sentence_transformers.modules import MODULES
 from treadle.errors import CheckpointError
 
@@ -114,7 +114,8 @@ def fetch_pooling_files(hub: HubClient, snapshot: Snapshot, is_embedder: bool) -
         _complete(hub, snapshot, _SHORT_WAIT_SECONDS)
     except HubError as error:
         names = _pooling_files_wanting(snapshot)
-        is_sure = snapshot.listing() is not None
+        # The files in folders are those that modules.json names.
+        is_sure = snapshot.listing() is not None or any("/" in name for name in names)
         message = f"the cached copy of {snapshot.repository} {'lacks' if is_sure else 'may lack'} {', '.join(names)}"
         if is_sure or (is_embedder and MODULES in names):
             raise HubError(
@@ -134,7 +135,11 @@ def fetch_module_weights(hub: HubClient, snapshot: Snapshot, module: str) -> Pat
     """Those of the module of sentence-transformers' that has this folder."""
     with contextlib.suppress(CheckpointError):
         return snapshot.folder / module_weight_name(hub.repository, module, snapshot.files())
-    name = module_weight_name(hub.repository, module, _complete(hub, snapshot))
+    try:
+        listing = _complete(hub, snapshot)
+    except HubError as error:
+        raise HubError(f"the cached copy of {hub.repository} lacks {module}/{SINGLE_FILE}; {error}") from error
+    name = module_weight_name(hub.repository, module, listing)
     hub.download(snapshot, [name])
     return snapshot.folder / name
 

@@ -43,7 +43,7 @@ def read_pooling_head(folder: Path, modules: Sequence[Module], gives_scores: boo
     steps: list[DenseStep | NormStep] = []
     is_normalised = False
     for previous, module in zip(modules, others, strict=False):
-        is_score = gives_scores and module is modules[-1]
+        is_score = gives_scores and module.kind == "Dense" and module is modules[-1]
         if module.kind not in (("Normalize",) if is_normalised else ("Dense", "LayerNorm", "Normalize")):
             raise misplaced(folder, module, f"after {previous.kind}")
         settings = _settings_of(folder, module)

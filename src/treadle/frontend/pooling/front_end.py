@@ -79,8 +79,9 @@ class PoolingFrontEnd:
 
     @property
     def max_length(self) -> int:
-        """The most tokens of one input."""
-        return self._executor.max_model_len
+        """The most tokens of one input. A reranker that also generates may have a longer context."""
+        context = self._executor.max_model_len
+        return min(context, self.recipe.max_length or context)
 
     def require(self, task: PoolingTask) -> None:
         if task == self.task:
@@ -160,6 +161,8 @@ class PoolingFrontEnd:
                 self._model.check_ids("prompt", token_ids)
                 encoded = self._texts.ids(token_ids, limit)
         self._check_length(encoded, limit, may_cut=bool(asked_limit or self.recipe.max_length))
+        # A tokenizer may have added tokens for which the model has no row.
+        self._model.check_ids("prompt", [max(encoded.token_ids)])
 
         num_unpooled = self._texts.num_prompt_tokens(prefix, limit) if prefix and not self.recipe.pools_prompt else 0
         length = self._unpadded_length(encoded.token_ids)

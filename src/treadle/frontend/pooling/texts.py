@@ -1,5 +1,6 @@
 """Turns a text, or a pair of them, into the ids that a pooling model reads. It cuts as sentence-transformers does."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -53,6 +54,10 @@ class TextEncoder:
     def __init__(self, processor: Processor, lowers_case: bool) -> None:
         self._processor = processor
         self._lowers_case = lowers_case
+        # Tokens such as [SEP] are found before a text is lowered. The last choice never matches.
+        added = processor.get_tokenizer().codec.added_tokens.values() if lowers_case else ()
+        choices = [*(re.escape(token.content) for token in added if not token.normalized), "(?!)"]
+        self._unnormalised = re.compile(f"({'|'.join(choices)})")
         self._frame = frame_of_text(processor.get_tokenizer())
         self._pair_frame = frame_of_pair(processor.get_tokenizer())
 
@@ -96,7 +101,10 @@ class TextEncoder:
         return start_of(text, limit, self._tokenise, reads_all)
 
     def _tokenise(self, text: str) -> list[int]:
-        text = lowered(text) if self._lowers_case else text
+        if self._lowers_case:
+            parts = self._unnormalised.split(text)
+            parts[::2] = map(lowered, parts[::2])
+            text = "".join(parts)
         return list(self._processor(text, add_special_tokens=False)["input_ids"])
 
 
