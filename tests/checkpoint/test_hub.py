@@ -519,3 +519,78 @@ def test_a_type_from_a_newer_commit_leaves_the_older_ones_usable_offline(hub, op
     hub.delay = None
     assert opened(f"{NAME}:Q4_0").gguf_file() == old
     assert f"using {old}" in warnings(caplog)[0]
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    """Its files by name, and its vector for a text."""
+    from tests.pooling.library_files import save_base, save_projecting_embedder
+
+    folder = tmp_path_factory.mktemp("embedder")
+    save_projecting_embedder(folder, save_base(tmp_path_factory.mktemp("base")))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}, vector(folder)
+
+
+def vector(model, **options):
+    return LLM(model, num_threads=1, **options).embed("weft", use_tqdm=False)[0].outputs.embedding
+
+
+@pytest.mark.parametrize("maker", ["nobody", "a mirror", "the first release", "an older client"])
+def test_an_embedders_modules_are_fetched_and_then_need_no_network(hub, embedder, cache, maker, caplog):
+    files, expected = embedder
+    hub.publish(files | dict.fromkeys(["vocab.txt", "2_Dense/pytorch_model.bin", "onnx/config.json"], b"{}"))
+    hub.is_mirror = maker == "a mirror"
+    if maker in ("the first release", "an older client"):
+        make_released_bundle(cache, has_listing=maker == "the first release")
+    assert vector(NAME, download_dir=cache) == expected
+    assert sorted(hub.sent) == sorted(files)
+    hub.requests.clear()
+    assert vector(NAME, download_dir=cache) == expected
+    assert hub.requests == warnings(caplog) == []
+
+
+@pytest.mark.parametrize("has_listing", [False, True])
+def test_an_embedder_never_pools_otherwise_for_lack_of_a_file(
+    hub, embedder, tmp_path, has_listing, monkeypatch, caplog
+):
+    hub.publish(embedder[0])
+    vector(NAME, download_dir=tmp_path / "whole")
+    cut_off(hub, "offline", monkeypatch)
+    unsure = ["config_sentence_transformers.json", "sentence_bert_config.json"]
+    for number, name in enumerate(["modules.json", *unsure, "1_Pooling/config.json", "2_Dense/model.safetensors"]):
+        cache = shutil.copytree(tmp_path / "whole", tmp_path / str(number), symlinks=True)
+        next(cache.glob(f"*/snapshots/*/{name}")).unlink()
+        if not has_listing:
+            shutil.rmtree(next(cache.glob("*/.treadle")))
+        if name in unsure and not has_listing:
+            vector(NAME, download_dir=cache)
+            assert f"may lack {name}" in warnings(caplog)[-1]
+        else:
+            with pytest.raises(CheckpointError, match=f"{name}.*HF_HUB_OFFLINE"):
+                vector(NAME, download_dir=cache)
+
+
+@pytest.mark.parametrize("has_listing", [False, True])
+def test_a_decoders_bundle_without_those_files_generates_but_does_not_embed(
+    hub, files, embedder, original, cache, has_listing, monkeypatch, caplog
+):
+    hub.publish(files | {"modules.json": embedder[0]["modules.json"]})
+    make_released_bundle(cache, has_listing)
+    cut_off(hub, "offline", monkeypatch)
+    assert behaviour(NAME, download_dir=cache) == behaviour(original)
+    assert len(warnings(caplog)) == (0 if has_listing else 1)
+    assert not any("modules.json" in each or "vocab.txt" in each for each in warnings(caplog))
+    with pytest.raises(CheckpointError, match=r"modules\.json, which can say how the model pools"):
+        LLM(NAME, download_dir=cache, convert="embed")
+
+
+def test_a_module_that_has_only_a_pickle_is_refused_before_the_weights_are_fetched(hub, embedder, cache):
+    hub.publish(
+        {
+            name.replace("2_Dense/model.safetensors", "2_Dense/pytorch_model.bin"): each
+            for name, each in embedder[0].items()
+        }
+    )
+    with pytest.raises(CheckpointError, match="never pickles"):
+        LLM(NAME, download_dir=cache)
+    assert not any(name.endswith((".bin", ".safetensors")) for name in hub.sent)
