@@ -156,11 +156,12 @@ def test_pairs_are_cut_as_the_tokenizers_library_cuts_them(tmp_path, pair_frame)
     rng = random.Random(0)
 
     def text():
-        parts = [word * rng.choice([0, rng.randrange(30), rng.randrange(1200)]) for word in ("a", "treadleloom")]
+        parts = [word * rng.choice([0, rng.randrange(120), rng.randrange(700)]) for word in ("a", "treadleloom")]
         return "".join(rng.sample(parts, 2))
 
-    for _ in range(100):
-        pair, limit = Pair(text(), text()), rng.randrange(5, 60)
+    for _ in range(200):
+        # The library's work grows with the square of what it cuts off, so the limit is not small.
+        pair, limit = Pair(text(), text()), rng.randrange(100, 200)
         library.enable_truncation(limit)
         expected = library.encode(pair.query, pair.document)
         encoded = encoder.pair(pair, limit)

@@ -1,6 +1,5 @@
 """Joins a query and a document in a chat template, which is how a decoder is asked for a score."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
@@ -69,9 +68,11 @@ class PairTemplates:
         if not instruction:
             return None if template is None else _Form(template, system=prompt)
         if template is not None:
-            for holding in (lambda text: _Form(template, instruction=text), lambda text: _Form(template, system=text)):
-                if self._shows(holding):
-                    return holding(self._as_text(instruction, template))
+            instruction = self._as_text(instruction, template)
+            if self._differ(_Form(template, instruction="c"), _Form(template, instruction="d")):
+                return _Form(template, instruction=instruction)
+            if self._differ(_Form(template, system="c"), _Form(template, system="d")):
+                return _Form(template, system=instruction)
         raise InvalidRequestError("the model's format for a pair has no place for an instruction", "instruction")
 
     def _own_template(self) -> str | None:
@@ -99,8 +100,8 @@ class PairTemplates:
         except InvalidRequestError:
             return True
 
-    def _shows(self, holding: Callable[[str], _Form]) -> bool:
-        return self._render(holding("c"), "a", "b") != self._render(holding("d"), "a", "b")
+    def _differ(self, first: _Form, second: _Form) -> bool:
+        return self._render(first, "a", "b") != self._render(second, "a", "b")
 
     def _find_closing(self, form: _Form) -> list[int]:
         """The last tokens that are the same whatever the two texts are."""
