@@ -159,9 +159,11 @@ def test_pairs_are_cut_as_the_tokenizers_library_cuts_them(tmp_path, pair_frame)
         parts = [word * rng.choice([0, rng.randrange(120), rng.randrange(700)]) for word in ("a", "treadleloom")]
         return "".join(rng.sample(parts, 2))
 
-    for _ in range(200):
-        # The library's work grows with the square of what it cuts off, so the limit is not small.
-        pair, limit = Pair(text(), text()), rng.randrange(100, 200)
+    # The library's work grows with the square of what it cuts off, so the limits are not small.
+    cases = [(Pair(text(), text()), rng.randrange(100, 200)) for _ in range(200)]
+    # The query only seems to be the longer. One of these limits leaves an odd token.
+    cases += [(Pair("a" * 2000 + "treadleloom" * 300, "a" * 2500), limit) for limit in (150, 151)]
+    for pair, limit in cases:
         library.enable_truncation(limit)
         expected = library.encode(pair.query, pair.document)
         encoded = encoder.pair(pair, limit)
