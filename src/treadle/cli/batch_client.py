@@ -1,6 +1,7 @@
 """Answers the lines of a batch through the server's own routes, in this process and without a socket."""
 
 import asyncio
+import contextlib
 import json
 import logging
 from collections.abc import Iterator
@@ -18,6 +19,17 @@ from treadle.server.service import Service
 
 logger = logging.getLogger("treadle")
 
+# Lines share the engine evenly, so a whole window of large ones would fill the memory, and none would end for long.
+_MOST_LARGE_LINES = 8
+# A pooling line with more texts is large.
+_MOST_TEXTS_OF_SMALL_LINE = 16
+
+
+def _is_large(route: str, body: Json) -> bool:
+    """The texts may be under any of several names. A list of ids is one text."""
+    lists = (value for value in body.values() if isinstance(value, list) and len(value) > _MOST_TEXTS_OF_SMALL_LINE)
+    return route not in GENERATION_ROUTES and any(not isinstance(entries[0], int) for entries in lists)
+
 
 class BatchClient:
     """Keeps a window of a job's lines in flight."""
@@ -30,6 +42,7 @@ class BatchClient:
         # The line that has each custom_id. One that is answered already keeps it, wherever it is in the file.
         self._owners = {custom_id_of(line.parse()): line.number for line in job.finished_lines()}
         self._has_met_other_model = False
+        self._large_lines = asyncio.Semaphore(_MOST_LARGE_LINES)
 
     async def run(self, record: Recorder) -> None:
         lines = self._job.pending_lines()
@@ -49,13 +62,15 @@ class BatchClient:
             fields = line.parse()
             custom_id = custom_id_of(fields)
             self._claim(custom_id, line)
-            request = self._request_for(route_of(fields), body_of(fields), line)
+            route, asked = route_of(fields), body_of(fields)
+            request = self._request_for(route, asked, line)
         except InvalidRequestError as error:
             # Without a pause, a long run of bad lines would hold up the other workers, and Ctrl-C.
             await asyncio.sleep(0)
             refusal = as_api_error(error)
             return result_of(custom_id, refusal.status, refusal.body())
-        response = await self._transport.handle_async_request(request)
+        async with self._large_lines if _is_large(route, asked) else contextlib.nullcontext():
+            response = await self._transport.handle_async_request(request)
         body = json.loads(await response.aread())
         return result_of(custom_id, response.status_code, body, response.headers.get(IGNORED_HEADER))
 

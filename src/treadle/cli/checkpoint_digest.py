@@ -2,7 +2,7 @@
 
 It covers the bytes of files and nothing of Treadle's own, so an upgrade, a copy or a new download leaves it as it is.
 Results files hold it, so neither the first two lists below nor the way it is made can change. Files that Treadle learnt
-to read later get a second digest, which follows the first in the few models that have them.
+to read later get a second digest, which follows the first in pooling models and the few others that have them.
 """
 
 import hashlib
@@ -36,19 +36,20 @@ _LATER_TOKENIZER_FILES = ("tekken.json", "added_tokens.json", "vocab.txt")
 
 def digest_as_loaded(engine: LLMEngine) -> str:
     """Of the weights that the engine answers with, even if their files have been replaced since."""
-    return _digest(engine.args, engine.infer_engine.weight_file_hashes())
+    return _digest(engine.args, engine.infer_engine.weight_file_hashes(), engine.front_end.pools)
 
 
 def digest_on_disk(args: EngineArgs) -> str:
     """What `digest_as_loaded` would give, without a load."""
     checkpoint = open_checkpoint(repository_of(args))
     hf_config = with_overrides(checkpoint.config, args.hf_overrides)
-    model = build_model(hf_config, pooling=choose_recipe(checkpoint, hf_config, args))
+    recipe = choose_recipe(checkpoint, hf_config, args)
+    model = build_model(hf_config, pooling=recipe)
     _, files = checkpoint.open_tensors(parameters_by_name(Stage(model, range(len(model.layers)))))
-    return _digest(args, [content_hash(file) for file in files])
+    return _digest(args, [content_hash(file) for file in files], pools=recipe is not None)
 
 
-def _digest(args: EngineArgs, weight_file_hashes: list[str]) -> str:
+def _digest(args: EngineArgs, weight_file_hashes: list[str], pools: bool = False) -> str:
     repository, tokenizer_repository = repository_of(args), tokenizer_repository_of(args)
     # A GGUF file holds all this beside its weights.
     model = None if repository.is_gguf else repository.folder_with("config.json")
@@ -57,9 +58,10 @@ def _digest(args: EngineArgs, weight_file_hashes: list[str]) -> str:
     first = digest(json.dumps([sorted(set(weight_file_hashes)), small_files], sort_keys=True))
     later = _hashes(model, _LATER_MODEL_FILES, only_read=True)
     later |= _hashes(tokenizer, _LATER_TOKENIZER_FILES, only_read=True)
-    if model:
+    if model and pools:
         later |= {name: _hash(model / name) for name in settings_files(model) if (model / name).is_file()}
-    return first + ADDITION + digest(json.dumps(later, sort_keys=True)) if later else first
+    # A first digest alone passes beside any second, so it would not show that modules.json has been added since.
+    return first + ADDITION + digest(json.dumps(later, sort_keys=True)) if later or pools else first
 
 
 def _hashes(folder: Path | None, patterns: tuple[str, ...], only_read: bool = False) -> dict[str, str]:

@@ -84,7 +84,7 @@ class FileJob:
     def recording(self, checkpoint: str) -> Iterator[Recorder]:
         """`checkpoint` is the digest of the one that answers."""
         self.results.check_checkpoint(checkpoint)
-        with self.results.open() as file, job_progress("Generating", "requests", self._total) as report:
+        with self.results.open() as file, job_progress("Answering", "requests", self._total) as report:
 
             def record(line: Line, result: dict[str, Any], problem: str | None) -> None:
                 file.write(self.results.format(line, result, checkpoint))
@@ -146,4 +146,16 @@ def _engine_settings(args: EngineArgs) -> dict[str, Any]:
         settings["calibration"] = read_passages(args.calibration)
     if eviction := args.cache_config().eviction:
         settings |= {"cache_eviction": asdict(eviction), "block_size": args.block_size}
+    return settings | _pooling_settings(args)
+
+
+def _pooling_settings(args: EngineArgs) -> dict[str, Any]:
+    """Only those that ask for pooling, so that a job which generates keeps its digest under `--runner generate`."""
+    settings: dict[str, Any] = {}
+    if args.runner == "pooling":
+        settings["runner"] = args.runner
+    if args.convert in ("embed", "classify"):
+        settings["convert"] = args.convert
+    if pooler := args.pooler():
+        settings["pooler_config"] = [pooler.mode, pooler.use_activation, pooler.dimensions]
     return settings
