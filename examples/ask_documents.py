@@ -22,7 +22,7 @@ NUM_SOURCES = 3
 
 def read_passages(folder):
     """Yields (source, text) for each paragraph, or for each part of a long one."""
-    for path in sorted([*folder.rglob("*.md"), *folder.rglob("*.txt")]):
+    for path in sorted(filter(Path.is_file, [*folder.rglob("*.md"), *folder.rglob("*.txt")])):
         document = path.read_text(encoding="utf-8-sig", errors="replace")
         heading = ""
         for paragraph in PARAGRAPH.finditer(document):

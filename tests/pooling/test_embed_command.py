@@ -89,6 +89,19 @@ def test_a_format_that_is_given_holds(tmp_path):
     assert read(tmp_path / "a.csv", '{"a",1}', "text")[0].content == '{"a",1}'
 
 
+def test_prose_in_braces_is_not_taken_for_json(tmp_path):
+    assert read(tmp_path / "a", "{{Infobox loom}}")[0].content == "{{Infobox loom}}"
+
+
+def test_json_strings_that_are_read_as_text_get_a_warning(tmp_path, caplog):
+    read(tmp_path / "a.txt", '"a"')
+    read(tmp_path / "a", '"a"', "text")
+    read(tmp_path / "a", '"Weft" and "warp"')
+    assert not caplog.text
+    assert read(tmp_path / "a", json.dumps("\u7ecf\n"))[0].content == r'"\u7ecf\n"'
+    assert "--input-format jsonl" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -213,12 +226,21 @@ def test_a_rerun_takes_no_vectors_of_other_weights(folder, here):
         (["a", "--input", "mine.jsonl"], "give either TEXTS or --input"),
         (["a", "--output", "out.npy", "--prompt-name", "query"], "has no prompt named 'query'"),
         ([TOO_LONG, "--output", "mine.jsonl", "--overwrite"], "no text could be embedded"),
+        (["--input", "/dev/null", "--output", "mine.jsonl", "--overwrite"], "the input is empty"),
     ],
 )
 def test_a_mistake_leaves_the_files_as_they_are(folder, here, flags, message):
     (here / "mine.jsonl").write_text('"mine"')
     assert message in last_error(run_cli("embed", folder, *flags))
     assert (names_in(here), (here / "mine.jsonl").read_text()) == (["mine.jsonl"], '"mine"')
+
+
+def test_a_vector_that_is_not_finite_makes_its_text_bad(folder, here):
+    model = shutil.copytree(folder, here / "model")
+    edit_tensors(model / "model.safetensors", lambda tensors: {name: each * np.nan for name, each in tensors.items()})
+    result = run_cli("embed", model, "a")
+    assert last_error(result) == "1 texts: 0 cut, 1 bad"
+    assert "text 1: the model's vector for it is not finite" in result.stderr
 
 
 def test_an_empty_input_gives_an_array_without_rows(folder, here):

@@ -111,13 +111,15 @@ def _to_file(embedder: Embedder, texts: Texts, path: Path, may_overwrite: bool) 
         tally = _embed_all(embedder, texts, writer, kept, shows_bar=True)
         if tally.num_bad == tally.num_texts > 0:
             raise InvalidRequestError(f"no text could be embedded, so {path} was not written")
+        # An empty input is more likely a pipe whose source failed than a reason to drop hours of work.
+        if not tally.num_texts and path.exists():
+            raise InvalidRequestError(f"the input is empty, so {path} was not replaced")
     if tally.num_bad:
         print(
             f"{path} has no vector for the bad texts. Mend or remove them, and run again with --overwrite;"
             f" the others' vectors wait in {kept_path.name}",
             file=sys.stderr,
         )
-    # An empty input is more likely a pipe whose source failed than a reason to drop hours of work.
     elif tally.num_texts:
         kept_path.unlink(missing_ok=True)
     return tally

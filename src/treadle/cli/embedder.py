@@ -5,6 +5,8 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from treadle.api.in_order import run_in_order
 from treadle.api.llm_engine import LLMEngine
 from treadle.cli.kept_vectors import Embedding, KeptVectors
@@ -17,6 +19,7 @@ from treadle.request import Request
 # tokeniser's thread would avoid that, but a silent pipe would then hold up Ctrl-C.
 _GROUP_TEXTS = 2048
 _GROUP_CHARACTERS = 1 << 22
+_NOT_FINITE = "the model's vector for it is not finite; its weights may be damaged"
 
 
 class Result(NamedTuple):
@@ -60,10 +63,13 @@ class Embedder:
         with contextlib.closing(run_in_order(self._engine.core, self._requests(texts, results))) as outputs:
             for output in outputs:
                 index = int(output.request_id)
-                embedding = Embedding(output.outputs.data, output.truncated)
-                if kept:
-                    kept.add(texts[index].content, embedding)
-                results[index] = Result(texts[index], embedding)
+                text, embedding = texts[index], Embedding(output.outputs.data, output.truncated)
+                if np.isfinite(embedding.vector).all():
+                    results[index] = Result(text, embedding)
+                    if kept:
+                        kept.add(text.content, embedding)
+                else:
+                    results[index] = Result(text._replace(problem=_NOT_FINITE), None)
                 yield from filter(None, results[num_given : index + 1])
                 num_given = index + 1
         yield from filter(None, results[num_given:])

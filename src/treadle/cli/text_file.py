@@ -22,8 +22,9 @@ _TEXT_FIELDS = ("text", "input")
 _ID_FIELDS = ("id", "_id", "custom_id")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
-# Prose may well start with a quotation mark or with "[1]", but not like this.
-_START_OF_JSON = re.compile(r'[\[{]\s*(["{]|$)')
+# Prose may well start with a quotation mark, with "[1]" or with "{{", but not like this.
+_START_OF_JSON = re.compile(r'[\[{]\s*("|$)|\[\s*{')
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
 class Text(NamedTuple):
@@ -76,7 +77,12 @@ def _format_of(path: Path, first_line: str) -> InputFormat:
             f"{path} is a table, whose header and other columns would be embedded too; save its texts as JSON Lines,"
             " or give --input-format text to embed each line whole"
         )
-    return "jsonl" if suffix in _JSON_SUFFIXES or _START_OF_JSON.match(first_line) else "text"
+    if suffix in _JSON_SUFFIXES or _START_OF_JSON.match(first_line):
+        return "jsonl"
+    # It may be what jq writes into a pipe, or a line of dialogue.
+    if suffix != ".txt" and _JSON_STRING.fullmatch(first_line):
+        logger.warning("lines are embedded with their quotes and escapes; for JSON strings, give --input-format jsonl")
+    return "text"
 
 
 def _with_ids(texts: Iterable[Text]) -> Iterator[Text]:
