@@ -86,6 +86,7 @@ def test_mistakes_are_refused_by_name(embedding):
         (EMBED, {"input": []}, "input is an empty list"),
         (EMBED, {"input": [[]]}, "input.0 has no ids"),
         (EMBED, {"input": ["a", 1]}, "input.1 is invalid"),
+        (EMBED, {"input": [{"text": "a"}, {"image": "b"}]}, "input may have objects with a text, and with nothing"),
         (EMBED, {"input": [-1]}, "outside this model's vocabulary"),
         (EMBED, {"input": ["a", "b" * 5000]}, "in input.1, the text has about"),
         (EMBED, {"input": [""] * 10_001}, "at most 10000"),
@@ -97,12 +98,17 @@ def test_mistakes_are_refused_by_name(embedding):
         (EMBED, {"truncation_side": "left"}, "truncation_side is not supported"),
         (EMBED, {"truncate": "START"}, "truncate must be true, false, END or NONE"),
         (EMBED, {"late_chunking": True}, "late_chunking is not supported"),
+        (EMBED, {"encoding_type": "ubinary"}, "encoding_format is invalid"),
+        (EMBED, {"precision": "int8"}, "precision is not supported"),
+        (EMBED, {"embd_normalize": 1}, "embd_normalize is not supported"),
         (EMBED, {"add_special_tokens": False}, "needs token ids"),
         (EMBED, {"prompt_name": "query"}, "no prompt named 'query'"),
         (RERANK, {"documents": ["a", {"image": "x"}]}, "documents.1 has no 'text' field"),
         (RERANK, {"documents": ["a", "b" * 5000]}, "in documents.1, the text has about"),
         (RERANK, {"documents": [""] * 10_001}, "at most 10000"),
         (RERANK, {"query": "b" * 5000}, "in query.0, the text has about"),
+        (RERANK, {"documents": ["b" * 5000], "max_tokens_per_query": 9, "truncate": False}, "the text has about"),
+        (RERANK, {"instruct": "Find looms"}, "takes no instruction"),
         (RERANK, {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         (SCORE, {"queries": ["a", "b"]}, "2 queries and 1 documents"),
     ]:
@@ -114,20 +120,29 @@ def test_mistakes_are_refused_by_name(embedding):
 def test_other_servers_fields_are_read_or_reported_unless_the_server_is_strict(embedding):
     liberal, strict = embedding().http, embedding(strict_requests=True).http
     long = {"input": "a" * 5000}
+    titled = {"documents": [{"a": "x"}, {"b": "y"}], "rank_fields": ["a", "b"]}
     for route, theirs, ours, ignored in [
         (EMBED, {"output_dimension": 8, "normalized": False}, {"dimensions": 8, "use_activation": False}, None),
+        (EMBED, {"truncate_dim": 8, "normalize_embeddings": False}, {"dimensions": 8, "use_activation": False}, None),
         (EMBED, long | {"truncation": True}, long | {"truncate_prompt_tokens": -1}, "input.truncated"),
         (EMBED, {"keep_alive": 1, "late_chunking": False, "user": "me"}, {}, "keep_alive, late_chunking"),
         (EMBED, {"input_type": "query"}, {}, "input_type"),
         (RERANK, {"top_k": 1}, {"top_n": 1}, None),
         (RERANK, {"max_chunks_per_doc": 10}, {}, "max_chunks_per_doc"),
         (RERANK, {"priority": 5}, {}, "priority"),
+        (RERANK, titled | {"rank_fields": ["a", "b", "typo"]}, titled, "rank_fields.typo"),
     ]:
         reply, expected = liberal.post(route, json=PLAIN[route] | theirs), strict.post(route, json=PLAIN[route] | ours)
         results = "data" if route == EMBED else "results"
         assert reply.json()[results] == expected.json()[results]
         assert reply.headers.get(IGNORED) == ignored
         refusal(strict.post(route, json=PLAIN[route] | theirs))
+
+
+def test_jinas_objects_are_read_as_their_texts(embedding):
+    http = embedding().http
+    theirs, ours = (http.post(EMBED, json={"input": each}).json() for each in ([{"text": "a"}, "b"], ["a", "b"]))
+    assert theirs["data"] == ours["data"]
 
 
 def test_sentence_transformers_prompts_and_length(serve, tmp_path):

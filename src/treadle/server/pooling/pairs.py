@@ -30,7 +30,8 @@ class _PairsCall(PoolingCall[RequestBody]):
 
     def _read_inputs(self, queries: list[str], documents: list[str]) -> None:
         request = self.request
-        params = self._params(may_cut=bool(request.max_tokens_per_query or request.max_tokens_per_doc))
+        has_limit = bool(request.max_tokens_per_query or request.max_tokens_per_doc)
+        params = self._params(may_cut=has_limit and request.truncate is not False)
         template = self.service.settings.chat_template
         self._call = ScoreCall(
             self.front_end, queries, documents, params, template, request.cache_salt, request.instruction
@@ -111,6 +112,10 @@ class RerankCall(_PairsCall[RerankRequest]):
         self._check_size(len(self._documents), 0)
         fields = request.rank_fields or ["text"]
         self._texts = [_text_of(each, fields, f"documents.{index}") for index, each in enumerate(self._documents)]
+        objects = [each for each in self._documents if isinstance(each, dict)]
+        for name in fields:
+            if objects and not any(name in each for each in objects):
+                report.ignore(f"rank_fields.{name}")
         if request.return_documents is not False:
             returned = sorted(map(len, self._texts), reverse=True)[: request.top_n or None]
             self._check_size(len(returned), sum(returned), ", or set return_documents=false")

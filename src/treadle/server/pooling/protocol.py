@@ -16,12 +16,14 @@ def _instruction(variables: Any) -> Json | None:
     return variables if isinstance(variables, dict) and variables.keys() <= {"instruction"} else None
 
 
-# Those of Jina, Voyage, TEI and earlier releases of vLLM.
+# Those of Jina, Voyage, TEI, DashScope, sentence-transformers and earlier releases of vLLM.
 _SYNONYMS: dict[str, Synonym] = {
-    **dict.fromkeys(("activation", "normalize", "normalized", "softmax"), renamed("use_activation")),
-    **dict.fromkeys(("output_dimension", "output_dimensionality"), renamed("dimensions")),
+    **dict.fromkeys(("activation", "softmax"), renamed("use_activation")),
+    **dict.fromkeys(("normalize", "normalize_embeddings", "normalized"), renamed("use_activation")),
+    **dict.fromkeys(("output_dimension", "output_dimensionality", "truncate_dim"), renamed("dimensions")),
     **dict.fromkeys(("task", "task_type"), renamed("input_type")),
-    "embedding_type": renamed("encoding_format"),
+    **dict.fromkeys(("embedding_type", "encoding_type"), renamed("encoding_format")),
+    "instruct": renamed("instruction"),
     "raw_scores": lambda value: {"use_activation": False} if value else {},
     "top_k": renamed("top_n"),
     "truncation": renamed("truncate"),
@@ -32,13 +34,16 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "add_special_tokens": (True,),
     "chat_template_kwargs": ({},),
     "dimensions": (),
+    # llama.cpp's choice of a norm. 2 is the usual one.
+    "embd_normalize": (2,),
     "embedding_types": (["float"],),
     "instruction": ("",),
     "late_chunking": (False,),
     "lora_request": (),
     "messages": ([],),
-    "output_dtype": ("float",),
+    "output_dtype": ("float", "float32"),
     "padding": (False, "do_not_pad"),
+    "precision": ("float32",),
     "relevant_spans": ({"mode": "disabled"},),
     "return_embeddings": (False,),
     "return_multivector": (False,),
@@ -84,6 +89,16 @@ class TextsRequest(PoolingRequest):
     add_special_tokens: bool | None = Field(
         default=None, description="With false, ids are read even if they lack the model's special tokens."
     )
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _without_objects(cls, value: Any) -> Any:
+        """Jina's clients may put each text in an object, as they do an image."""
+        if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+            return value
+        if any(isinstance(each, dict) and each.keys() != {"text"} for each in value):
+            raise ValueError("may have objects with a text, and with nothing else")
+        return [each["text"] if isinstance(each, dict) else each for each in value]
 
 
 class EmbeddingRequest(TextsRequest):
