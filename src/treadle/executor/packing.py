@@ -64,6 +64,7 @@ def _key(ranks: Ranks, plan: LoadPlan, hf_config: Mapping[str, Any], calibration
     """Covers all that decides the packed bytes. Through calibration, each rank's depend on those of all the others."""
     weights = [weight for rank in plan.ranks for weight in rank.stage.weights]
     files = ranks.call(RankWorker.loaded_files)
+    pooler = plan.whole.model.pooler
     settings = (
         __version__,
         LAYOUT_VERSION,
@@ -75,6 +76,8 @@ def _key(ranks: Ranks, plan: LoadPlan, hf_config: Mapping[str, Any], calibration
         weights,
         [plan.formats.parts(weight) for weight in weights],
         calibration,
+        # It decides which rows the matrices observe.
+        *([pooler] if pooler and calibration else []),
     )
     return hashlib.sha256(repr(settings).encode()).hexdigest()
 
