@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
 
+import numpy as np
+
 from treadle.errors import InvalidRequestError
 
 PoolingTask = Literal["embed", "classify"]
@@ -29,6 +31,7 @@ class PoolingParams:
     softmax: bool | None = None
 
     def __post_init__(self) -> None:
+        vars(self).update({name: value.item() for name, value in vars(self).items() if isinstance(value, np.generic)})
         for name in ("use_activation", "normalize", "activation", "softmax"):
             value = getattr(self, name)
             self._require(name, isinstance(value, bool | None), "True or False")

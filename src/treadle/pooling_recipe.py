@@ -56,3 +56,8 @@ class PoolingRecipe:
     # Whether the chat template joins a pair. If no file says so, a decoder's does and an encoder's does not.
     uses_chat_template: bool | None = None
     adds_generation_prompt: bool = False
+
+    @property
+    def has_pooler(self) -> bool:
+        """Whether one takes the place of the model's head, so that the model cannot generate."""
+        return not self.answer_tokens

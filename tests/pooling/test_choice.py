@@ -37,6 +37,9 @@ def kind(tmp_path):
         ("Qwen3ForCausalLM", {}, {}, None),
         ("Qwen3ForCausalLM", {}, {"runner": "pooling"}, ("last",)),
         ("Qwen3ForCausalLM", {}, {"convert": "classify"}, ("yes", "no")),
+        ("Qwen3ForCausalLM", {}, {"task": "score", "convert": "classify"}, ("yes", "no")),
+        ("Qwen3ForCausalLM", {}, {"task": "classify", "convert": "auto"}, ("yes", "no")),
+        ("BertModel", {}, {"override_pooler_config": {"pooling_type": "MEAN"}}, ("mean",)),
         ("Qwen3ForCausalLM", {}, {"runner": "pooling", "hf_overrides": RERANKER}, ("yes", "no")),
         ("Qwen3ForCausalLM", {}, {"hf_overrides": NO_AND_YES | {"method": "from_2_way_softmax"}}, ("Yes", "No")),
         ("Qwen3ForSequenceClassification", NO_AND_YES, {"pooler_config": {"pooling_type": "LAST"}}, "head"),
@@ -45,6 +48,7 @@ def kind(tmp_path):
         ("Qwen3Model", {"tie_word_embeddings": True, "is_causal": False}, {}, ("last",)),
         # The first release generated with these.
         ("Qwen3Model", {"tie_word_embeddings": True}, {}, None),
+        ("Qwen3Model", {"tie_word_embeddings": False}, {"task": "generate"}, None),
         ("Qwen3LMHeadModel", {"tie_word_embeddings": False}, {}, None),
         ("BertForMaskedLM", {"sbert_ce_default_activation_function": "torch.nn.Identity"}, {}, ("first",)),
         ("BertForTokenClassification", {}, {"convert": "embed"}, ("first",)),

@@ -129,17 +129,59 @@ def test_a_bad_text_fails_its_call_and_leaves_nothing_behind(embedder):
     assert not embedder.llm_engine.has_unfinished_requests()
 
 
+def test_ctrl_c_while_a_text_is_submitted_leaves_nothing_behind(embedder, monkeypatch):
+    def interrupt():
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(embedder.llm_engine.core, "wake", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        embedder.embed("text")
+    assert not embedder.llm_engine.has_unfinished_requests()
+
+
+def test_a_request_that_is_stopped_during_a_step_costs_the_others_nothing(embedder, monkeypatch):
+    engine = embedder.llm_engine
+    stopped, _ = (engine.add_request(name, name, PoolingParams()) for name in ("stopped", "other"))
+    forward = engine.infer_engine.forward
+    monkeypatch.setattr(engine.infer_engine, "forward", lambda inputs: stopped.stop() or forward(inputs))
+    assert [output.request_id for output in engine.step()] == ["other"]
+
+
+def test_calibrated_weights_do_not_depend_on_how_the_model_was_pooled_before(bert, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
+    load = functools.partial(LLM, bert, quantization="q4", convert="embed")
+    load()
+    expected = vectors(load(pooler_config=MEAN, weight_cache_bytes=0), "text")
+    assert [vectors(load(pooler_config=MEAN), "text") for _ in range(2)] == [expected] * 2
+
+
+@pytest.mark.parametrize("method", ["ngram", "mtp"])
+def test_a_model_that_cannot_generate_does_not_draft(tiny, method):
+    drafting = tiny(convert="embed", speculative_config={"method": method})
+    assert vectors(drafting, "text") == vectors(tiny(convert="embed"), "text")
+
+
+def test_a_context_that_no_step_could_hold_is_refused_with_what_helps(tiny):
+    long = {"max_position_embeddings": 8_000_000}
+    # Such a step would take terabytes.
+    with pytest.raises(ConfigError, match=r"8000000 tokens in one step.*max_model_len"):
+        tiny(pooler_config=MEAN, hf_overrides=long | {"intermediate_size": 50_000})
+    assert tiny(pooler_config=MEAN, hf_overrides=long, max_model_len=99).embed("text")
+
+
 def test_dimensions_are_cut_before_the_vector_is_normalised(embedder):
     (raw,) = np.array(vectors(embedder, "text", pooling_params=PoolingParams(normalize=False)))
     assert abs(np.linalg.norm(raw) - 1) > 0.1
-    (result,) = embedder.embed("text", pooling_params=PoolingParams(dimensions=5))
+    (result,) = embedder.embed("text", pooling_params=PoolingParams(dimensions=np.int64(5)))
     np.testing.assert_allclose(result.outputs.embedding, raw[:5] / np.linalg.norm(raw[:5]), rtol=1e-6)
 
 
-def test_pooler_config_gives_defaults(bert, embedder):
-    llm = LLM(
-        bert, task="embed", pooler_config=PoolerConfig(seq_pooling_type="MEAN", use_activation=False, dimensions=9)
-    )
+@pytest.mark.parametrize(
+    "fields", [{"seq_pooling_type": "MEAN", "use_activation": False, "task": "embed"}, MEAN | {"normalize": False}]
+)
+def test_pooler_config_gives_defaults(bert, embedder, fields):
+    llm = LLM(bert, task="embed", pooler_config=PoolerConfig(dimensions=9, **fields))
     assert vectors(llm, "text") == vectors(
         embedder, "text", pooling_params=PoolingParams(dimensions=9, use_activation=False)
     )
@@ -158,7 +200,7 @@ def test_an_embedder_scores_by_cosine(embedder):
     query, first, second = np.array(vectors(embedder, ["query", "first", "second"]))
     scores = [result.outputs.score for result in embedder.score("query", ["first", "second"])]
     assert scores == pytest.approx([query @ first, query @ second], abs=1e-6)
-    paired = embedder.score(["query", "first"], ["first", "first"])
+    paired = embedder.score(iter(["query", "first"]), np.array(["first", "first"]))
     assert [result.outputs.score for result in paired] == pytest.approx([scores[0], 1], abs=1e-6)
 
 
@@ -183,7 +225,8 @@ def test_async_results_are_those_of_llm(bert, embedder):
         engine = AsyncLLM(EngineArgs(bert, convert="embed", pooler_config=MEAN))
 
         async def one(text):
-            (output,) = [each async for each in engine.encode(text, PoolingParams(), text)]
+            results = engine.encode(text, PoolingParams(), text, tokenization_kwargs={"truncate_prompt_tokens": 6})
+            (output,) = [each async for each in results]
             return output.outputs.data.tolist()
 
         try:
@@ -191,7 +234,7 @@ def test_async_results_are_those_of_llm(bert, embedder):
         finally:
             engine.shutdown()
 
-    assert asyncio.run(main()) == vectors(embedder, ["first", "second"])
+    assert asyncio.run(main()) == vectors(embedder, ["first", "secon"])
 
 
 def test_a_request_that_was_stopped_has_no_vector(embedder):
@@ -213,6 +256,9 @@ def test_a_request_that_was_stopped_has_no_vector(embedder):
         (lambda llm: llm.embed("text", pooling_params=greedy()), "must be PoolingParams"),
         (lambda llm: llm.embed(["a", "b"], pooling_params=[PoolingParams()]), "2 prompts but 1 entries"),
         (lambda llm: llm.embed(ids_prompt([])), "empty"),
+        (lambda llm: llm.embed("text", cache_salt=["salt"]), "cache_salt must be a string"),
+        (lambda llm: llm.score("a", "b", cache_salt=["salt"]), "cache_salt must be a string"),
+        (lambda llm: llm.embed([b"text"]), "not bytes"),
         (lambda llm: llm.embed([None]), "a prompt is a string"),
         (lambda llm: llm.embed("\ud800"), "not valid Unicode"),
         (lambda llm: llm.encode("text", pooling_task="token_embed"), "token_embed"),
@@ -234,5 +280,7 @@ def test_what_other_models_cannot_do_is_refused(bert, tiny):
         LLM(bert).score("query", "document")
     with pytest.raises(ConfigError, match="cannot generate"):
         LLM(bert, runner="generate")
+    with pytest.raises(ConfigError, match=r"in pooler_config.*does not embed"):
+        LLM(bert, pooler_config={"task": "embed"})
     with pytest.raises(ConfigError, match="dimensions may be at most"):
         LLM(bert, convert="embed", pooler_config={"dimensions": WIDTH + 1})

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import functools
 import weakref
-from collections.abc import AsyncGenerator, Iterable
-from typing import Self
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any, Self
 
 from treadle.api.cut_off import warn_if_cut_off
 from treadle.api.engine_thread import EngineThread
 from treadle.api.llm_engine import LLMEngine
+from treadle.api.tokenization_kwargs import with_tokenization_kwargs
 from treadle.config import EngineArgs
 from treadle.inputs import PromptType
 from treadle.outputs import RequestOutput, VectorOutput
@@ -50,15 +51,22 @@ class AsyncLLM:
                 yield output
 
     async def encode(
-        self, prompt: PromptType, pooling_params: PoolingParams, request_id: str, *, priority: int = 0
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        *,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[VectorOutput]:
-        """Embeds or classifies. As in vLLM this is an iterator, and it has one output."""
-        request = self.llm_engine.front_end.pooling.make_request(request_id, prompt, pooling_params, priority)
+        """Embeds or classifies. As in vLLM this is an iterator. It has one output, or raises if it is aborted."""
+        params = with_tokenization_kwargs(pooling_params, tokenization_kwargs)
+        request = self.llm_engine.front_end.pooling.make_request(request_id, prompt, params, priority)
         (output,) = await self.engine_thread.pool([request])
         yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """The request's iterator ends with a last output whose finish reason is "abort"."""
+        """The iterator of `generate` ends with a last output whose finish reason is "abort"."""
         for each in [request_id] if isinstance(request_id, str) else request_id:
             if handle := self.llm_engine.core.find(each):
                 handle.stop()

@@ -20,6 +20,7 @@ def run_in_order(core: EngineCore, requests: Iterator[Request]) -> Generator[Vec
     """
     submitted: deque[GenerationHandle] = deque()
     num_tokens = 0
+    batch: list[Request] = []
     batches = _read_ahead(requests)
     try:
         for batch in batches:
@@ -32,8 +33,9 @@ def run_in_order(core: EngineCore, requests: Iterator[Request]) -> Generator[Vec
         while submitted:
             yield _first_output(core, submitted)
     finally:
-        for handle in submitted:
-            handle.cancel()
+        # Ctrl-C may have come before a request of the latest batch had its handle.
+        for request in [*(handle.request for handle in submitted), *batch]:
+            core.cancel(request)
         batches.close()
 
 

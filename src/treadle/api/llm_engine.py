@@ -14,7 +14,7 @@ from treadle.engine.observer import EngineStats
 from treadle.errors import EngineStateError
 from treadle.frontend.front_end import FrontEnd
 from treadle.inputs import PromptType
-from treadle.outputs import RequestOutput
+from treadle.outputs import GenerationStatus, RequestOutput
 from treadle.pooling_params import PoolingParams
 from treadle.sampling_params import SamplingParams
 from treadle.text.tokenizer import Tokenizer
@@ -88,16 +88,19 @@ class LLMEngine:
     def step(self) -> list[RequestOutput]:
         """Runs batches until some request has news, or nothing can be scheduled.
 
-        A request with `PoolingParams` gives a `PoolingRequestOutput`.
+        A request with `PoolingParams` gives a `PoolingRequestOutput`, or nothing if it was stopped.
         """
         # Whoever ended a request since the last step has its handle, and expects no more of it here.
         self.core.take_news()
         while (handles := self.core.step()) is not None:
             outputs: list[Any] = []
             for handle in handles:
-                if output := handle.next_output():
+                if handle.request.pooling:
+                    if handle.status is GenerationStatus.FINISHED:
+                        outputs.append(handle.pooled_output())
+                elif output := handle.next_output():
                     warn_if_cut_off(output, handle.request.params)
-                    outputs.append(handle.pooled_output() if handle.request.pooling else output)
+                    outputs.append(output)
             if outputs:
                 return outputs
         return []

@@ -69,8 +69,8 @@ class PoolingCalls:
 
     def score(
         self,
-        queries: str | Sequence[str],
-        documents: str | Sequence[str],
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
         /,
         *,
         pooling_params: PoolingParams | None = None,

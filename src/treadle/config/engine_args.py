@@ -21,7 +21,7 @@ from treadle.config.parts import (
     SchedulerConfig,
     SpeculativeConfig,
 )
-from treadle.config.vllm_args import CONVERT_BY_TASK, VLLM_ARGS, is_unused_vllm_arg
+from treadle.config.vllm_args import VLLM_ARGS, is_unused_vllm_arg, with_newer_names
 from treadle.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -110,9 +110,7 @@ class EngineArgs:
     def __init__(self, model: str, **options: Any) -> None:
         self.model = str(model)
         known = {declared.name for declared in fields(self)}
-        if (task := str(options.get("task"))) in CONVERT_BY_TASK:
-            options |= {"task": None, "runner": "pooling", "convert": CONVERT_BY_TASK[task]}
-        for name, value in options.items():
+        for name, value in with_newer_names(options).items():
             # None asks for the default, whatever the option.
             if value is None or is_unused_vllm_arg(name, value):
                 continue

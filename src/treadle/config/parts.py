@@ -151,17 +151,25 @@ class SchedulerConfig:
 
 @dataclass(frozen=True)
 class PoolerConfig:
-    """Overrides how a model pools. The last two are defaults for the fields of `PoolingParams`."""
+    """Overrides how a model pools, and gives defaults for the fields of `PoolingParams`."""
 
     pooling_type: Literal["CLS", "MEAN", "LAST", None] = None
     # vLLM's newer name for the same.
     seq_pooling_type: Literal["CLS", "MEAN", "LAST", None] = None
     use_activation: Literal[True, False, None] = None
     dimensions: int | None = None
+    # vLLM's older name for `use_activation`.
+    normalize: Literal[True, False, None] = None
+    # In vLLM it chooses among a model's tasks. Here a model has one, which this has to be.
+    task: Literal["embed", "classify", None] = None
 
     def __post_init__(self) -> None:
         require_choices(self)
         require_positive(self, "dimensions")
+
+    @property
+    def activates(self) -> bool | None:
+        return self.normalize if self.use_activation is None else self.use_activation
 
     @property
     def mode(self) -> str | None:

@@ -1,6 +1,8 @@
-"""The keywords of vLLM that Treadle accepts and has no use for."""
+"""The keywords of vLLM that Treadle accepts and has no use for, or that newer ones have replaced."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 logger = logging.getLogger("treadle")
 
@@ -26,11 +28,17 @@ _NEUTRAL_VLLM_ARGS: dict[str, tuple[object, ...]] = {
     "enable_lora": (False,),
     "load_format": ("auto", "safetensors", "gguf"),
     "skip_tokenizer_init": (False,),
-    "task": ("auto", "generate"),
+    "task": ("auto",),
     "tokenizer_mode": ("auto", "hf"),
 }
-# vLLM's `task`, as the `convert` that has replaced it.
-CONVERT_BY_TASK = {"embed": "embed", "embedding": "embed", "classify": "classify", "score": "auto"}
+# The other values of `task`, as the arguments that have replaced it.
+_ARGS_BY_TASK = {
+    "classify": {"convert": "classify"},
+    "embed": {"convert": "embed"},
+    "embedding": {"convert": "embed"},
+    "generate": {"runner": "generate"},
+    "score": {"runner": "pooling"},
+}
 # Mistral publishes its models in a format of its own too, which these choose with the value "mistral".
 _MISTRAL_FORMAT_ARGS = ("config_format", "load_format", "tokenizer_mode")
 # vLLM's names for how a checkpoint is quantised already, which the checkpoint says for itself.
@@ -48,6 +56,15 @@ _STORED_QUANTIZATIONS = (
 )
 # All of them, with the types of their flags.
 VLLM_ARGS = _IGNORED_VLLM_ARGS | {name: type(values[0]) for name, values in _NEUTRAL_VLLM_ARGS.items()}
+
+
+def with_newer_names(given: Mapping[str, Any]) -> dict[str, Any]:
+    """An argument that is also given by its newer name keeps that value."""
+    options = dict(given)
+    implied = {"pooler_config": options.pop("override_pooler_config", None)}
+    if str(options.get("task")) in _ARGS_BY_TASK:
+        implied |= _ARGS_BY_TASK[options.pop("task")]
+    return options | {name: value for name, value in implied.items() if options.get(name) in (None, "auto")}
 
 
 def is_unused_vllm_arg(name: str, value: object) -> bool:

@@ -327,13 +327,12 @@ def request_for(checkpoint: Checkpoint, args: EngineArgs) -> LoadRequest:
     pooling = choose_recipe(checkpoint, hf_config, args)
     if pooling and args.cache_eviction is not None:
         raise ConfigError("cache_eviction is for generating, and this model pools")
+    with_predictor = _wants_predictor(args) and not (pooling and pooling.has_pooler)
     options = LoadOptions(
         dist=dist_config,
         cache=args.cache_config(),
         weight_format=_format_asked_for(checkpoint, args, dist_config),
-        demand=Demand(
-            args.scheduler_config(), args.context_limit, with_predictor=_wants_predictor(args), pooling=pooling
-        ),
+        demand=Demand(args.scheduler_config(), args.context_limit, with_predictor=with_predictor, pooling=pooling),
     )
     return LoadRequest(
         hf_config=hf_config,

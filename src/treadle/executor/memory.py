@@ -216,7 +216,11 @@ class CachePlanner:
         if needed <= available:
             return
         room = available - other_bytes
-        if weight_bytes < room and num_blocks > self.sizer.blocks_for(_MIN_USEFUL_TOKENS):
+        if weight_bytes < room + _activation_bytes(ranks) and not ranks[0].stage.has_cache:
+            advice = (
+                f"it computes a text of {self.sizer.context} tokens in one step, so ask for a smaller max_model_len"
+            )
+        elif weight_bytes < room and num_blocks > self.sizer.blocks_for(_MIN_USEFUL_TOKENS):
             advice = "ask for a smaller cache or max_model_len"
         elif not ranks[0].resources.uses_ram:
             advice = "spread it over more devices with tensor_parallel_size"

@@ -164,7 +164,7 @@ def build_model(
         raise ConfigError(f"a {model_type} model is an encoder, and cannot generate; it can embed or classify")
     num_labels = len(pooling.labels) if pooling and pooling.has_classifier else None
     model = family({**hf_config, CONTEXT_KEY: max_model_len, PREDICTOR_KEY: with_predictor, LABELS_KEY: num_labels})
-    has_pooler = pooling is not None and not pooling.answer_tokens
+    has_pooler = pooling is not None and pooling.has_pooler
     if family is _OWN_FAMILIES.get(model_type):
         refuse_unread_settings(hf_config, model.max_positions, BIDIRECTIONAL_SETTINGS if has_pooler else {})
         if has_pooler:

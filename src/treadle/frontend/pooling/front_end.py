@@ -73,15 +73,14 @@ class PoolingFrontEnd:
         self._pair_templates = PairTemplates(recipe, processor, chat, is_decoder=not network.is_encoder)
         self._answer_ids = tuple(map(self._answer_id, recipe.answer_tokens or ()))
         try:
-            self.check(PoolingParams(), recipe.task)
+            self.check(PoolingParams(), defaults.task or recipe.task)
         except InvalidRequestError as error:
             raise ConfigError(f"in pooler_config, {error}") from None
 
     @property
     def max_length(self) -> int:
-        """The most tokens of one input. A reranker that also generates may have a longer context."""
-        context = self._executor.max_model_len
-        return min(context, self.recipe.max_length or context)
+        """The most tokens of one input. The recipe's length is part of the model's context."""
+        return self._executor.max_model_len
 
     def require(self, task: PoolingTask) -> None:
         if task == self.task:
@@ -100,7 +99,7 @@ class PoolingFrontEnd:
         if params.task in ("embed", "classify") and params.task != task:
             raise InvalidRequestError(f"the parameters' task is {params.task!r}, but this call's is {task!r}", "task")
         if params.use_activation is None:
-            params.use_activation = self._defaults.use_activation
+            params.use_activation = self._defaults.activates
         params.dimensions = params.dimensions or self._defaults.dimensions
         if params.dimensions and task != "embed":
             raise InvalidRequestError("dimensions is only for embeddings", "dimensions")
@@ -142,6 +141,8 @@ class PoolingFrontEnd:
         limit = self.max_length if asked_limit in (None, -1) else min(asked_limit or 0, self.max_length)
         prefix = self.prompts.get(params.prompt_name or self.recipe.default_prompt_name or "", "")
         cache_salt = given.cache_salt
+        if not isinstance(cache_salt, str | None):
+            raise InvalidRequestError("cache_salt must be a string", "cache_salt")
 
         if isinstance(given.prompt, Pair):
             pair = given.prompt
@@ -149,6 +150,9 @@ class PoolingFrontEnd:
                 prefix = ""
             else:
                 encoded = self._texts.pair(pair._replace(query=prefix + pair.query), limit)
+        elif isinstance(given.prompt, bytes | bytearray):
+            # They would pass for token ids, and nobody can see that in a vector.
+            raise InvalidRequestError("a text must be a string, not bytes; decode it first", "prompt")
         else:
             text, token_ids, own_salt = read_fields(given.prompt)
             cache_salt = cache_salt if own_salt is None else own_salt

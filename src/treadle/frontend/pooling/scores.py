@@ -1,6 +1,6 @@
 """Scores documents for queries: a reranker reads each pair, and an embedder gives the cosine of the two vectors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ class ScoreCall:
 
 def _as_texts(given: Any, name: str) -> list[str]:
     items = [given] if isinstance(given, str | Mapping) else given
-    if isinstance(items, Sequence):
+    if isinstance(items, Iterable):
         texts = [each.get("prompt") if isinstance(each, Mapping) else each for each in items]
         if all(isinstance(each, str) for each in texts):
             return texts  # type: ignore[return-value]
