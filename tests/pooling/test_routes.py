@@ -139,6 +139,13 @@ def test_other_servers_fields_are_read_or_reported_unless_the_server_is_strict(e
         refusal(strict.post(route, json=PLAIN[route] | theirs))
 
 
+def test_an_image_beside_a_text_is_reported_and_any_document_comes_back_as_json(embedding):
+    body = b'{"query": {"text": "a", "image": "x"}, "documents": [{"text": "b", "image": "y", "size": 1e999}]}'
+    reply = embedding().http.post(RERANK, content=body, headers={"content-type": "application/json"})
+    assert reply.headers[IGNORED] == "documents.image, query.image"
+    assert reply.json()["results"][0]["document"] == {"text": "b", "image": "y", "size": None}
+
+
 def test_jinas_objects_are_read_as_their_texts(embedding):
     http = embedding().http
     theirs, ours = (http.post(EMBED, json={"input": each}).json() for each in ([{"text": "a"}, "b"], ["a", "b"]))

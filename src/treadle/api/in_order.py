@@ -9,12 +9,14 @@ from treadle.engine.handle import GenerationHandle
 from treadle.outputs import GenerationStatus, VectorOutput
 from treadle.request import Request
 
-# Requests are made in batches of about so many tokens. A step takes fewer by default, so it never runs short.
+# Requests are made in batches, which end at either of these. A step takes fewer tokens by default, so it never runs
+# short. A server submits and collects a batch on its event loop, which must not be held up.
 _BATCH_TOKENS = 2048
+_BATCH_REQUESTS = 128
 
 
 def run_in_order(core: EngineCore, requests: Iterator[Request]) -> Generator[VectorOutput]:
-    """It holds three batches at most, however many requests there are. Leaving it cancels those in the engine.
+    """It holds a few batches, however many requests there are. Leaving it cancels those in the engine.
 
     If a request cannot be made, its error is raised, and the requests just before it give no output.
     """
@@ -47,21 +49,22 @@ def _first_output(core: EngineCore, submitted: deque[GenerationHandle]) -> Vecto
 
 def _read_ahead(requests: Iterator[Request]) -> Generator[list[Request]]:
     """A short call is not worth a thread, so the first batch is made here."""
-    batch, is_last = _next_batch(requests)
+    batch, is_last = next_batch(requests)
     with ThreadPoolExecutor(1, "treadle-tokeniser") as tokeniser:
         while not is_last:
-            upcoming = tokeniser.submit(_next_batch, requests)
+            upcoming = tokeniser.submit(next_batch, requests)
             yield batch
             batch, is_last = upcoming.result()
     yield batch
 
 
-def _next_batch(requests: Iterator[Request]) -> tuple[list[Request], bool]:
+def next_batch(requests: Iterator[Request]) -> tuple[list[Request], bool]:
+    """Also returns whether it has found the end of the requests."""
     batch = []
     num_tokens = 0
     for request in requests:
         batch.append(request)
         num_tokens += len(request.prompt_token_ids)
-        if num_tokens >= _BATCH_TOKENS:
+        if num_tokens >= _BATCH_TOKENS or len(batch) == _BATCH_REQUESTS:
             return batch, False
     return batch, True

@@ -140,7 +140,8 @@ class PoolingCall(ABC, Generic[RequestBody]):
     def _item(self, index: int, fields: Json, is_truncated: bool) -> bytes:
         if is_truncated:
             self._report_cut()
-        return to_json({"index": index, **fields, "truncated": is_truncated})
+        # A document's own fields come back, and may have a number too large for a float.
+        return to_json({"index": index, **fields, "truncated": is_truncated}, inf_nan_mode="null")
 
     def _report_cut(self) -> None:
         self.report.note(f"{self.input_field}.truncated")

@@ -8,32 +8,19 @@ from typing import Any
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Scope
 
+from treadle.api.in_order import next_batch
 from treadle.outputs import VectorOutput
 from treadle.request import Request
 from treadle.server.exchange import BaseExchange
 from treadle.server.large_bodies import let_next_in
 from treadle.server.pooling.call import PoolingCall
 
-# A batch ends at either. It is submitted and collected on the event loop, which it must not hold up.
-_BATCH_TOKENS = 2048
-_BATCH_INPUTS = 128
 # While the first is replaced, the others keep the steps full.
 _BATCHES_IN_FLIGHT = 3
 # Most texts of a call wait outside the engine, so in the queue it counts as no more than so many prompts.
 _MOST_PENDING = 32
 # So few short texts take less time on the event loop than a thread takes to wake.
 _MOST_INPUTS_ON_LOOP = 4
-
-
-def _next_batch(requests: Iterator[Request]) -> list[Request]:
-    batch = []
-    num_tokens = 0
-    for request in requests:
-        batch.append(request)
-        num_tokens += len(request.prompt_token_ids)
-        if num_tokens >= _BATCH_TOKENS or len(batch) == _BATCH_INPUTS:
-            break
-    return batch
 
 
 class PoolingExchange(BaseExchange):
@@ -62,7 +49,7 @@ class PoolingExchange(BaseExchange):
         try:
             while num_left or in_flight:
                 if num_left and len(in_flight) < _BATCHES_IN_FLIGHT:
-                    batch = await run_in_threadpool(_next_batch, requests)
+                    batch, _ = await run_in_threadpool(next_batch, requests)
                     in_flight.append(asyncio.create_task(self._pool(batch)))
                     num_left -= len(batch)
                 else:

@@ -116,6 +116,11 @@ class RerankCall(_PairsCall[RerankRequest]):
         for name in fields:
             if objects and not any(name in each for each in objects):
                 report.ignore(f"rank_fields.{name}")
+        # Jina's clients may send one beside the text.
+        if "image" not in fields and any(each.get("image") for each in objects):
+            report.ignore("documents.image")
+        if isinstance(request.query, dict) and request.query.get("image"):
+            report.ignore("query.image")
         if request.return_documents is not False:
             returned = sorted(map(len, self._texts), reverse=True)[: request.top_n or None]
             self._check_size(len(returned), sum(returned), ", or set return_documents=false")
