@@ -288,6 +288,10 @@ class Network(Protocol):
         """One for each KV cache, so a layer that reads another's cache adds none."""
 
     @property
+    def ropes(self) -> Sequence[Rope | None]:
+        """Those of all its attention, with a cache or without."""
+
+    @property
     def state_specs(self) -> Sequence[StateSpec]: ...
 
     @property

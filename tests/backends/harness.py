@@ -46,6 +46,7 @@ class Harness:
             weights=list(values),
             attention_specs=[spec for spec in specs if isinstance(spec, AttentionSpec)],
             state_specs=[spec for spec in specs if not isinstance(spec, AttentionSpec)],
+            ropes=[spec.rope for spec in specs if isinstance(spec, AttentionSpec)],
             guesser=None,
             run_body=lambda ops: body(ops, ops.embed(table)),
             run_head=head or (lambda ops, rows: ops.sample(ops.take_rows(rows))),

@@ -58,7 +58,7 @@ def test_a_truncated_file_is_named(folder, kept):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "bert"}, "'bert' is not supported; these are: gemma3, .*llama"),
+        ({"model_type": "t5"}, "'t5' is not supported; these are: bert, .*llama"),
         ({"hidden_size": 96}, r"has shape \(259, 72\), but the model needs \(259, 96\)"),
         ({"hidden_size": "72"}, "unusable hidden_size"),
         ({"num_attention_heads": 0}, "unusable num_attention_heads"),

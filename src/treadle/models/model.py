@@ -182,6 +182,10 @@ class Guesser:
         return [self.predictor.attention.spec]
 
     @property
+    def ropes(self) -> list[Rope | None]:
+        return [self.predictor.attention.spec.rope]
+
+    @property
     def state_specs(self) -> list[StateSpec]:
         return [self.predictor.latest]
 

@@ -16,7 +16,7 @@ from treadle.backends.torch.step import Step, upload
 from treadle.backends.torch.weights import DTYPES, TensorWeights
 from treadle.cache_layout import CacheKind
 from treadle.config import CacheConfig, WeightFormat
-from treadle.ops import AttentionSpec, Bytes, Floats, ModelInputs, Network, Rope, SampledTokens, StateSpec
+from treadle.ops import AttentionSpec, Bytes, Floats, ModelInputs, Network, SampledTokens, StateSpec
 
 # Logit rows computed at a time.
 _HEAD_ROWS = 64
@@ -46,7 +46,8 @@ class TorchBackend:
         self._dtype = DTYPES[weight_format]
         self._attention = _attention_for(self._device)
         self.weights = TensorWeights(network.weights, self._dtype, self._device)
-        self._frequencies: dict[Rope, torch.Tensor] = {}
+        ropes = filter(None, network.ropes)
+        self._frequencies = {rope: torch.tensor(rope.frequencies, dtype=torch.float32, device=device) for rope in ropes}
         self._caches: dict[AttentionSpec | StateSpec, torch.Tensor] = {}
         self._remembered_drafts: dict[StateSpec, torch.Tensor] = {}
         self._block_size = 0

@@ -67,7 +67,7 @@ class TorchOps:
     step: Step
     dtype: torch.dtype
     weights: TensorWeights
-    frequencies: dict[Rope, Tensor]
+    frequencies: Mapping[Rope, Tensor]
     caches: Mapping[AttentionSpec | StateSpec, Tensor]
     remembered_drafts: dict[StateSpec, Tensor]
     attend: Callable[[Tensor, Tensor, AttentionSpec, Step, Tensor | None], Tensor]
@@ -293,8 +293,6 @@ class TorchOps:
 
     def _rotate(self, heads: Tensor, rope: Rope) -> Tensor:
         if rope not in self._rotations:
-            if rope not in self.frequencies:
-                self.frequencies[rope] = torch.tensor(rope.frequencies, dtype=torch.float32, device=heads.device)
             angles = self.step.tensors["position_ids"][:, None, None] * self.frequencies[rope]
             self._rotations[rope] = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
         cos, sin = self._rotations[rope]
