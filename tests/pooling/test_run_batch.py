@@ -52,6 +52,7 @@ def add_mean_pooling(folder):
     [
         {"pooler_config": {"pooling_type": "MEAN"}},
         {"pooler_config": {"use_activation": False}},
+        {"pooler_config": {"normalize": False}},
         {"convert": "embed"},
         {"runner": "pooling"},
     ],

@@ -157,5 +157,5 @@ def _pooling_settings(args: EngineArgs) -> dict[str, Any]:
     if args.convert in ("embed", "classify"):
         settings["convert"] = args.convert
     if pooler := args.pooler():
-        settings["pooler_config"] = [pooler.mode, pooler.use_activation, pooler.dimensions]
+        settings["pooler_config"] = [pooler.mode, pooler.activates, pooler.dimensions]
     return settings
