@@ -90,7 +90,9 @@ class _Tally:
 
     def summary(self, max_tokens: int) -> str:
         earlier = f" ({self.num_earlier} from an earlier run)" if self.num_earlier else ""
-        cut = f"{self.num_cut} cut" + (f" to {max_tokens} tokens (the first is {self.first_cut})" * bool(self.num_cut))
+        cut = f"{self.num_cut} cut"
+        if self.num_cut:
+            cut += f" to {max_tokens} tokens (the first is {self.first_cut})"
         return f"{self.num_texts} texts{earlier}: {cut}, {self.num_bad} bad"
 
 

@@ -39,8 +39,7 @@ class Embedder:
         # A wrong flag is refused once, here, and not for every line.
         self._params = params = front_end.check(params, "embed")
         self.width = params.dimensions or front_end.width
-        limit = params.truncate_prompt_tokens
-        self.max_tokens = min(limit, front_end.max_length) if limit and limit > 0 else front_end.max_length
+        self.max_tokens = front_end.token_limit(params)
 
     def fingerprint(self) -> str:
         """Of all that a vector depends on. A rerun may newly let texts be cut to the model's length."""

@@ -11,7 +11,7 @@ from treadle.checkpoint.hub import Repository
 from treadle.config import EngineArgs
 from treadle.errors import CheckpointError, ConfigError
 from treadle.models import is_encoder, is_own_family, text_config
-from treadle.models.pooling import BIDIRECTIONAL_SETTINGS
+from treadle.models.pooling import sees_both_ways
 from treadle.ops import PoolingMode
 from treadle.pooling_recipe import PoolingRecipe
 
@@ -85,8 +85,7 @@ def _has_no_head(hf_config: Mapping[str, Any]) -> bool:
     if not (is_bare and is_own_family(hf_config)):
         return False
     config = text_config(hf_config)
-    is_bidirectional = any(config.get(name) is value for name, value in BIDIRECTIONAL_SETTINGS.items())
-    return is_bidirectional or config.get("tie_word_embeddings") is False
+    return sees_both_ways(config) or config.get("tie_word_embeddings") is False
 
 
 def _answer_tokens(hf_config: Mapping[str, Any], has_head: bool) -> tuple[str, str] | None:

@@ -71,7 +71,9 @@ class FrontEnd:
                 recipe, defaults, processor, self.chat, model, executor, self._issue_pooling
             )
             rules = SharedRules(_NO_TOKENS, model, self._constraints, False, threading.Event())
-            self._rules_for_no_tokens = replace(rules.for_prompt(Turn(), 0, 0), num_prompt_logprobs=None)
+            scoring_rules = rules.for_prompt(Turn(), room=0, default_seed=0)
+            # max_tokens=0 alone would ask for the prompt's log-probabilities.
+            self._rules_for_no_tokens = replace(scoring_rules, num_prompt_logprobs=None)
 
     @property
     def pooling(self) -> PoolingFrontEnd:

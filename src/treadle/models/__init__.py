@@ -142,7 +142,7 @@ def is_encoder(hf_config: Mapping[str, Any]) -> bool:
 
 
 def is_own_family(hf_config: Mapping[str, Any]) -> bool:
-    """And not one that was registered."""
+    """False if the family was registered by a user, even in place of one of Treadle's."""
     model_type = str(text_config(hf_config).get("model_type"))
     return _FAMILIES.get(model_type) is _OWN_FAMILIES.get(model_type)
 
@@ -165,7 +165,7 @@ def build_model(
     num_labels = len(pooling.labels) if pooling and pooling.has_classifier else None
     model = family({**hf_config, CONTEXT_KEY: max_model_len, PREDICTOR_KEY: with_predictor, LABELS_KEY: num_labels})
     has_pooler = pooling is not None and pooling.has_pooler
-    if family is _OWN_FAMILIES.get(model_type):
+    if is_own_family(hf_config):
         refuse_unread_settings(hf_config, model.max_positions, BIDIRECTIONAL_SETTINGS if has_pooler else {})
         if has_pooler:
             refuse_own_code(hf_config)

@@ -20,10 +20,15 @@ BIDIRECTIONAL_SETTINGS = {"is_causal": False, "use_bidirectional_attention": Tru
 _NORM_EPSILON = 1e-5
 
 
+def sees_both_ways(hf_config: Mapping[str, Any]) -> bool:
+    """Whether a decoder's configuration turns its causal mask off."""
+    return any(hf_config.get(name) is value for name, value in BIDIRECTIONAL_SETTINGS.items())
+
+
 def with_pooling(model: Model, recipe: PoolingRecipe, hf_config: Mapping[str, Any]) -> Model:
     pooler = model.pooler or _pooler(recipe, model.width, hf_config)
     model = replace(model, pooler=pooler)
-    is_bidirectional = any(hf_config.get(name) is value for name, value in BIDIRECTIONAL_SETTINGS.items())
+    is_bidirectional = sees_both_ways(hf_config)
     whole = Stage(model, range(len(model.layers)))
     # A cache holds keys and values, and not the outputs that the other modes would need of a cached prefix.
     if not whole.has_cache or (pooler.modes == ("last",) and not is_bidirectional):

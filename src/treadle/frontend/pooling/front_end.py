@@ -82,6 +82,11 @@ class PoolingFrontEnd:
         """The most tokens of one input. The recipe's length is part of the model's context."""
         return self._executor.max_model_len
 
+    def token_limit(self, params: PoolingParams) -> int:
+        """The most tokens of one input under these parameters."""
+        asked = params.truncate_prompt_tokens
+        return self.max_length if asked is None or asked == -1 else min(asked, self.max_length)
+
     def require(self, task: PoolingTask) -> None:
         if task == self.task:
             return
@@ -137,8 +142,7 @@ class PoolingFrontEnd:
 
     def _make_request(self, request_id: str, given: PoolingInput, priority: int, client: Hashable) -> Request:
         params = given.params
-        asked_limit = params.truncate_prompt_tokens
-        limit = self.max_length if asked_limit in (None, -1) else min(asked_limit or 0, self.max_length)
+        limit = self.token_limit(params)
         prefix = self.prompts.get(params.prompt_name or self.recipe.default_prompt_name or "", "")
         cache_salt = given.cache_salt
         if not isinstance(cache_salt, str | None):
@@ -164,7 +168,7 @@ class PoolingFrontEnd:
                 prefix = ""
                 self._model.check_ids("prompt", token_ids)
                 encoded = self._texts.ids(token_ids, limit)
-        self._check_length(encoded, limit, may_cut=bool(asked_limit or self.recipe.max_length))
+        self._check_length(encoded, limit, may_cut=bool(params.truncate_prompt_tokens or self.recipe.max_length))
         # A tokenizer may have added tokens for which the model has no row.
         self._model.check_ids("prompt", [max(encoded.token_ids)])
 
