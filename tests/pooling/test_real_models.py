@@ -36,7 +36,7 @@ def folder_of(name):
 
 def assert_within(ours, theirs, bound, record_property):
     difference = np.abs(np.array(ours) - theirs).max()
-    record_property("largest_difference", difference)
+    record_property("largest_difference", float(difference))
     assert difference < bound
 
 
