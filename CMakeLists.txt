@@ -17,9 +17,10 @@ if(TREADLE_SANITIZE)
   list(APPEND TREADLE_FLAGS ${SANITIZERS} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
   add_link_options(${SANITIZERS})
 endif()
-set(CORE csrc/arena.cpp csrc/batch.cpp csrc/dispatch.cpp csrc/peaks.cpp csrc/plan.cpp csrc/plan_attention.cpp
-    csrc/plan_experts.cpp csrc/plan_pooling.cpp csrc/plan_products.cpp csrc/plan_ranks.cpp csrc/plan_recurrent.cpp
-    csrc/plan_rows.cpp csrc/pool.cpp csrc/rank_memory.cpp csrc/sampling.cpp csrc/storage.cpp csrc/team.cpp)
+set(CORE csrc/adapter.cpp csrc/arena.cpp csrc/batch.cpp csrc/dispatch.cpp csrc/peaks.cpp csrc/plan.cpp
+    csrc/plan_adapters.cpp csrc/plan_attention.cpp csrc/plan_experts.cpp csrc/plan_images.cpp csrc/plan_pooling.cpp
+    csrc/plan_products.cpp csrc/plan_ranks.cpp csrc/plan_recurrent.cpp csrc/plan_rows.cpp csrc/pool.cpp
+    csrc/rank_memory.cpp csrc/sampling.cpp csrc/storage.cpp csrc/team.cpp)
 
 if(TREADLE_SAME_BITS)
   set(PRODUCT same_bits)

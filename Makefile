@@ -84,7 +84,7 @@ $(LLAMA_CPP)/unpacked: | .venv/installed
 # Apart from the environment, where it would hold NumPy back and change which tokenizers transformers chooses.
 $(MISTRAL_COMMON)/installed: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) \
-		mistral-common~=1.13.1 pillow pycountry pydantic-extra-types tiktoken
+		mistral-common~=1.13.1 pycountry pydantic-extra-types tiktoken
 	touch $@
 
 .venv-dist/installed:

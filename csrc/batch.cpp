@@ -65,7 +65,29 @@ Batch::Batch(BatchArrays arrays) : BatchArrays(std::move(arrays)) {
       num_eviction_scores += past + new_rows;
     }
   }
+  require(adapter_indices.empty() || adapter_indices.size() == rows, "every token needs an adapter, or none");
   check_drafts();
+  check_images();
+}
+
+void Batch::check_images() const {
+  const size_t rows = num_rows();
+  require(images.rows.empty() || (images.rows.front() >= 0 && images.rows.back() < num_rows() &&
+                                  std::ranges::adjacent_find(images.rows, std::greater_equal()) == images.rows.end()),
+          "the rows of images are out of order, or outside the batch");
+  require(images.axis_positions.size() % rows == 0 && images.table_rows.size() % rows == 0 &&
+              images.table_weights.size() == images.table_rows.size(),
+          "the positions of images do not fit the batch");
+  require(images.lookaheads.empty() || images.lookaheads.size() == rows, "every token needs a lookahead, or none");
+  for (size_t sequence = 0; sequence < past_lengths.size() && !images.lookaheads.empty(); ++sequence) {
+    const int end = row_offsets[sequence + 1];
+    // Tasks count on each row's seeing at least as far as the one before.
+    for (int row = row_offsets[sequence], least = 0; row < end; ++row) {
+      const int lookahead = images.lookaheads[row];
+      require(lookahead >= least && lookahead < end - row, "a lookahead ends early, or outside its sequence");
+      least = std::max(0, lookahead - 1);
+    }
+  }
 }
 
 int Batch::sequence_start(int row) const { return *std::prev(std::ranges::upper_bound(row_offsets, row)); }
@@ -131,10 +153,10 @@ void Paging::list_tiles(const BatchArrays& batch, int sequence) {
     tiles_.push_back(slot / kTileSize);
   }
   for (int position = past; position < past + new_rows; ++position) {
+    const int row = first_row + position - past;
     window_starts.push_back(first_in_window(position + 1, visibility_.window));
-    visible.push_back(position + 1);
-    if (has_own_blocks)
-      slots[first_row + position - past] = tiles_of(sequence)[position / kTileSize] * kTileSize + position % kTileSize;
+    visible.push_back(position + 1 + (visibility_.sees_whole_images ? batch.images.lookaheads[row] : 0));
+    if (has_own_blocks) slots[row] = tiles_of(sequence)[position / kTileSize] * kTileSize + position % kTileSize;
   }
 }
 

@@ -14,6 +14,14 @@ struct KeptDrafts {
   int slot, first_place, count;
 };
 
+// treadle.ops.ImageInputs describes these. Any may be empty.
+struct ImageArrays {
+  std::vector<int> rows = {};
+  std::vector<float> vectors = {};
+  std::vector<int> axis_positions = {}, lookaheads = {}, table_rows = {};
+  std::vector<float> table_weights = {};
+};
+
 // Private copies of the caller's arrays, so that nothing can change them once they are checked.
 struct BatchArrays {
   std::vector<int> token_ids, positions, slots;  // for each row; a model without a cache needs no slots
@@ -28,6 +36,8 @@ struct BatchArrays {
   std::vector<KeptDrafts> kept_drafts = {};
   std::vector<int> token_types = {};    // for each row, or none
   std::vector<int> pooled_starts = {};  // for each logit row, the first of the rows that are pooled with it; or none
+  ImageArrays images = {};
+  std::vector<int> adapter_indices = {};  // for each row, which of the step's adapters it has, or -1; or none
 };
 
 // Which positions the rows of a layer see.
@@ -36,6 +46,7 @@ struct Visibility {
   // Otherwise a step brings its sequences whole, and their keys and values last only while the layer runs.
   bool is_cached = true;
   bool is_bidirectional = false;
+  bool sees_whole_images = false;  // a row also sees its lookahead, which the batch must then have
 
   auto operator<=>(const Visibility&) const = default;
 };
@@ -81,6 +92,7 @@ class Batch : public BatchArrays {
   const Paging& paging(Visibility visibility, int wanted_tasks) const {
     return pagings_.try_emplace({visibility, wanted_tasks}, *this, visibility, wanted_tasks).first->second;
   }
+  bool has_adapters() const { return !adapter_indices.empty(); }
   bool is_draft(int row) const { return !draft_places.empty() && draft_places[row] >= 0; }
 
   int64_t states_needed = 0;  // one past the highest state slot
@@ -91,6 +103,7 @@ class Batch : public BatchArrays {
 
  private:
   void check_drafts();
+  void check_images() const;
 
   mutable std::map<std::pair<Visibility, int>, Paging> pagings_;
 };

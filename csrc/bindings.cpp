@@ -47,9 +47,9 @@ std::vector<T> copy_field(nb::handle object, const char* name) {
   return {array.data(), array.data() + array.size()};
 }
 
-template <int Dimensions = 1>
-std::vector<int> copy_unless_none(nb::handle object, const char* name) {
-  return object.attr(name).is_none() ? std::vector<int>() : copy_field<int, Dimensions>(object, name);
+template <int Dimensions = 1, class T = int>
+std::vector<T> copy_unless_none(nb::handle object, const char* name) {
+  return object.attr(name).is_none() ? std::vector<T>() : copy_field<T, Dimensions>(object, name);
 }
 
 std::vector<KeptDrafts> read_kept_drafts(nb::handle inputs) {
@@ -59,6 +59,18 @@ std::vector<KeptDrafts> read_kept_drafts(nb::handle inputs) {
   require(array.shape(1) == 3, "kept_drafts is not an array of the right shape");
   for (size_t row = 0; row < array.shape(0); ++row) kept.push_back({array(row, 0), array(row, 1), array(row, 2)});
   return kept;
+}
+
+ImageArrays read_images(nb::handle images) {
+  if (images.is_none()) return {};
+  return {
+      .rows = copy_unless_none(images, "rows"),
+      .vectors = copy_unless_none<2, float>(images, "vectors"),
+      .axis_positions = copy_unless_none<2>(images, "axis_positions"),
+      .lookaheads = copy_unless_none(images, "lookaheads"),
+      .table_rows = copy_unless_none<2>(images, "table_rows"),
+      .table_weights = copy_unless_none<2, float>(images, "table_weights"),
+  };
 }
 
 BatchArrays read_batch(nb::handle inputs, int block_size) {
@@ -82,6 +94,8 @@ BatchArrays read_batch(nb::handle inputs, int block_size) {
       .kept_drafts = read_kept_drafts(inputs),
       .token_types = copy_unless_none(inputs, "token_type_ids"),
       .pooled_starts = copy_unless_none(inputs, "pooled_starts"),
+      .images = read_images(inputs.attr("images")),
+      .adapter_indices = copy_unless_none(inputs, "adapter_slots"),
   };
 }
 
@@ -110,17 +124,20 @@ SamplingArrays read_sampling(nb::handle sampling) {
   };
 }
 
-// Python runs signal handlers on its main thread only, so only there is it worth taking the GIL to look.
+// Python runs signal handlers on its main thread only, so only there is it worth taking the GIL to look. `pause` is
+// None, or else it is called now and then, while no thread of the plan's is at work.
 void run_without_gil(Plan& plan, Step step, const Memory& memory, const MaybeRows& handover, const MaybeRows& looked_up,
-                     bool check_signals) {
+                     bool check_signals, nb::handle pause) {
   step.states = memory.states;
+  step.adapters = memory.adapters;
   step.scratch_format = memory.scratch_format;
   if (looked_up) step.looked_up = {looked_up->data(), looked_up->size()};
   if (handover) step.handover = {handover->data(), handover->size()};
-  if (check_signals) {
-    step.poll = [] {
+  if (check_signals || !pause.is_none()) {
+    step.poll = [pause] {
       const nb::gil_scoped_acquire gil;
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      if (!pause.is_none()) pause();
     };
   }
   const nb::gil_scoped_release released;
@@ -129,10 +146,10 @@ void run_without_gil(Plan& plan, Step step, const Memory& memory, const MaybeRow
 
 // If the plan has no head, as on an early pipeline stage, the result has no columns.
 Output<float> run_to_logits(Plan& plan, nb::handle inputs, const Memory& memory, bool check_signals,
-                            const MaybeRows& handover, const MaybeRows& looked_up) {
+                            const MaybeRows& handover, const MaybeRows& looked_up, nb::handle pause) {
   const Batch batch(read_batch(inputs, memory.block_size));
   std::vector<float> logits;
-  run_without_gil(plan, {batch, memory.caches, nullptr, &logits}, memory, handover, looked_up, check_signals);
+  run_without_gil(plan, {batch, memory.caches, nullptr, &logits}, memory, handover, looked_up, check_signals, pause);
   const size_t rows = batch.logit_rows.size();
   const size_t width = rows ? logits.size() / rows : plan.logit_width();
   return to_numpy(std::move(logits), {rows, width});
@@ -143,10 +160,10 @@ nb::bytes to_bytes(const std::vector<ScoredToken>& tokens) {
 }
 
 nb::tuple run_to_tokens(Plan& plan, nb::handle inputs, const Memory& memory, bool check_signals,
-                        const MaybeRows& handover, const MaybeRows& looked_up) {
+                        const MaybeRows& handover, const MaybeRows& looked_up, nb::handle pause) {
   const Batch batch(read_batch(inputs, memory.block_size));
   Sampling sampling(read_sampling(inputs.attr("sampling")), batch.logit_rows.size(), plan.logit_width());
-  run_without_gil(plan, {batch, memory.caches, &sampling, nullptr}, memory, handover, looked_up, check_signals);
+  run_without_gil(plan, {batch, memory.caches, &sampling, nullptr}, memory, handover, looked_up, check_signals, pause);
   return nb::make_tuple(to_bytes(sampling.chosen), to_bytes(sampling.top), to_bytes(sampling.candidates));
 }
 
@@ -175,6 +192,14 @@ nb::tuple finish_observing(Matrix& matrix) {
 
 void set_input_factors(Matrix& matrix, Input<float> factors) {
   matrix.set_input_factors({factors.data(), factors.size()});
+}
+
+void add_update(Adapter& adapter, std::shared_ptr<Matrix> matrix, MatrixUse use, Input<float, 2> reducing,
+                Input<float, 2> expanding, bool as_bf16) {
+  require(reducing.shape(0) == expanding.shape(1), "the two halves of an update differ in rank");
+  const nb::gil_scoped_release released;
+  adapter.add(std::move(matrix), use, {reducing.data(), reducing.size()}, {expanding.data(), expanding.size()},
+              as_bf16);
 }
 
 void set_input_order(Matrix& matrix, Input<int32_t> order) { matrix.set_input_order({order.data(), order.size()}); }
@@ -268,6 +293,11 @@ void bind_storage(nb::module_& module) {
         const std::vector<float> values = vector.read();
         return to_numpy(values, {values.size()});
       });
+  nb::enum_<MatrixUse>(module, "MatrixUse").value("product", MatrixUse::product).value("lookup", MatrixUse::lookup);
+  nb::class_<Adapter>(module, "Adapter")
+      .def(nb::init<>())
+      .def("add", &add_update, "matrix"_a, "use"_a, "reducing"_a, "expanding"_a, "as_bf16"_a)
+      .def_prop_ro("num_bytes", &Adapter::num_bytes);
   nb::enum_<CacheFormat>(module, "CacheFormat")
       .value("f32", CacheFormat::f32)
       .value("f16", CacheFormat::f16)
@@ -282,6 +312,7 @@ void bind_storage(nb::module_& module) {
   nb::class_<Memory>(module, "Memory")
       .def(nb::init<decltype(Memory::caches), decltype(Memory::states), int, CacheFormat>(), "caches"_a, "states"_a,
            "block_size"_a, "scratch_format"_a = CacheFormat::f32)
+      .def_rw("adapters", &Memory::adapters)
       .def_prop_ro("entry_bytes", &Memory::entry_bytes)
       .def("read_entries", &read_entries, "device"_a, "entries"_a, "rows"_a.noconvert())
       .def("write_entries", &write_entries, "device"_a, "entries"_a, "rows"_a.noconvert());
@@ -299,9 +330,9 @@ void bind_plan(nb::module_& module) {
       .def(nb::init<MaybeVector, MaybeVector, MaybeVector>(), "query_norm"_a.none(), "key_norm"_a.none(),
            "sinks"_a.none());
   nb::class_<AttentionOptions>(module, "AttentionOptions")
-      .def(nb::init<float, float, bool, bool, float, int, bool, bool>(), "norm_epsilon"_a, "norm_offset"_a,
+      .def(nb::init<float, float, bool, bool, float, int, bool, bool, int, bool>(), "norm_epsilon"_a, "norm_offset"_a,
            "value_norm"_a, "gated"_a, "query_scaling"_a, "query_scaling_period"_a, "hides_first"_a = false,
-           "only_caches"_a = false);
+           "only_caches"_a = false, "rope_parts"_a = 1, "sees_whole_images"_a = false);
   nb::class_<UncachedAttention>(module, "UncachedAttention")
       .def(nb::init<int, int, bool, std::shared_ptr<Matrix>, std::vector<int>>(), "kv_heads"_a, "window"_a,
            "is_bidirectional"_a, "bias_table"_a.none(), "buckets"_a);
@@ -334,7 +365,7 @@ void bind_plan(nb::module_& module) {
       .def("linear", &Plan::linear, "input"_a, "matrices"_a, "bias"_a.none(), "activation"_a, "output"_a)
       .def("experts", &Plan::experts, "input"_a, "logits"_a, "ups"_a, "downs"_a, "activation"_a, "top_k"_a,
            "normalise"_a, "scales"_a.none(), "output"_a)
-      .def("rotation", &Plan::rotation, "frequencies"_a, "magnitude"_a, "output"_a)
+      .def("rotation", &Plan::rotation, "frequencies"_a, "axes"_a, "magnitude"_a, "output"_a)
       .def("attention", &Plan::attention, "qkv"_a, "rotation"_a.none(), "cache"_a, "heads"_a, "scale"_a, "weights"_a,
            "options"_a, "output"_a)
       .def("uncached_attention", &Plan::uncached_attention, "qkv"_a, "rotation"_a.none(), "layer"_a, "heads"_a,
@@ -345,6 +376,12 @@ void bind_plan(nb::module_& module) {
       .def("add", &Plan::add, "first"_a, "second"_a, "output"_a)
       .def("multiply_rows", &Plan::multiply_rows, "input"_a, "factors"_a, "output"_a)
       .def("scale", &Plan::scale, "input"_a, "factor"_a, "learnt"_a.none(), "output"_a)
+      .def("activate", &Plan::activate, "input"_a, "activation"_a, "output"_a)
+      .def("clamp", &Plan::clamp, "input"_a, "low"_a, "high"_a, "output"_a)
+      .def("broadcast", &Plan::broadcast, "values"_a, "output"_a)
+      .def("place_vectors", &Plan::place_vectors, "input"_a.none(), "scale"_a, "output"_a)
+      .def("blend", &Plan::blend, "table"_a, "output"_a)
+      .def("join_rows", &Plan::join_rows, "input"_a, "output"_a)
       .def("take_columns", &Plan::take_columns, "input"_a, "first"_a, "output"_a)
       .def("join_columns", &Plan::join_columns, "first"_a, "second"_a, "output"_a)
       .def("take_looked_up", &Plan::take_looked_up, "output"_a)
@@ -356,9 +393,9 @@ void bind_plan(nb::module_& module) {
       .def("pool_rows", &Plan::pool_rows, "input"_a, "mode"_a, "output"_a)
       .def("sample", &Plan::sample, "logits"_a)
       .def("run_to_logits", &run_to_logits, "inputs"_a, "memory"_a, "check_signals"_a, "handover"_a = nb::none(),
-           "looked_up"_a = nb::none())
+           "looked_up"_a = nb::none(), "pause"_a = nb::none())
       .def("run_to_tokens", &run_to_tokens, "inputs"_a, "memory"_a, "check_signals"_a, "handover"_a = nb::none(),
-           "looked_up"_a = nb::none())
+           "looked_up"_a = nb::none(), "pause"_a = nb::none())
       .def("attention_received",
            [](Plan& plan) {
              const std::vector<int64_t> totals = plan.attention_received();

@@ -44,14 +44,22 @@ constexpr size_t staged_bytes(RowsView input, int num_rows) {
 // flight. With many rows there is time to prefetch into the first. The distances are in bytes.
 constexpr int kFarAhead = 12288, kNearAhead = 6144;
 
-// output = activation(input times the matrix + bias)
+// What one row of a product gets from its adapter.
+struct RowUpdate {
+  const LowRankView* update;  // null if it gets nothing
+  const float* input;
+  float* reduced = nullptr;
+};
+
+// output = activation(input times the matrix + update + bias)
 struct MatmulArgs {
   MatrixView matrix;
   const float* bias;  // may be null
   Activation activation;
   RowsView input, output;
   int num_rows, band_rows;
-  std::byte* staged;  // the input as the format wants it: [band][part of a row][row]
+  std::byte* staged;                   // the input as the format wants it: [band][part of a row][row]
+  const RowUpdate* updates = nullptr;  // for each row, if any row has an adapter
 };
 
 // One of the experts that a row goes through, and the weight of its output.
@@ -89,6 +97,8 @@ struct AttentionOptions {
   int query_scaling_period = 1;
   bool hides_first = false;
   bool only_caches = false;  // it writes the keys and values, and gives no output
+  int rope_parts = 1;
+  bool sees_whole_images = false;
 
   // A gated query is followed by its gate.
   constexpr int vectors_per_query() const { return gated ? 2 : 1; }
@@ -240,6 +250,9 @@ struct Kernels {
   void (*stage)(const MatmulArgs&, int row);
   void (*gather_staged)(const MatmulArgs& source, const int* rows, const MatmulArgs&);
   void (*matmul)(const MatmulArgs&, int band, int first_place, int num_places);
+  void (*reduce_rank)(const RowUpdate* rows, int num_rows, int strip);
+  void (*add_updates)(const RowUpdate* rows, int num_rows, int strip, float* totals);
+  void (*activate_row)(Activation, const float* input, int padded_width, float* output);
   void (*add_norm)(const NormArgs&, int row);
   void (*rotate_and_cache)(const AttentionArgs&, int row);
   void (*attend)(const AttentionArgs&, const AttentionTask&, int kv_head, float* scratch);

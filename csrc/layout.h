@@ -97,6 +97,31 @@ struct MatrixView {
   }
 };
 
+// An adapter's update of a matrix is the product of two thin ones. The first reduces a row of inputs to `rank` values,
+// and the second expands those to the matrix's places. Both lie in strips of 16 outputs, with a line for each input.
+constexpr int kStripSize = kHalfPanel;
+// A matrix that holds several projections has the sum of their ranks.
+constexpr int kMaxRank = 4096;
+
+// The ranks that a strip of places draws on. Those of the matrix's other projections would give it only zeros.
+struct StripRanks {
+  int first_rank, num_ranks;
+  size_t offset;  // of its lines, in bytes
+};
+
+struct LowRankView {
+  int inputs, rank;
+  bool is_bf16;  // or else float32
+  const std::byte *reducing = nullptr, *expanding = nullptr;
+  const StripRanks* strips = nullptr;
+
+  constexpr size_t value_bytes() const { return is_bf16 ? 2 : 4; }
+  constexpr size_t line_bytes() const { return kStripSize * value_bytes(); }
+  constexpr int num_reducing_strips() const { return ceil_div(rank, kStripSize); }
+  constexpr const std::byte* reducing_strip(int strip) const { return reducing + line_bytes() * inputs * strip; }
+  constexpr const std::byte* expanding_strip(int strip) const { return expanding + strips[strip].offset; }
+};
+
 // Float32 activations, a row per token. Every op writes zeros from `width` up to the stride.
 struct RowsView {
   float* data;

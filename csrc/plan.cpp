@@ -60,10 +60,14 @@ void Plan::embed(std::shared_ptr<Matrix> table, TableIndex index, int first_id, 
     require(!ids.empty(), "the model needs the type of every token");
     for (int id : ids) require(id >= 0 && id < num_ids, "an id or a position is outside its embedding");
     for_rows(rows.count, [&](int row) {
-      if (const int own = ids[row] - first_id; own >= 0 && own < table->view().rows())
+      if (const int own = ids[row] - first_id; own >= 0 && own < table->view().rows()) {
         device_->kernels.unpack_row(table->view(), own, view(output)[row]);
-      else
+        if (const LowRank* update =
+                batch.has_adapters() ? update_for(step, rows, row, *table, MatrixUse::lookup) : nullptr)
+          add_to_lookup(*update, own, view(output), row);
+      } else {
         std::memset(view(output)[row], 0, view(output).bytes(1));
+      }
       if (scale != 1)
         for (float& value : std::span(view(output)[row], width(output))) value *= scale;
     });
@@ -124,8 +128,20 @@ void Plan::sample(int logits) {
   logit_width_ = size;
 }
 
+void Plan::poll_if_due() {
+  if (!step_->poll || Clock::now() < next_poll_) return;
+  step_->poll();
+  next_poll_ = Clock::now() + kPollInterval;
+}
+
 void Plan::run(const Step& step) {
   const ExclusiveUse guard(in_use_);
+  for (int index : step.batch.adapter_indices)
+    require(index == -1 || (index >= 0 && index < int(step.adapters.size()) && step.adapters[index]),
+            "a token's adapter is not loaded");
+  step_ = &step;
+  next_poll_ = Clock::now() + kPollInterval;
+  updates_.clear();
   const DefaultFloatMode float_mode;
   const int num_rows = step.batch.num_rows();
   const int num_logit_rows = step.batch.logit_rows.size();
@@ -151,21 +167,17 @@ void Plan::run(const Step& step) {
     });
   }
 
-  auto next_poll = Clock::now() + kPollInterval;
   const auto replay = [&](const std::vector<Call>& calls, Rows rows) {
     for (const Call& call : calls) {
       call(step, rows);
-      if (step.poll && Clock::now() > next_poll) {
-        step.poll();
-        next_poll = Clock::now() + kPollInterval;
-      }
+      poll_if_due();
     }
   };
   replay(calls_[kBody], {0, num_rows});
   drop_rows_without_logits(step.batch);
-  if (num_logit_rows > 0) replay(calls_[kTail], {0, has_dropped_rows_ ? num_logit_rows : num_rows});
+  if (num_logit_rows > 0) replay(calls_[kTail], {0, has_dropped_rows_ ? num_logit_rows : num_rows, has_dropped_rows_});
   for (int first = 0; first < num_logit_rows; first += kHeadRows)
-    replay(calls_[kHead], {first, std::min(kHeadRows, num_logit_rows - first)});
+    replay(calls_[kHead], {first, std::min(kHeadRows, num_logit_rows - first), true});
 }
 
 Profile Plan::profile() {

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "adapter.h"
 #include "batch.h"
 #include "sampling.h"
 #include "storage.h"
@@ -27,6 +28,7 @@ struct Step {
   std::span<float> handover = {};         // [part][row][width]: comes with the previous stage's rows, leaves with ours
   std::function<void()> poll = {};        // called now and then between kernels; may throw to end the step
   CacheFormat scratch_format = CacheFormat::f32;  // for the layers of attention that have no cache
+  std::vector<std::shared_ptr<Adapter>> adapters = {};
 };
 
 // Where a plan's time went, by kind of work.
@@ -88,7 +90,8 @@ class Plan {
   // Each row goes through the `top_k` experts with the greatest logits, and gets their weighted sum.
   void experts(int input, int logits, std::vector<Projection> ups, std::vector<Projection> downs, Activation activation,
                int top_k, bool normalise, std::shared_ptr<Vector> scales, int output);
-  void rotation(std::vector<float> frequencies, float magnitude, int output);
+  // `axes` has an axis for each frequency, or none. They count in a step that has positions for axes.
+  void rotation(std::vector<float> frequencies, std::vector<int> axes, float magnitude, int output);
   void attention(int qkv, std::optional<int> rotation, int cache, int heads, float scale, AttentionWeights weights,
                  AttentionOptions options, int output);
   void uncached_attention(int qkv, std::optional<int> rotation, UncachedAttention layer, int heads, float scale,
@@ -101,10 +104,19 @@ class Plan {
   // `factors` has one for each value, or one for each row.
   void multiply_rows(int input, int factors, int output);
   void scale(int input, float factor, std::shared_ptr<Vector> learnt, int output);
+  void activate(int input, Activation activation, int output);
+  // Each bound is one number.
+  void clamp(int input, std::shared_ptr<Vector> low, std::shared_ptr<Vector> high, int output);
+  // Gives every row the same values.
+  void broadcast(std::shared_ptr<Vector> values, int output);
   void take_columns(int input, int first, int output);
   void join_columns(int first, int second, int output);
   // Copies Step::looked_up.
   void take_looked_up(int output);
+  // The input, with the batch's vectors in the place of their rows. Without an input, every row needs a vector.
+  void place_vectors(std::optional<int> input, float scale, int output);
+  // Gives each row the weighted sum of its rows of the table.
+  void blend(std::shared_ptr<Matrix> table, int output);
   void all_reduce(int input, int output);
   // Joins the ranks' columns, on the rank that gives an output.
   void gather(int input, std::optional<int> output);
@@ -117,6 +129,8 @@ class Plan {
   void take_rows(int input, int output);
   // The same, but each logit row is pooled with those before it, from its Batch::pooled_starts on.
   void pool_rows(int input, PoolingMode mode, int output);
+  // The same, but each logit row comes at the end of as many rows, side by side, as fill the output.
+  void join_rows(int input, int output);
   void sample(int logits);
 
   int logit_width() const { return logit_width_; }
@@ -129,6 +143,9 @@ class Plan {
   using Clock = std::chrono::steady_clock;
   // The most rows in a work item of a small op or of staging. A step with no more keeps that work on one thread.
   static constexpr int kItemRows = 4;
+  // In a step with so many rows, a job can take seconds. It is then run in slices of so many items for each thread,
+  // with a poll before each.
+  static constexpr int kLongStepRows = 1024, kSliceItems = 128;
 
   enum Kind { kMatmul, kAttention, kRecurrence, kSmallOps, kSampling, kNumKinds };
   enum Part { kBody, kTail, kHead, kNumParts };
@@ -140,6 +157,7 @@ class Plan {
   // The rows that a call works on: the batch's in the body, those left in the tail, some logit rows in the head.
   struct Rows {
     int first, count;
+    bool are_logit_rows = false;  // if so, `first` is an index into those
   };
   struct Norm;
   using Call = std::function<void(const Step&, Rows)>;
@@ -155,7 +173,16 @@ class Plan {
   void count_product(const MatrixView& weights, int num_rows) {
     multiply_adds_[weights.format] += int64_t(num_rows) * weights.rows() * weights.inputs;
   }
+  // Null if the row has no adapter, or one that leaves the matrix as it is.
+  const LowRank* update_for(const Step& step, Rows rows, int row, const Matrix& matrix, MatrixUse use) const;
+  // These three work on `updates_`. The last needs the rows' inputs to be there.
+  void list_updates(const Step& step, Rows rows, const Matrix& matrix, RowsView input);
+  bool has_updates() const;
+  void reduce_rows();
+  void add_to_lookup(const LowRank& update, int table_row, RowsView output, int row) const;
   struct Routing;
+  void update_routed(const Step& step, Rows rows, const Routing& routing, const std::vector<Projection>& projections,
+                     const std::function<const float*(int slot)>& input_of);
   template <class StageBand>
   void multiply_routed(const Routing& routing, const std::vector<Projection>& projections, Activation activation,
                        RowsView input, RowsView output, const StageBand& stage_band);
@@ -170,6 +197,7 @@ class Plan {
   DistanceBiases spread_biases(const UncachedAttention& layer, int heads, int longest_sequence);
   const Paging& paging_for(const Step& step, Visibility visibility, int kv_heads) const;
   void clear_eviction_scores(size_t count);
+  void poll_if_due();
   float* thread_scratch(size_t floats_each);
   template <class Work>
   void parallel(Kind kind, int num_items, const Work& work);
@@ -194,6 +222,10 @@ class Plan {
   Pages staged_, queries_, partials_, normalisers_, scratch_, scratch_cache_;
   // For values that live within one call.
   Pages first_temporary_, second_temporary_;
+  std::vector<RowUpdate> updates_;  // of the product at hand; empty in a step without adapters
+  Pages reduced_;
+  const Step* step_ = nullptr;  // the one that is running
+  Clock::time_point next_poll_;
   ThreadRooms rooms_;
   Pages eviction_scores_;  // [thread][position]
   size_t num_eviction_scores_ = 0;
@@ -207,12 +239,18 @@ class Plan {
 template <class Work>
 void Plan::parallel(Kind kind, int num_items, const Work& work) {
   Pool& pool = device_->pool;
-  const auto start = Clock::now();
-  const double waited_before = pool.seconds_waited();
-  pool.run(num_items, work);
-  const double waited = pool.seconds_waited() - waited_before;
-  seconds_[kind] += std::chrono::duration<double>(Clock::now() - start).count() - waited;
-  seconds_waiting_ += waited;
+  const bool is_sliced = step_->poll && step_->batch.num_rows() >= kLongStepRows;
+  const int num_slices = is_sliced ? std::max(1, num_items / (kSliceItems * pool.size())) : 1;
+  for (int64_t slice = 0; slice < num_slices; ++slice) {
+    if (slice > 0) poll_if_due();
+    const int first = slice * num_items / num_slices, end = (slice + 1) * num_items / num_slices;
+    const auto start = Clock::now();
+    const double waited_before = pool.seconds_waited();
+    pool.run(end - first, [&work, first](int item, int thread) { work(first + item, thread); });
+    const double waited = pool.seconds_waited() - waited_before;
+    seconds_[kind] += std::chrono::duration<double>(Clock::now() - start).count() - waited;
+    seconds_waiting_ += waited;
+  }
   fewest_items_[kind] = std::min(fewest_items_[kind], num_items);
 }
 

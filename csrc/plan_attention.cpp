@@ -6,14 +6,21 @@
 
 namespace treadle {
 
-void Plan::rotation(std::vector<float> frequencies, float magnitude, int output) {
+void Plan::rotation(std::vector<float> frequencies, std::vector<int> axes, float magnitude, int output) {
   require(recording_ == kBody && size_t(width(output)) == 2 * frequencies.size(), "a rotation does not fit its buffer");
+  require(axes.empty() || (axes.size() == frequencies.size() && std::ranges::min(axes) >= 0),
+          "every frequency needs an axis, or none");
   record({output}, [=, this](const Step& step, Rows rows) {
+    const std::vector<int>& axis_positions = step.batch.images.axis_positions;
+    const int num_axes = axes.empty() ? 0 : axis_positions.size() / rows.count;
+    require(num_axes == 0 || std::ranges::max(axes) < num_axes, "the positions lack an axis");
     for_rows(rows.count, [&](int row) {
       float *cosines = view(output)[row], *sines = cosines + frequencies.size();
       for (size_t index = 0; index < frequencies.size(); ++index) {
+        const int position =
+            num_axes ? axis_positions[size_t(row) * num_axes + axes[index]] : step.batch.positions[row];
         // The angle is rounded to float32, as it was when the model was trained.
-        const double angle = float(step.batch.positions[row]) * frequencies[index];
+        const double angle = float(position) * frequencies[index];
         cosines[index] = float(std::cos(angle)) * magnitude;
         sines[index] = float(std::sin(angle)) * magnitude;
       }
@@ -42,6 +49,9 @@ void Plan::check_operands(const Attention& layer) const {
           "attention's heads do not fit its operands");
   const int head_size = width(layer.output) / layer.heads;
   require(!layer.rotation || width(*layer.rotation) <= head_size, "attention's heads do not fit its operands");
+  const int rope_parts = layer.options.rope_parts;
+  require(rope_parts > 0 && (!layer.rotation || width(*layer.rotation) / 2 % rope_parts == 0),
+          "a rotation does not divide into its parts");
   require(layer.options.query_scaling_period > 0 && (!layer.options.gated || head_size % kTileSize == 0),
           "attention's options do not fit its heads");
   require(absent_or_fits(layer.weights.query_norm, head_size) && absent_or_fits(layer.weights.key_norm, head_size) &&
@@ -56,7 +66,8 @@ void Plan::attention(int qkv, std::optional<int> rotation, int cache, int heads,
   record({qkv, rotation.value_or(qkv), output}, [=, this](const Step& step, Rows) {
     require(cache >= 0 && cache < int(step.caches.size()) && step.caches[cache], "a layer has no cache");
     const CacheView& kv = step.caches[cache]->view();
-    const Paging& paging = paging_for(step, {kv.window}, kv.heads);
+    const bool looks_ahead = options.sees_whole_images && !step.batch.images.lookaheads.empty();
+    const Paging& paging = paging_for(step, {.window = kv.window, .sees_whole_images = looks_ahead}, kv.heads);
     require(paging.slots_needed <= step.caches[cache]->num_slots(), "a block or a slot is outside the cache");
     attend(step, layer, kv, paging, {});
   });

@@ -53,6 +53,21 @@ struct Plan::Routing {
   }
 };
 
+// Lists and reduces the updates of the next product, with a row for each slot.
+void Plan::update_routed(const Step& step, Rows rows, const Routing& routing,
+                         const std::vector<Projection>& projections,
+                         const std::function<const float*(int slot)>& input_of) {
+  updates_.resize(routing.row_of_slot.size());
+  for (const Routing::Band& band : routing.bands) {
+    for (int slot = band.first_slot; slot < band.first_slot + band.num_slots; ++slot) {
+      const Matrix& matrix = *projections[band.expert].matrix;
+      const LowRank* update = update_for(step, rows, routing.row_of_slot[slot], matrix, MatrixUse::product);
+      updates_[slot] = {update ? &update->view() : nullptr, input_of(slot)};
+    }
+  }
+  if (has_updates()) reduce_rows();
+}
+
 // The output has a row for each slot. A thread's items are neighbours, so most bands are wanted by only one thread,
 // which calls stage_band(its arguments, its first slot) for itself.
 template <class StageBand>
@@ -62,6 +77,7 @@ void Plan::multiply_routed(const Routing& routing, const std::vector<Projection>
   count_product(projections[0].matrix->view(), routing.row_of_slot.size());
   rooms_.start_job(staged_bytes(input, std::ranges::max(routing.bands, {}, &Routing::Band::num_slots).num_slots));
   const int panels = projections[0].matrix->view().panels();
+  const bool is_updated = has_updates();
   parallel(kMatmul, routing.bands.size() * panels, [&](int item, int thread) {
     const Routing::Band& band = routing.bands[item / panels];
     MatmulArgs args{
@@ -73,6 +89,7 @@ void Plan::multiply_routed(const Routing& routing, const std::vector<Projection>
         .num_rows = band.num_slots,
         .band_rows = band.num_slots,
         .staged = rooms_.of(thread),
+        .updates = is_updated ? &updates_[band.first_slot] : nullptr,
     };
     if (rooms_.turn_to(item / panels, thread)) stage_band(args, band.first_slot);
     kernels.matmul(args, 0, item % panels * kPanelRows, kPanelRows);
@@ -88,7 +105,7 @@ void Plan::experts(int input, int logits, std::vector<Projection> ups, std::vect
   const int inner = ups[0].matrix->view().outputs;
   require(all_fit(ups, inner, width(input), true) && all_fit(downs, width(output), inner, false),
           "an expert does not fit its operands");
-  record({input, logits, output}, [=, this](const Step&, Rows rows) {
+  record({input, logits, output}, [=, this](const Step& step, Rows rows) {
     const size_t num_slots = size_t(rows.count) * top_k;
     // The work items of each product are counted in an int.
     require(num_slots * (ceil_div(std::max(inner, width(output)), kHalfPanel) + 1) < 1u << 31,
@@ -112,9 +129,12 @@ void Plan::experts(int input, int logits, std::vector<Projection> ups, std::vect
     };
     const RowsView hidden = slots_in(first_temporary_, inner);
     const RowsView answers = slots_in(second_temporary_, width(output));
+    if (step.batch.has_adapters())
+      update_routed(step, rows, routing, ups, [&](int slot) { return view(input)[routing.row_of_slot[slot]]; });
     multiply_routed(routing, ups, activation, view(input), hidden, [&](const MatmulArgs& band, int first_slot) {
       kernels.gather_staged(staged_once, &routing.row_of_slot[first_slot], band);
     });
+    if (step.batch.has_adapters()) update_routed(step, rows, routing, downs, [&](int slot) { return hidden[slot]; });
     multiply_routed(routing, downs, Activation::none, hidden, answers, [&](MatmulArgs band, int first_slot) {
       band.input.data = hidden[first_slot];
       for (int row = 0; row < band.num_rows; ++row) kernels.stage(band, row);

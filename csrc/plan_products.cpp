@@ -94,9 +94,10 @@ void Plan::linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std:
 
   // A product makes the norm that comes just before it, so that each row is staged while it is in the cache.
   const auto norm = latest_norm_ && latest_norm_->output == input ? latest_norm_ : nullptr;
-  record({input, output}, [=, this](const Step&, Rows rows) {
+  record({input, output}, [=, this](const Step& step, Rows rows) {
     const NormArgs norm_args = norm ? args_of(*norm) : NormArgs{};
     for (int first = 0; const auto& matrix : matrices) {
+      if (step.batch.has_adapters()) list_updates(step, rows, *matrix, view(input));
       const MatmulArgs args{
           .matrix = matrix->view(),
           .bias = bias ? bias->data() + first : nullptr,
@@ -106,9 +107,10 @@ void Plan::linear(int input, std::vector<std::shared_ptr<Matrix>> matrices, std:
           .num_rows = rows.count,
           .band_rows = rows.count,
           .staged = nullptr,
+          .updates = has_updates() ? updates_.data() : nullptr,
       };
       const NormArgs* norm_first = norm && first == 0 ? &norm_args : nullptr;
-      if (rows.count <= kItemRows)
+      if (rows.count <= kItemRows && !args.updates)
         multiply_few_rows(args, norm_first);
       else
         multiply_many_rows(args, norm_first);
@@ -148,6 +150,7 @@ void Plan::multiply_many_rows(MatmulArgs args, const NormArgs* norm) {
   args.staged = staged_.data();
   // Neighbouring rows share cache lines once they are staged, so an item always has several.
   for_rows(args.num_rows, kItemRows, [&](int row) { norm_and_stage(kernels, norm, args, row); });
+  if (args.updates) reduce_rows();
   const ProductItems items(args.matrix, bands, device_->pool.size());
   parallel(kMatmul, items.count, [&](int item, int) { items.compute(kernels, args, item); });
 }

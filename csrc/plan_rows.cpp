@@ -1,4 +1,4 @@
-// The calls that work value by value. They are too small to need a kernel for each ISA.
+// The calls that work value by value. Most are too small to need a kernel for each ISA.
 #include "plan.h"
 #include "require.h"
 
@@ -38,6 +38,36 @@ void Plan::scale(int input, float factor, std::shared_ptr<Vector> learnt, int ou
       std::transform(view(input)[row], view(input)[row] + size, view(output)[row],
                      [whole](float each) { return each * whole; });
     });
+  });
+}
+
+void Plan::activate(int input, Activation activation, int output) {
+  require(width(input) == width(output), "an activation's operands differ in width");
+  record({input, output}, [=, this](const Step&, Rows rows) {
+    const RowsView result = view(output);
+    for_rows(rows.count, [&](int row) {
+      device_->kernels.activate_row(activation, view(input)[row], result.stride(), result[row]);
+      std::fill(result[row] + result.width, result[row] + result.stride(), 0);
+    });
+  });
+}
+
+void Plan::clamp(int input, std::shared_ptr<Vector> low, std::shared_ptr<Vector> high, int output) {
+  const int size = width(output);
+  require(width(input) == size && low->fits(1, false) && high->fits(1, false), "a clamp does not fit its operands");
+  record({input, output}, [=, this](const Step&, Rows rows) {
+    const float least = *low->data(), most = *high->data();
+    for_rows(rows.count, [&](int row) {
+      std::transform(view(input)[row], view(input)[row] + size, view(output)[row],
+                     [least, most](float each) { return std::min(std::max(each, least), most); });
+    });
+  });
+}
+
+void Plan::broadcast(std::shared_ptr<Vector> values, int output) {
+  require(values->fits(width(output), false), "a vector does not fit its buffer");
+  record({output}, [=, this](const Step&, Rows rows) {
+    for_rows(rows.count, [&](int row) { std::copy_n(values->data(), width(output), view(output)[row]); });
   });
 }
 

@@ -1,7 +1,7 @@
 // A rank's caches and states together, and the way in and out for their bytes.
 #pragma once
 
-#include "storage.h"
+#include "adapter.h"
 
 namespace treadle {
 
@@ -21,7 +21,8 @@ struct Memory {
   std::vector<std::shared_ptr<Cache>> caches;
   std::vector<std::shared_ptr<State>> states;
   int block_size;
-  CacheFormat scratch_format = CacheFormat::f32;  // for the layers of attention that have no cache
+  CacheFormat scratch_format = CacheFormat::f32;        // for the layers of attention that have no cache
+  std::vector<std::shared_ptr<Adapter>> adapters = {};  // by slot; an empty one has null
 
   size_t entry_bytes() const;
   void read_entries(Device& device, std::span<const int> entries, EntryRows<std::byte> rows) const;

@@ -17,12 +17,16 @@ TREADLE_INLINE void with_span_type(const CacheView& cache, Body&& body) {
     body.template operator()<FloatSpan<float>>();
 }
 
-// Turns dimensions i and i + half together. `rotation` holds `half` cosines, then as many sines.
-TREADLE_INLINE void rotate(float* __restrict head, const float* __restrict rotation, int half) {
-  for (int index = 0; index < half; ++index) {
-    const float low = head[index], high = head[index + half];
-    head[index] = low * rotation[index] - high * rotation[index + half];
-    head[index + half] = high * rotation[index] + low * rotation[index + half];
+// In each part of a head, turns dimensions i and i + half together. `rotation` has the cosines of all the parts, and
+// then their sines.
+TREADLE_INLINE void rotate(float* __restrict head, const float* __restrict rotation, int num_parts, int half) {
+  const float *cosines = rotation, *sines = rotation + num_parts * half;
+  for (int part = 0; part < num_parts; ++part, head += 2 * half, cosines += half, sines += half) {
+    for (int index = 0; index < half; ++index) {
+      const float low = head[index], high = head[index + half];
+      head[index] = low * cosines[index] - high * sines[index];
+      head[index + half] = high * cosines[index] + low * sines[index];
+    }
   }
 }
 
@@ -40,8 +44,9 @@ template <class Span, int kHeadSize = 0, int kTurned = kHeadSize>
 __attribute__((flatten)) void prepare_row(const AttentionArgs& args, int row) {
   CacheView cache = args.cache;
   if (kHeadSize > 0) cache.head_size = kHeadSize;
-  const int size = cache.head_size, half = (kHeadSize > 0 ? kTurned : args.rotation.width) / 2,
-            kv_width = cache.heads * size;
+  const int size = cache.head_size, kv_width = cache.heads * size;
+  const int rope_parts = kHeadSize > 0 ? 1 : args.options.rope_parts;
+  const int half = (kHeadSize > 0 ? kTurned : args.rotation.width) / rope_parts / 2;
   const float *qkv = args.qkv[row], *rotation = args.rotation[row];
   const float periods = args.positions[row] / args.options.query_scaling_period;
   const float scale =
@@ -61,7 +66,7 @@ __attribute__((flatten)) void prepare_row(const AttentionArgs& args, int row) {
     copy_padded(query, qkv + head * args.query_stride());
     if (args.query_norm) normalise(args, args.query_norm, query, size);
     for (int index = 0; index < size; index += kLanes) store(query + index, load(query + index) * scale);
-    rotate(query, rotation, half);
+    rotate(query, rotation, rope_parts, half);
     Span::stage_query(cache, query, args.query(row, head));
   }
   // Without keys the layer reads another's cache. Without values, the keys' projection serves for both.
@@ -71,7 +76,7 @@ __attribute__((flatten)) void prepare_row(const AttentionArgs& args, int row) {
     copy_padded(value, qkv + first_value + head * size);
     if (args.options.value_norm) normalise(args, nullptr, value, size);
     if (args.key_norm) normalise(args, args.key_norm, key, size);
-    rotate(key, rotation, half);
+    rotate(key, rotation, rope_parts, half);
     Span::write(cache, args.slots[row], head, key, value);
   }
   for (int index = args.output.width; index < args.output.stride(); ++index) args.output[row][index] = 0;
@@ -79,7 +84,8 @@ __attribute__((flatten)) void prepare_row(const AttentionArgs& args, int row) {
 
 inline void rotate_and_cache(const AttentionArgs& args, int row) {
   const auto has_shape = [&](int head_size, int turned) {
-    return args.cache.is_integer() && args.cache.head_size == head_size && args.rotation.width == turned;
+    return args.cache.is_integer() && args.cache.head_size == head_size && args.rotation.width == turned &&
+           args.options.rope_parts == 1;
   };
   // The usual heads of decoders, and of encoders.
   if (has_shape(64, 64)) return prepare_row<Int8Span, 64>(args, row);

@@ -2,6 +2,7 @@
 // Lanes own outputs, and each output adds its terms in the order of the inputs, whatever the batch.
 #pragma once
 
+#include "low_rank.h"
 #include "rotated_amx.h"
 #include "staging.h"
 
@@ -88,6 +89,12 @@ TREADLE_INLINE void activate_rows(Activation activation, const float* bias, int 
   }
 }
 
+// For values that something has changed since their product.
+inline void activate_row(Activation activation, const float* input, int padded_width, float* output) {
+  for (int index = 0; index < padded_width; index += kLanes)
+    store(output + index, activate(activation, load(input + index)));
+}
+
 // Computes a whole panel or, unless the matrix is gated, half of one.
 inline void matmul(const MatmulArgs& args, int band, int first_place, int num_places) {
   const int first_row = band * args.band_rows, num_rows = min(args.band_rows, args.num_rows - first_row);
@@ -96,6 +103,9 @@ inline void matmul(const MatmulArgs& args, int band, int first_place, int num_pl
   const RowsView output{args.output[first_row] + (gated ? first_place / 2 : first_place), args.output.width};
   // The outputs of different rows lie far apart, where no hardware prefetcher looks.
   for (int row = 0; row < num_rows; ++row) prefetch_far(output[row], num_outputs * sizeof(float));
+  const int first_strip = first_place / kStripSize, num_strips = args.updates ? num_places / kStripSize : 0;
+  for (int strip = 0; strip < num_strips; ++strip)
+    prefetch_updates(args.updates + first_row, num_rows, first_strip + strip);
 
   alignas(kCacheLine) float totals[kMaxBandRows * kPanelRows];
   with_format(args.matrix.format, [&](auto format) {
@@ -104,6 +114,8 @@ inline void matmul(const MatmulArgs& args, int band, int first_place, int num_pl
   });
 
   float* results = totals + first_place % kPanelRows;
+  for (int strip = 0; strip < num_strips; ++strip)
+    add_updates(args.updates + first_row, num_rows, first_strip + strip, results + strip * kStripSize);
   for (int lane = 0; lane < num_outputs; lane += kLanes) {
     const float* bias = args.bias ? args.bias + first_place + lane : nullptr;
     // The usual cases get loops of their own, without branches.

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -70,6 +70,11 @@ class Rope:
     magnitude: float = 1.0
     # The context that these frequencies are for, if it is less than the model's.
     max_positions: int | None = None
+    # The last two follow from a model's configuration and change nothing for text, so they are no part of its identity.
+    # For each frequency, the axis whose position it goes by, in a step that has `ImageInputs.axis_positions`.
+    axes: tuple[int, ...] = field(default=(), repr=False)
+    # A head is cut into so many parts. Each takes its share of the frequencies, and turns within itself.
+    num_parts: int = field(default=1, repr=False)
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,8 @@ class AttentionSpec:
     # A query also sees as far after itself as it sees before.
     is_bidirectional: bool = False
     distance_bias: DistanceBias | None = None
+    # With a cache: a query in an image also sees the rest of that image.
+    sees_whole_images: bool = False
 
     def spare_blocks(self, block_size: int) -> int:
         return -(-self.spare_positions // block_size)
@@ -212,6 +219,18 @@ class Ops(Protocol[Rows]):
     def embed(self, table: Weight, scale: float = 1.0) -> Rows:
         """Looks up each row's token, its position or its type, by the table's role. Another rank's ids give zeros."""
 
+    def place_images(self, rows: Rows, scale: float = 1.0) -> Rows:
+        """Replaces the embeddings of images' tokens with their vectors, times `scale`."""
+
+    def take_vectors(self, width: int) -> Rows:
+        """For a step that brings a vector for every row, as that of a vision tower does."""
+
+    def blend(self, table: Weight) -> Rows:
+        """Gives each row the weighted sum of its `ImageInputs.table_rows`."""
+
+    def normalise(self, rows: Rows, epsilon: float) -> Rows:
+        """An RMSNorm without a weight."""
+
     def add_norm(self, rows: Rows, residual: Rows | None, norm: Norm) -> tuple[Rows, Rows]:
         """Returns the norm of `rows + residual`, and that sum."""
 
@@ -249,6 +268,14 @@ class Ops(Protocol[Rows]):
 
     def scale(self, rows: Rows, factor: float | Weight) -> Rows: ...
 
+    def activate(self, rows: Rows, activation: Activation) -> Rows: ...
+
+    def clamp(self, rows: Rows, low: Weight, high: Weight) -> Rows:
+        """Each bound is one number."""
+
+    def broadcast(self, vector: Weight) -> Rows:
+        """Gives every row these values."""
+
     def take_columns(self, rows: Rows, columns: range) -> Rows: ...
 
     def join_columns(self, first: Rows, second: Rows) -> Rows: ...
@@ -272,6 +299,9 @@ class Ops(Protocol[Rows]):
 
     def pool_rows(self, rows: Rows, mode: PoolingMode) -> Rows:
         """As `take_rows`, but pools each with the rows before it, from its entry in `pooled_starts` on."""
+
+    def join_rows(self, rows: Rows, count: int) -> Rows:
+        """As `take_rows`, but each comes last of `count` neighbouring rows, side by side."""
 
     def sample(self, logits: Rows) -> None:
         """Gives the step its sampled tokens or, if it has no sampling inputs, these rows themselves."""
@@ -340,6 +370,22 @@ class SamplingInputs:
 
 
 @dataclass(slots=True)
+class ImageInputs:
+    """What images add to a step: that of a text model, or that of a vision tower, whose rows are patches."""
+
+    # The rows that are given a vector, in order, and those vectors as [row, value].
+    rows: Ints | None = None
+    vectors: Floats | None = None
+    # As [row, axis], for ropes that have axes. With None, every axis has the row's own position.
+    axis_positions: Ints | None = None
+    # For each row, how many of the rows after it are of the same image.
+    lookaheads: Ints | None = None
+    # What `Ops.blend` sums, both as [row, term].
+    table_rows: Ints | None = None
+    table_weights: Floats | None = None
+
+
+@dataclass(slots=True)
 class ModelInputs:
     """One step's inputs, as flat arrays. Below, a sequence has c tokens in the cache and t tokens in all."""
 
@@ -372,6 +418,9 @@ class ModelInputs:
     token_type_ids: Ints | None = None
     # For a pooler that needs several rows: the first of them, for each logit row. The logit row is the last.
     pooled_starts: Ints | None = None
+    images: ImageInputs | None = None
+    # For each row, the slot of its adapter, or -1. None is a step without adapters.
+    adapter_slots: Ints | None = None
 
 
 # `id` is -1 where no token qualifies. `logprob` and `rank` are the model's own. `score` is only for candidates: the

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.cache.keys import CacheScope
+from treadle.images.spans import PromptImages
 from treadle.ops import Floats, Ints
 from treadle.pooling_recipe import FinalActivation
 from treadle.sampling_params import SamplingParams
@@ -101,3 +102,8 @@ class Request:
     client: Hashable | None = None
     # Given if the result is a vector. `params` and `rules` then ask for no token.
     pooling: PoolingRules | None = None
+    images: PromptImages | None = None
+
+    @property
+    def image_keys(self) -> dict[int, bytes] | None:
+        return self.images.keys_by_position if self.images else None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from treadle.cache.sequence_cache import SequenceCache
 from treadle.cache.token_ids import SequenceIds
+from treadle.images.spans import EncodedImages
 from treadle.outputs import FinishReason, PositionLogprobs
 from treadle.text.stream import TextStream
 
@@ -32,6 +33,7 @@ class Sequence:
     # An entry for each generated token, if the request asked for them.
     logprobs: list[PositionLogprobs] | None = None
     guide: "Guide | None" = None
+    images: EncodedImages | None = None
     # Guesses at the next tokens, which the step in flight is checking.
     drafts: list[int] = field(default_factory=list)
     # Its place among the request's outputs.
@@ -108,6 +110,8 @@ class SequenceGroup:
         self.is_stalled = False
         # It gets no tokens until the cache on disk has given it what that has.
         self.is_restoring = False
+        # Its next token is of an image that is being encoded.
+        self.awaits_image = False
         self.was_preempted = False
         # The tokens of its prompt that were found in the prefix cache.
         self.num_cached_tokens = 0

@@ -1,6 +1,6 @@
 """How a model declares its weights. A declaration holds no values: each back end stores those its own way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Literal
@@ -17,8 +17,11 @@ GROUP_SIZE = 32
 #   pooler      a small matrix that a pooled row goes through
 #   router      a small matrix whose outputs steer, such as by choosing experts
 #   taps        the kernel of a convolution
+#   patches     the projection of an image's patches
 #   mapped      an embedding that is too large to load, whose rows are read from the file
-Role = Literal["layer", "vocabulary", "positions", "token_types", "distances", "pooler", "router", "taps", "mapped"]
+Role = Literal[
+    "layer", "vocabulary", "positions", "token_types", "distances", "pooler", "router", "taps", "patches", "mapped"
+]
 TableIndex = Literal["id", "position", "token_type"]
 _INDICES: dict[Role, TableIndex] = {"positions": "position", "token_types": "token_type"}
 
@@ -37,6 +40,8 @@ class Source:
     expert: int | None = None
     # The run of each section that a rank keeps, if not all.
     share: tuple[range, ...] | None = None
+    # Its shape in the checkpoint, if that has other axes for the same values in the same order.
+    stored_shape: tuple[int, ...] | None = field(default=None, repr=False)
 
     @property
     def kept(self) -> tuple[range, ...]:
@@ -131,6 +136,8 @@ class Weight:
 
     def shape_of(self, source: Source) -> tuple[int, ...]:
         """The shape of the whole tensor in the checkpoint, whatever a rank keeps of it."""
+        if source.stored_shape is not None:
+            return source.stored_shape
         shape: tuple[int, ...] = (sum(source.sections),)
         if self.inputs:
             shape += (self.inputs + sum(self.skipped_inputs),)

@@ -81,7 +81,7 @@ void record(Plan& plan, Device& device, Format format, int head_size) {
             kept = plan.add_buffer(kWidth);
   plan.embed(matrix(kVocabulary, kWidth), TableIndex::id, 0, kVocabulary, 1.5f, embedded);
   plan.add_norm(embedded, {}, vector(kWidth), nullptr, 1e-5f, 1, false, normed, sum);
-  plan.rotation({1, 0.1f, 0.01f, 0.001f}, 1, rotation);
+  plan.rotation({1, 0.1f, 0.01f, 0.001f}, {}, 1, rotation);
   const AttentionWeights extras{vector(head_size), vector(head_size), vector(kHeads)};
   // The scale is so large that q8r refines some of the scores.
   plan.attention(linear(normed, kWidth, (kHeads + 2 * kKvHeads) * head_size), rotation, 0, kHeads, 4.0f, extras,

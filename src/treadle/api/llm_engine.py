@@ -30,7 +30,7 @@ class LLMEngine:
         self._model = model = load(args)
         self.processor = model.processor
         self.infer_engine = model.executor
-        self.front_end = FrontEnd(args, model.processor, model.traits, model.executor, model.pooling)
+        self.front_end = FrontEnd(args, model.processor, model.traits, model.executor, model.sight, model.pooling)
         self.core = EngineCore(
             model.executor,
             model.traits,
@@ -39,6 +39,7 @@ class LLMEngine:
             model.drafter,
             args.max_grammar_mask_seconds,
             args.disk_cache_config(),
+            model.sight,
         )
         logger.info("%s: %s", args.model, self.infer_engine.describe())
 

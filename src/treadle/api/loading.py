@@ -18,6 +18,7 @@ from treadle.executor.capabilities import capabilities_of
 from treadle.executor.footprint import draft_model_bytes
 from treadle.executor.infer_engine import FINGERPRINT_DIGITS, InferEngine, load_executor, request_for
 from treadle.executor.loader import LoadRequest
+from treadle.executor.sight import Sight
 from treadle.models import build_model, text_config
 from treadle.pooling_recipe import PoolingRecipe
 from treadle.quant.choice import Formats
@@ -49,6 +50,7 @@ class LoadedModel:
     args: EngineArgs
     executor: InferEngine
     processor: Processor
+    sight: Sight
     traits: ModelTraits
     # From generation_config.json, as keywords of `SamplingParams`.
     sampling_defaults: Mapping[str, Any]
@@ -122,6 +124,7 @@ def load(args: EngineArgs) -> LoadedModel:
         args=args,
         executor=executor,
         processor=processor,
+        sight=Sight(args, request, executor, tokenizer),
         traits=ModelTraits(tokenizer, vocab_size, eos_ids, args.max_logprobs, suppressed_ids),
         sampling_defaults=defaults,
         drafter=drafter,

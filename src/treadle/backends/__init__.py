@@ -1,6 +1,6 @@
 """What runs a network. Each back end implements `Ops` for its models, and `Backend` for its rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from treadle.backends.mapped import MappedTable
@@ -43,8 +43,8 @@ class Backend(Protocol):
 
     def write_entries(self, kind: CacheKind, entries: Sequence[int], rows: Bytes) -> None: ...
 
-    def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
-        """Only the rank that samples has a result."""
+    def forward(self, inputs: ModelInputs, pause: Callable[[], None] | None = None) -> SampledTokens | Floats | None:
+        """Only the rank that samples has a result. `pause` is called now and then, and may wait or raise."""
 
     def close(self) -> None:
         """Frees the memory at once."""

@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
     kind: CacheKind
     end: int
-    # A hash of the model, the scope, the kind and all the tokens before `end`.
+    # A hash of the model, the scope, the kind and all the tokens and images before `end`.
     name: str
 
 
@@ -201,15 +201,21 @@ class DiskTable:
         return entries
 
     def _piece(self, kind: CacheKind, end: int) -> Piece:
-        prefix = self._full.prefix
-        size = prefix.block_size
+        size = self._full.prefix.block_size
         index = (end - 1) // size
         for count in range(len(self._hashes), index + 1):
-            token_ids = prefix.token_ids[(count - 1) * size : count * size]
             # Not `append`, since another thread may be ending the sequence during a search, and come here too.
-            self._hashes[count : count + 1] = [_hash(self._hashes[count - 1], b"next", token_ids.tobytes())]
-        name = _hash(self._hashes[index], kind.encode(), prefix.token_ids[index * size : end].tobytes())
-        return Piece(kind, end, name.hex())
+            self._hashes[count : count + 1] = [self._chained(count - 1, b"next", count * size)]
+        return Piece(kind, end, self._chained(index, kind.encode(), end).hex())
+
+    def _chained(self, index: int, label: bytes, end: int) -> bytes:
+        """The hash of the blocks before this one, and of what this one holds up to the position `end`."""
+        prefix = self._full.prefix
+        start = index * prefix.block_size
+        before = self._hashes[index]
+        if images := prefix.images_between(start, end):
+            before = _hash(before, b"images", images)
+        return _hash(before, label, prefix.token_ids[start:end].tobytes())
 
 
 def _hash(*parts: bytes) -> bytes:

@@ -25,3 +25,5 @@ class BlockKey(NamedTuple):
     parent: int | CacheScope
     # The bytes of the block's token ids. There are fewer if the prefix ends within the block.
     tokens: bytes
+    # For each tile of an image that starts among those tokens, its place and its key.
+    images: bytes = b""

@@ -1,6 +1,6 @@
 """The pools of one model."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 from treadle.cache.blocks import BlockTable
 from treadle.cache.disk import DiskAccounts, DiskTable
@@ -60,9 +60,15 @@ class CacheManager:
         """For one step, however much is free."""
         return DRAFT_PLACES if self._state_pool else UNLIMITED
 
-    def new_sequence(self, token_ids: SequenceIds, scope: CacheScope, evicts: bool = False) -> SequenceCache:
+    def new_sequence(
+        self,
+        token_ids: SequenceIds,
+        scope: CacheScope,
+        evicts: bool = False,
+        image_keys: Mapping[int, bytes] | None = None,
+    ) -> SequenceCache:
         """Empty tables for the sequence that owns this array of tokens."""
-        prefix = Prefix(token_ids, scope, self.layout.block_size)
+        prefix = Prefix(token_ids, scope, self.layout.block_size, image_keys=image_keys)
         window = WindowTable(self._window_pool, prefix, self.layout.window) if self._window_pool else None
         state = StateTable(self._state_pool, prefix, self._snapshots, self._draft_log) if self._state_pool else None
         full = self._full_table(prefix, evicts)

@@ -1,6 +1,7 @@
 """How much of a sequence is cached."""
 
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -21,6 +22,8 @@ class Prefix:
     # A prefix id for each complete block that the sequence holds. Equal ids mean equal scopes and equal tokens up to
     # the end of that block. Blocks that were found in the cache count, even while they lie beyond `num_tokens`.
     ids: "array[int]" = field(default_factory=lambda: array("q"))
+    # The key of each tile of an image, by the position of its first token. Different images have the same token ids.
+    image_keys: Mapping[int, bytes] | None = None
 
     def blocks_for(self, num_tokens: int) -> int:
         return (num_tokens + self.block_size - 1) // self.block_size
@@ -29,7 +32,15 @@ class Prefix:
         """The key of the first `position` tokens. The blocks before the last of them need their ids already."""
         index = (position - 1) // self.block_size
         parent = self.ids[index - 1] if index else self.scope
-        return BlockKey(parent, self.token_ids[index * self.block_size : position].tobytes())
+        start = index * self.block_size
+        return BlockKey(parent, self.token_ids[start:position].tobytes(), self.images_between(start, position))
+
+    def images_between(self, start: int, end: int) -> bytes:
+        """Stands for the tiles that start at these positions."""
+        keys = self.image_keys
+        if not keys:
+            return b""
+        return b"".join(b"%d:%b" % (position, keys[position]) for position in range(start, end) if position in keys)
 
     def key_of_block(self, index: int) -> BlockKey:
         return self.key_at((index + 1) * self.block_size)

@@ -4,6 +4,7 @@ Layers with a sliding window use the same blocks and keep everything, since the 
 """
 
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +24,7 @@ class StaticBuffer:
     owner: "StaticTable | None" = None
     scope: CacheScope | None = None
     token_ids: TokenIds = field(default_factory=lambda: array("i"))
+    image_keys: Mapping[int, bytes] = field(default_factory=dict)
 
 
 class StaticTable(BlockTable):
@@ -43,6 +45,9 @@ class StaticTable(BlockTable):
         length = min(limit, len(buffer.token_ids)) if buffer.scope == self.prefix.scope else 0
         differences = np.flatnonzero(np.not_equal(self.prefix.token_ids[:length], buffer.token_ids[:length]))
         num_common = int(differences[0]) if len(differences) else length
+        image_keys = self.prefix.image_keys or {}
+        num_common = min([num_common, *(position for position, _ in image_keys.items() ^ buffer.image_keys.items())])
+        buffer.image_keys = image_keys
         buffer.owner = self
         buffer.scope = self.prefix.scope
         del buffer.token_ids[num_common:]

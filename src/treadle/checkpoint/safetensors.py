@@ -42,7 +42,9 @@ class StoredTensor:
         check_shape(self.name, self.shape, shape)
 
     def map(self) -> NDArray[Any]:
-        return np.asarray(np.memmap(self.path, _NUMPY_TYPES.get(self.dtype, np.uint8), "r", self.offset, self.shape))
+        dtype = _NUMPY_TYPES.get(self.dtype, np.uint8)
+        # A single number has no axes, which a mapping needs.
+        return np.asarray(np.memmap(self.path, dtype, "r", self.offset, self.shape or (1,)))
 
     def map_rows(self, expert: int, rows: range) -> NDArray[Any]:
         """Of a matrix, for which `expert` is 0, or of a stack of them."""

@@ -48,6 +48,8 @@ def array_tensor(weight: Weight, source: Source, type_name: str, whole: Callable
 
     def read(expert: int, rows: range) -> Values:
         stored = whole()
+        if source.stored_shape is not None:
+            stored = stored.reshape((source.rows, -1) if weight.inputs else -1)
         if weight.role == "taps":
             # They are stored as [channel, 1, tap].
             stored = stored[:, 0]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from treadle.config.checks import parse_count, parse_nested, require_choices, require_positive
 from treadle.config.flags import add_to_parser, engine_flags
+from treadle.config.images import image_limit
 from treadle.config.parts import (
     BackendName,
     CacheConfig,
@@ -106,6 +107,10 @@ class EngineArgs:
     pooler_config: PoolerConfig | dict[str, Any] | None = _option(
         None, 'Overrides how the model pools, such as {"pooling_type": "MEAN"}.'
     )
+    limit_mm_per_prompt: dict[str, Any] | str | None = _option(
+        None, 'The most images in a prompt, such as {"image": 100}, which is the default.'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = _option(None, "Values that replace those of preprocessor_config.json.")
 
     def __init__(self, model: str, **options: Any) -> None:
         self.model = str(model)
@@ -151,6 +156,9 @@ class EngineArgs:
         self.scheduler_config()
         self.speculation()
         self.pooler()
+        image_limit(self.limit_mm_per_prompt)
+        if not isinstance(self.mm_processor_kwargs, dict | None):
+            raise ConfigError("mm_processor_kwargs must be a dictionary")
 
     def _check_calibration(self) -> None:
         if not isinstance(self.calibration, str | PathLike):
@@ -188,6 +196,10 @@ class EngineArgs:
     @property
     def weight_cache_limit(self) -> int:
         return _disk_size("weight_cache_bytes", self.weight_cache_bytes)
+
+    @property
+    def max_images(self) -> int:
+        return image_limit(self.limit_mm_per_prompt)
 
     def dist_config(self) -> DistConfig:
         return DistConfig(

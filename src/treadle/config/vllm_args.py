@@ -15,7 +15,6 @@ _IGNORED_VLLM_ARGS = {
     "disable_log_stats": bool,
     "enable_log_requests": bool,
     "enforce_eager": bool,
-    "limit_mm_per_prompt": str,
     "max_seq_len_to_capture": int,
     "swap_space": float,
     "trust_remote_code": bool,

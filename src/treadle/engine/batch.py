@@ -15,6 +15,7 @@ from treadle.cache.evicting import EvictingTable
 from treadle.cache.sequence_cache import SequenceCache
 from treadle.cache.table import BlockCopy
 from treadle.decoding.rows import RowRequests, RowResult, row_results
+from treadle.engine.image_rows import ImageRows
 from treadle.executor.infer_engine import InferEngine
 from treadle.ops import AttentionScores, Ints, ModelInputs, SampledTokens, SamplingInputs
 from treadle.request import Request
@@ -36,6 +37,7 @@ class Batch:
         self._caches: list[SequenceCache] = []
         self._past_lengths: list[int] = []
         self._total_lengths: list[int] = []
+        self._images = ImageRows()
 
     @property
     def num_rows(self) -> int:
@@ -62,7 +64,10 @@ class Batch:
         self._total_lengths.append(total_length)
 
     def add_sequence(self, request: Request, sequence: TokenSequence, start: int) -> None:
+        first_row = self.num_rows
         self.add(sequence.cache, start, sequence.drafts)
+        if sequence.images:
+            self._images.add(sequence.images, range(start, start + self.num_rows - first_row), first_row)
 
     def build(self) -> ModelInputs:
         """The step then has to be run. The arrays are copies, so the sequences may change meanwhile."""
@@ -95,6 +100,8 @@ class Batch:
                 inputs.draft_places = np.array(self._draft_places, np.int32)
             if kept := states[0].draft_log.start_step():
                 inputs.kept_drafts = np.array(kept, np.int32)
+        if self._images:
+            self._images.complete(inputs)
         return inputs
 
     def add_attention(self, received: AttentionScores) -> None:

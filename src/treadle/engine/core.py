@@ -15,6 +15,7 @@ from treadle.decoding.rows import RowResult
 from treadle.decoding.rules import ModelTraits
 from treadle.engine.batch import Batch
 from treadle.engine.handle import GenerationHandle
+from treadle.engine.image_feed import ImageFeed
 from treadle.engine.masks import Masks
 from treadle.engine.observer import EngineStats, Observer
 from treadle.engine.pacer import Pacer
@@ -23,8 +24,10 @@ from treadle.engine.scheduler import Scheduler, SchedulerOutput
 from treadle.engine.speculation.budget import DraftBudget
 from treadle.engine.speculation.drafter import Drafter, Drafts, draft_candidates
 from treadle.engine.speculation.estimates import StepCost
+from treadle.engine.turns import Turns
 from treadle.errors import EngineStateError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine
+from treadle.executor.sight import Sight
 from treadle.forks import hold_across_forks
 from treadle.outputs import FinishReason, GenerationStatus
 from treadle.request import Request
@@ -39,7 +42,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("treadle")
 
 CACHE_FULL = "the request outgrew the whole KV cache"
-# A step that can only wait for masks returns after this long, so that its caller can see to other things.
+# A step that can only wait for masks or images returns after this long, so that its caller can see to other things.
 _SECONDS_STALLED = 0.1
 
 
@@ -59,6 +62,7 @@ class EngineCore:
         drafter: Drafter | None = None,
         max_grammar_mask_seconds: float = EngineArgs.max_grammar_mask_seconds,
         disk_config: DiskCacheConfig | None = None,
+        sight: Sight | None = None,
     ) -> None:
         self.executor = executor
         self.drafter = drafter
@@ -80,6 +84,10 @@ class EngineCore:
         self._vocabulary = vocabulary
         self._config = config
         self._masks = Masks(model.vocab_size, max_grammar_mask_seconds)
+        self._sight = sight
+        self._turns = Turns()
+        # It is made with the first image.
+        self._images: ImageFeed | None = None
         self._pacer = Pacer()
         self._step_cost = StepCost()
         self._is_closed = False
@@ -103,6 +111,8 @@ class EngineCore:
                 raise InvalidRequestError(f"the request id {request.request_id!r} is already in use", "request_id")
             task = start_task(request, self.scheduler.cache_manager, self._vocabulary)
             self._masks.add(task)
+            if request.images:
+                self._image_feed().add(task)
             self._tasks[request.request_id] = task
             self._enqueue(task)
         self._announce_change()
@@ -142,8 +152,14 @@ class EngineCore:
             self._disk.add(task)
         self.scheduler.add(task)
 
+    def _image_feed(self) -> ImageFeed:
+        if self._images is None:
+            assert self._sight
+            self._images = ImageFeed(self._sight, self._turns, self.lock, self.stats, self._masks.announce_change)
+        return self._images
+
     def _announce_change(self) -> None:
-        self._masks.changed.set()
+        self._masks.announce_change()
         self.wake()
 
     # The engine as a whole.
@@ -152,7 +168,7 @@ class EngineCore:
         """Runs one batch. Returns the requests that may have news, or None if there was nothing to do.
 
         A paced step is kept short in time, for the sake of callers that are streaming. If all requests are stalled
-        on their masks, it waits for one, and may return no news.
+        on their masks or images, it waits for one, and may return no news.
         """
         while (news := self._step_now(paced)) is None and self._is_anyone_stalled():
             if not self._masks.changed.wait(_SECONDS_STALLED):
@@ -161,12 +177,13 @@ class EngineCore:
 
     def _is_anyone_stalled(self) -> bool:
         with self.lock:
-            return self._masks.is_anyone_stalled
+            return self._masks.is_anyone_stalled or bool(self._images and self._images.is_anyone_waiting)
 
     def _step_now(self, paced: bool) -> list[GenerationHandle] | None:
         with self._step_lock:
             try:
-                has_run = self._run_batch_with_disk(self._disk, paced) if self._disk else self._run_batch(paced)
+                with self._turns:
+                    has_run = self._run_batch_with_disk(self._disk, paced) if self._disk else self._run_batch(paced)
             except BaseException:
                 self._recover()
                 raise
@@ -197,6 +214,8 @@ class EngineCore:
             try:
                 yield
             finally:
+                if self._images is not None:
+                    self._images.forget()
                 self._reset_scheduler()
 
     def close(self) -> None:
@@ -208,6 +227,8 @@ class EngineCore:
             self.executor.close()
             if self.drafter:
                 self.drafter.close()
+        if self._sight:
+            self._sight.close()
 
     def clear_disk(self) -> None:
         """Deletes the files of the prefix cache on disk, if there is one."""
@@ -235,6 +256,8 @@ class EngineCore:
 
     def _run_batch(self, paced: bool) -> bool:
         """Returns False if nothing could be scheduled."""
+        if self._masks or self._images:
+            self._masks.begin_step()
         if self._masks:
             self._prepare_masks()
         drafts = self._draft(self.drafter) if self.drafter else None
@@ -244,6 +267,8 @@ class EngineCore:
             self._prepare_masks_of(drafts)
         start_time = time.time()
         with self.lock:
+            if self._images:
+                self._prepare_images(self._images)
             schedule = self.scheduler.schedule(self._paced_tokens() if paced else None, drafts)
             self._count_preemptions(schedule)
             if not schedule.groups:
@@ -269,6 +294,11 @@ class EngineCore:
         with self.lock:
             for task, cause in self._masks.collect():
                 self.end(task, GenerationStatus.STOP, "abort", cause)
+
+    def _prepare_images(self, images: ImageFeed) -> None:
+        for task, cause in images.take_failures():
+            self.end(task, GenerationStatus.STOP, "abort", cause)
+        images.prepare(self.scheduler)
 
     def _prepare_masks_of(self, drafts: Drafts) -> None:
         with self.lock:
@@ -364,6 +394,8 @@ class EngineCore:
         task.metrics.num_generation_tokens = sum(sequence.num_generated for sequence in task.results)
         self.scheduler.remove(task)
         self._masks.remove(task)
+        if self._images:
+            self._images.remove(task)
         # Ctrl-C may have come before the task was fully added, or halfway through an earlier call of this.
         if self._tasks.get(task.request.request_id) is task:
             del self._tasks[task.request.request_id]
@@ -391,8 +423,11 @@ class EngineCore:
             for task in list(self._tasks.values()):
                 request = task.request
                 for sequence in task.live:
-                    sequence.cache = cache_manager.new_sequence(sequence.token_ids, request.cache_scope, request.evicts)
+                    sequence.cache = cache_manager.new_sequence(
+                        sequence.token_ids, request.cache_scope, request.evicts, request.image_keys
+                    )
                     sequence.drafts = []
+                task.awaits_image = False
                 self._masks.note_advance(task)
                 if task.live:
                     self._enqueue(task)

@@ -36,7 +36,7 @@ class Masks:
     """The masks of one engine. Only `wait_for` is called without the engine's lock."""
 
     def __init__(self, vocab_size: int, max_seconds: float) -> None:
-        # Set when a job ends. The engine also sets it when a request arrives, resumes or ends.
+        # Set when a job ends. The engine also sets it when a request arrives, resumes or ends, or gets an image.
         self.changed = threading.Event()
         self._free_seconds = max(_FREE_SECONDS, vocab_size * _FREE_SECONDS_PER_TOKEN)
         self._max_seconds = max_seconds
@@ -67,10 +67,15 @@ class Masks:
         # Its caller may keep the task for long, and matchers are large.
         task.guides = []
 
-    def start_next(self) -> list[MaskJob]:
-        """Starts on the masks for each sequence's next token. Returns the jobs that are worth waiting for."""
+    def announce_change(self) -> None:
+        self.changed.set()
+
+    def begin_step(self) -> None:
         self._restart_after_fork()
         self.changed.clear()
+
+    def start_next(self) -> list[MaskJob]:
+        """Starts on the masks for each sequence's next token. Returns the jobs that are worth waiting for."""
         jobs = []
         for task, state in self._states.items():
             if state.job and state.job.is_cancelled and state.job.done.done():
@@ -133,7 +138,7 @@ class Masks:
         if not unmet:
             return None
         job = MaskJob(unmet, state.account)
-        job.done.add_done_callback(lambda _: self.changed.set())
+        job.done.add_done_callback(lambda _: self.announce_change())
         self._threads.submit(job)
         state.job = job
         return job

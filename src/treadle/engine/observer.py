@@ -21,6 +21,8 @@ class EngineStats:
     num_accepted_tokens: int = 0
     # Those that were not computed because the prefix cache on disk had them.
     num_restored_tokens: int = 0
+    # The tiles of images that the vision encoder has computed.
+    num_encoded_tiles: int = 0
 
 
 class Observer(Protocol):

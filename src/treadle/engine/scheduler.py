@@ -8,7 +8,8 @@ A request is in one of these states:
 
 - waiting: it has not been admitted, and holds no cache;
 - running: it has been admitted, and stays so until it ends, even while it is paused or has been preempted;
-- active: it is running, not paused, stalled or restoring, and has been dealt slots in the step. Only these get tokens.
+- active: it is running, not paused, stalled, restoring or awaiting an image, and has been dealt slots in the step. Only
+  these get tokens.
 
 Requests are served in the order of their `priority_key`. When the cache is full, a request preempts others: it takes
 blocks from those that are paused or come after it, and they compute the lost tokens again later. So the first active
@@ -114,7 +115,7 @@ class Scheduler(Generic[Group]):
         if self.cache_manager.layout.cache_type == "static":
             # Another request would take the one buffer from a stalled one, which would start over for every token.
             del unpaused[1:]
-        ready = [group for group in unpaused if not (group.is_stalled or group.is_restoring)]
+        ready = [group for group in unpaused if not (group.is_stalled or group.is_restoring or group.awaits_image)]
         return deal_slots(ready, self.config, target_tokens)
 
     # Admission.
@@ -197,6 +198,10 @@ class Scheduler(Generic[Group]):
             wanted = self._chunk_size(group, sequence, allowance)
             count = self._make_room(group, sequence, wanted, output)
             has_room = count == wanted
+            if not has_room and sequence.images:
+                # The shorter chunk may end within an image that has to be computed whole.
+                fitted = sequence.images.fit_chunk(sequence.cache.num_tokens, count)
+                count = fitted if fitted <= count else 0
             if count > 0:
                 if sequence.num_uncomputed > 1:
                     output.num_prompt_tokens += count
@@ -244,7 +249,9 @@ class Scheduler(Generic[Group]):
         # Otherwise a prompt goes over its allowance, and may leave nothing of the budget for those after it.
         if self.config.enable_chunked_prefill:
             count = min(count, allowance)
-        return sequence.cache.limit_chunk(count) if count > 1 else count
+        if count > 1:
+            count = sequence.cache.limit_chunk(count)
+        return sequence.images.fit_chunk(sequence.cache.num_tokens, count) if sequence.images and count else count
 
     def _schedule_drafts(
         self, drafts: Mapping[Sequence, list[int]], budget: int, output: SchedulerOutput[Group]

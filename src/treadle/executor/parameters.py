@@ -1,7 +1,7 @@
 """Matches a checkpoint's tensors with the weights that a model declares."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from treadle.checkpoint.tensors import Tensor, TensorFinder
 from treadle.errors import CheckpointError
-from treadle.models.model import Model, Stage
+from treadle.models.model import Stage
 from treadle.ops import Floats
 from treadle.values import BFLOAT16, Values
 from treadle.weights import Source, Weight
@@ -21,6 +21,8 @@ _WITHOUT_PREDICTOR = (
 )
 # A tensor is packed in pieces of this size, so that a large one is never resident whole.
 _PIECE_VALUES = 1 << 23
+# Parts of tensors' names: the usual one, and one that some checkpoints have in its place.
+_Replacements = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
@@ -77,25 +79,34 @@ class Parameter:
 def parameters_by_name(stage: Stage) -> dict[str, Parameter]:
     """The stage's parameters under every name that their tensors may have. Each one's usual name comes first."""
     model = stage.model
-    named: dict[str, Parameter] = {}
     own_weights = set(stage.without_predictor.weights)
-    for weight in stage.weights:
-        advice = "" if weight in own_weights else _WITHOUT_PREDICTOR
-        # By expert, the rows that earlier sources fill.
-        filled: Counter[int | None] = Counter()
-        for source in weight.sources:
-            parameter = Parameter(weight, source, first_row=filled[source.expert], advice=advice)
-            named |= dict.fromkeys(_names_of(source, model), parameter)
-            filled[source.expert] += source.rows
+    advice = {weight: _WITHOUT_PREDICTOR for weight in stage.weights if weight not in own_weights}
+    named = named_parameters(stage.weights, model.other_prefixes, model.other_suffixes, advice)
     if model.head is model.embedding and not model.pooler and (tied := named.get(model.head.sources[0].name)):
         named.setdefault(_TIED_HEAD, tied)
     return named
 
 
-def _names_of(source: Source, model: Model) -> list[str]:
-    name = source.name
-    names = [name, *(name.removesuffix(usual) + other for usual, other in model.other_suffixes if name.endswith(usual))]
-    prefixes = [(usual, other) for usual, other in model.other_prefixes if name.startswith(usual)]
+def named_parameters(
+    weights: Iterable[Weight],
+    other_prefixes: _Replacements,
+    other_suffixes: _Replacements = (),
+    advice: Mapping[Weight, str] | None = None,
+) -> dict[str, Parameter]:
+    named: dict[str, Parameter] = {}
+    for weight in weights:
+        # By expert, the rows that earlier sources fill.
+        filled: Counter[int | None] = Counter()
+        for source in weight.sources:
+            parameter = Parameter(weight, source, filled[source.expert], (advice or {}).get(weight, ""))
+            named |= dict.fromkeys(_names_of(source.name, other_prefixes, other_suffixes), parameter)
+            filled[source.expert] += source.rows
+    return named
+
+
+def _names_of(name: str, other_prefixes: _Replacements, other_suffixes: _Replacements) -> list[str]:
+    names = [name, *(name.removesuffix(usual) + other for usual, other in other_suffixes if name.endswith(usual))]
+    prefixes = [(usual, other) for usual, other in other_prefixes if name.startswith(usual)]
     return names + [other + each.removeprefix(usual) for usual, other in prefixes for each in names]
 
 

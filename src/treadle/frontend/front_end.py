@@ -12,8 +12,10 @@ from treadle.config import EngineArgs, PoolerConfig
 from treadle.decoding.rules import ModelTraits
 from treadle.errors import ContextOverflowError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine
+from treadle.executor.sight import Sight
 from treadle.frontend.chat import ChatRenderer, RenderedChat
 from treadle.frontend.constraints import Constraints
+from treadle.frontend.images import ImageFrontEnd, cut_at
 from treadle.frontend.pooling.front_end import PoolingFrontEnd
 from treadle.frontend.prompts import ChatPrompt, PromptReader, TokenisedPrompt
 from treadle.frontend.rules import SharedRules
@@ -52,15 +54,17 @@ class FrontEnd:
         processor: Processor,
         model: ModelTraits,
         executor: InferEngine,
+        sight: Sight,
         recipe: PoolingRecipe | None = None,
     ) -> None:
         """`executor` is only asked for the sizes of its context and cache, which `reset_cache` can change."""
         self.model = model
         self.vocabulary = Vocabulary(model.tokenizer)
+        self.images = ImageFrontEnd(args, sight, model, executor.plan.whole)
         self.chat = ChatRenderer(processor, args.reasoning_parser, args.trust_special_tokens)
         self._args = args
         self._executor = executor
-        self._prompts = PromptReader(processor)
+        self._prompts = PromptReader(processor, self.images)
         self._constraints = Constraints(model, self.vocabulary, args)
         self._arrival_numbers = itertools.count()
         self.generates = executor.plan.whole.model.pooler is None
@@ -160,6 +164,7 @@ class FrontEnd:
                 cache_scope=self._cache_scope(prompt.cache_salt, arrival_number),
                 evicts=self._evicts(len(prompt.token_ids) + rules.max_tokens, params),
                 client=client,
+                images=prompt.images,
             )
 
     def _issue_pooling(
@@ -195,8 +200,10 @@ class FrontEnd:
     def _read_prompt(self, given: PromptType, params: SamplingParams, context: int) -> TokenisedPrompt:
         prompt = self._prompts.read(given, context, bool(params.truncate_prompt_tokens))
         if params.truncate_prompt_tokens and len(prompt.token_ids) > (num_kept := _num_tokens_to_keep(params, context)):
+            num_cut = len(prompt.token_ids) - num_kept
+            num_cut, images = cut_at(prompt.images, num_cut) if prompt.images else (num_cut, None)
             # The text is no longer that of the tokens.
-            prompt = prompt._replace(text=None, token_ids=prompt.token_ids[-num_kept:])
+            prompt = prompt._replace(text=None, token_ids=prompt.token_ids[num_cut:], images=images)
         self._check_length(len(prompt.token_ids), params, context)
         self.model.check_ids("prompt", prompt.token_ids)
         return prompt

@@ -76,10 +76,12 @@ _MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "lfm2_vl": "lfm2",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "smolvlm": "llama",
 }
 # What the outer configuration of such a checkpoint says about its text model.
 _FOR_THE_TEXT_MODEL = ("is_causal", "quantization_config", "tie_word_embeddings")

@@ -25,9 +25,10 @@ _MAX_EXPERTS = 1 << 16
 _OTHER_PREFIXES = (
     # Checkpoints that were saved without a head.
     ("model.", ""),
-    # Multimodal checkpoints, in their two layouts.
+    # Multimodal checkpoints, in their three layouts.
     ("", "language_model."),
     ("model.", "model.language_model."),
+    ("model.", "model.text_model."),
 )
 # Keywords of `self_attention` that were released under another name than their field of `AttentionSpec` has.
 _SPEC_FIELD_ALIASES = {"lender": "kv_source", "growth": "query_scaling"}

@@ -82,7 +82,7 @@ class Stage:
         model = self.model
         opening = (model.embedding, model.position_embedding, model.token_type_embedding) if self.is_first else ()
         closing = (model.final_norm, model.pooler or model.head) if self.is_last else ()
-        return list(dict.fromkeys(_find(Weight, (opening, self._layers, closing, model.predictor))))
+        return list(dict.fromkeys(find_all(Weight, (opening, self._layers, closing, model.predictor))))
 
     @cached_property
     def attention_specs(self) -> list[AttentionSpec]:
@@ -98,14 +98,26 @@ class Stage:
         return list(dict.fromkeys(spec.rope for spec in self._all_attention_specs))
 
     @cached_property
+    def sees_whole_images(self) -> bool:
+        return any(spec.sees_whole_images for spec in self._all_attention_specs)
+
+    @cached_property
+    def has_rope_axes(self) -> bool:
+        return any(rope.axes for rope in self.ropes if rope)
+
+    @cached_property
     def _all_attention_specs(self) -> list[AttentionSpec]:
-        specs = _find(AttentionSpec, (self._layers, self.model.predictor))
+        specs = find_all(AttentionSpec, (self._layers, self.model.predictor))
         return list(dict.fromkeys(spec.kv_source or spec for spec in specs))
 
     @cached_property
     def state_specs(self) -> list[StateSpec]:
         layers = self._layers
-        return [*_find(ConvolutionSpec, layers), *_find(DeltaSpec, layers), *_find(ShiftSpec, self.model.predictor)]
+        return [
+            *find_all(ConvolutionSpec, layers),
+            *find_all(DeltaSpec, layers),
+            *find_all(ShiftSpec, self.model.predictor),
+        ]
 
     @property
     def guesser(self) -> "Guesser | None":
@@ -126,7 +138,7 @@ class Stage:
         return self.model.layers[self.indices.start : self.indices.stop]
 
     def embed(self, ops: Ops[Rows]) -> Rows:
-        return ops.all_reduce(ops.embed(self.model.embedding, self.model.embedding_scale))
+        return ops.place_images(ops.all_reduce(ops.embed(self.model.embedding, self.model.embedding_scale)))
 
     def run_body(self, ops: Ops[Rows]) -> Rows | None:
         model = self.model
@@ -175,7 +187,7 @@ class Guesser:
     @property
     def weights(self) -> list[Weight]:
         model = self.stage.model
-        return list(dict.fromkeys(_find(Weight, (model.embedding, self.predictor, model.head))))
+        return list(dict.fromkeys(find_all(Weight, (model.embedding, self.predictor, model.head))))
 
     @property
     def attention_specs(self) -> list[AttentionSpec]:
@@ -196,14 +208,14 @@ class Guesser:
         self.stage.run_head(ops, rows)
 
 
-def _find(kind: type[Part], node: object) -> Iterator[Part]:
+def find_all(kind: type[Part], node: object) -> Iterator[Part]:
     """Every instance of `kind` in a tree of tuples and dataclasses, in the order of their fields."""
     if isinstance(node, kind):
         yield node
     elif isinstance(node, tuple):
         for child in node:
-            yield from _find(kind, child)
+            yield from find_all(kind, child)
     # A weight holds only its sources, of which a stack of experts has hundreds.
     elif is_dataclass(node) and not isinstance(node, Weight):
         for declared in fields(node):
-            yield from _find(kind, getattr(node, declared.name))
+            yield from find_all(kind, getattr(node, declared.name))

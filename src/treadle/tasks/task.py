@@ -11,6 +11,7 @@ from treadle.decoding.masks import MaskNeed
 from treadle.decoding.rows import RowRequests, RowResult
 from treadle.decoding.rules import rules_cost
 from treadle.decoding.tokens import position_logprobs
+from treadle.images.spans import EncodedImages
 from treadle.outputs import FinishReason, GenerationStatus, PositionLogprobs, RequestMetrics
 from treadle.request import Request
 from treadle.sampling_params import RequestOutputKind
@@ -119,8 +120,10 @@ def _first_sequence(request: Request, cache_manager: CacheManager, vocabulary: V
     rules = request.rules
     prompt = array("i", request.prompt_token_ids)
     token_ids = ForkableIds(prompt) if will_fork else prompt
-    cache = cache_manager.new_sequence(token_ids, request.cache_scope, request.evicts)
+    cache = cache_manager.new_sequence(token_ids, request.cache_scope, request.evicts, request.image_keys)
     sequence = Sequence(token_ids, len(token_ids), cache)
+    if request.images:
+        sequence.images = EncodedImages(request.images)
     if params.detokenize:
         detokenizer = Detokenizer(vocabulary, request.prompt_token_ids, params.skip_special_tokens, rules.marker_ids)
         sequence.text = TextStream(detokenizer, params.stop or (), params.include_stop_str_in_output)

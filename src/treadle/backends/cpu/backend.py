@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -124,14 +124,14 @@ class CpuBackend:
     def write_entries(self, kind: CacheKind, entries: Sequence[int], rows: Bytes) -> None:
         self._memory_by_kind[kind].write_entries(self._device, entries, rows)
 
-    def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
+    def forward(self, inputs: ModelInputs, pause: Callable[[], None] | None = None) -> SampledTokens | Floats | None:
         if self._peers is None:
-            return self._run(inputs, None)
+            return self._run(inputs, None, pause)
         width = self._received_width or self._sent_width
         handover = np.empty((_HANDOVER_PARTS, len(inputs.input_ids), width), np.float32)
         if self._received_width:
             self._peers.receive(handover)
-        result = self._run(inputs, handover)
+        result = self._run(inputs, handover, pause)
         if self._sent_width:
             self._peers.send(handover)
         return result
@@ -166,7 +166,9 @@ class CpuBackend:
         recorder.finish()
         return recorder
 
-    def _run(self, inputs: ModelInputs, handover: Floats | None) -> SampledTokens | Floats | None:
+    def _run(
+        self, inputs: ModelInputs, handover: Floats | None, pause: Callable[[], None] | None
+    ) -> SampledTokens | Floats | None:
         plan, memory = (
             (self._guessing_plan, self._guessing_memory) if inputs.for_predictor else (self._plan, self._memory)
         )
@@ -174,7 +176,7 @@ class CpuBackend:
         check_signals = threading.current_thread() is threading.main_thread()
         looked_up = self.mapped.rows(inputs.input_ids) if self.mapped else None
         if inputs.sampling is None or not self._samples:
-            logits = plan.run_to_logits(inputs, memory, check_signals, handover, looked_up)
+            logits = plan.run_to_logits(inputs, memory, check_signals, handover, looked_up, pause)
             return logits if self._samples else None
-        results = plan.run_to_tokens(inputs, memory, check_signals, handover, looked_up)
+        results = plan.run_to_tokens(inputs, memory, check_signals, handover, looked_up, pause)
         return SampledTokens(*(np.frombuffer(tokens, SCORED_TOKEN) for tokens in results))

@@ -79,6 +79,24 @@ class Recorder:
         first_id, num_ids = table.id_range
         return self._call(self._plan.embed, matrix, index, first_id, num_ids, scale, width=table.inputs)
 
+    def place_images(self, rows: Symbol, scale: float = 1.0) -> Symbol:
+        placed = Symbol(rows.width)
+        self._calls.append(_Call(self._plan.place_vectors, (rows, scale, placed), {placed: rows}))
+        return placed
+
+    def take_vectors(self, width: int) -> Symbol:
+        return self._call(self._plan.place_vectors, None, 1.0, width=width)
+
+    def blend(self, table: Weight) -> Symbol:
+        return self._call(self._plan.blend, self._matrix(table), width=table.inputs)
+
+    def normalise(self, rows: Symbol, epsilon: float) -> Symbol:
+        normed = Symbol(rows.width)
+        # A weight of zeros, with an offset of 1.
+        zeros = _native.Vector(rows.width, False)
+        self._add_call(self._plan.add_norm, rows, None, zeros, None, epsilon, 1.0, False, normed, Symbol(rows.width))
+        return normed
+
     def add_norm(self, rows: Symbol, residual: Symbol | None, norm: Norm) -> tuple[Symbol, Symbol]:
         normed = Symbol(rows.width)
         summed = Symbol(rows.width)
@@ -166,6 +184,15 @@ class Recorder:
             return self._call(self._plan.scale, rows, 1.0, self._vector(factor), width=rows.width)
         return self._call(self._plan.scale, rows, factor, None, width=rows.width)
 
+    def activate(self, rows: Symbol, activation: Activation) -> Symbol:
+        return self._call(self._plan.activate, rows, _native.Activation[activation], width=rows.width)
+
+    def clamp(self, rows: Symbol, low: Weight, high: Weight) -> Symbol:
+        return self._call(self._plan.clamp, rows, self._vector(low), self._vector(high), width=rows.width)
+
+    def broadcast(self, vector: Weight) -> Symbol:
+        return self._call(self._plan.broadcast, self._vector(vector), width=vector.outputs)
+
     def take_columns(self, rows: Symbol, columns: range) -> Symbol:
         return self._call(self._plan.take_columns, rows, columns.start, width=len(columns))
 
@@ -206,6 +233,10 @@ class Recorder:
     def pool_rows(self, rows: Symbol, mode: PoolingMode) -> Symbol:
         self._read_by_head.add(rows)
         return self._call(self._plan.pool_rows, rows, _native.PoolingMode[mode], width=rows.width)
+
+    def join_rows(self, rows: Symbol, count: int) -> Symbol:
+        self._read_by_head.add(rows)
+        return self._call(self._plan.join_rows, rows, width=count * rows.width)
 
     def sample(self, logits: Symbol) -> None:
         self.samples = True
@@ -293,7 +324,9 @@ class Recorder:
     def _rotation(self, rope: Rope) -> Symbol:
         if rope not in self._rotations:
             width = 2 * len(rope.frequencies)
-            self._rotations[rope] = self._call(self._plan.rotation, rope.frequencies, rope.magnitude, width=width)
+            self._rotations[rope] = self._call(
+                self._plan.rotation, rope.frequencies, rope.axes, rope.magnitude, width=width
+            )
         return self._rotations[rope]
 
 
@@ -310,4 +343,6 @@ def _attention_options(spec: AttentionSpec, only_caches: bool) -> _native.Attent
         query_scaling_period=period,
         hides_first=spec.hides_first,
         only_caches=only_caches,
+        rope_parts=spec.rope.num_parts if spec.rope else 1,
+        sees_whole_images=spec.sees_whole_images,
     )

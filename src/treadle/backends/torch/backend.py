@@ -1,6 +1,6 @@
 """The torch back end: the same layers, run eagerly on any torch device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -100,7 +100,7 @@ class TorchBackend:
         planes = [plane for spec in specs for plane in self._caches[spec]]
         return [plane.view(len(plane) // self._block_size, -1).view(torch.uint8) for plane in planes]
 
-    def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
+    def forward(self, inputs: ModelInputs, pause: Callable[[], None] | None = None) -> SampledTokens | Floats | None:
         # torch keeps the thread count and the current device for each thread, and any thread may run a step.
         if self._device.type == "cpu":
             torch.set_num_threads(self._num_threads)
@@ -113,9 +113,11 @@ class TorchBackend:
                 frequencies=self._frequencies,
                 caches=self._caches,
                 remembered_drafts=self._remembered_drafts,
-                attend=self._attention.attend,
+                # Triton's kernel is causal.
+                attend=attention.attend if "lookaheads" in step.tensors else self._attention.attend,
                 peers=self._peers,
                 mapped=self.mapped,
+                pause=pause,
             )
             network = (self._network.guesser if inputs.for_predictor else None) or self._network
             rows = network.run_body(ops)

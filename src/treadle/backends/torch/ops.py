@@ -73,6 +73,7 @@ class TorchOps:
     attend: Callable[[Tensor, Tensor, AttentionSpec, Step, Tensor | None], Tensor]
     peers: Peers | None
     mapped: MappedTable | None
+    pause: Callable[[], None] | None = None
     # The logit rows that the head is to work on next, and what it gave for those before.
     head_rows: slice = field(default_factory=lambda: slice(0))
     results: list[SampledTokens | Floats] = field(default_factory=list)
@@ -91,7 +92,25 @@ class TorchOps:
         factors = (held == wanted).float()[:, None] * scale
         return self.weights[table][held] * factors.to(self.dtype)
 
+    def place_images(self, rows: Tensor, scale: float = 1.0) -> Tensor:
+        tensors = self.step.tensors
+        if "vectors" not in tensors:
+            return rows
+        return rows.index_put((tensors["rows"],), (tensors["vectors"] * scale).to(rows.dtype))
+
+    def take_vectors(self, width: int) -> Tensor:
+        return self.step.tensors["vectors"].to(self.dtype)
+
+    def blend(self, table: Weight) -> Tensor:
+        terms = self.weights[table][self.step.tensors["table_rows"]]
+        return (terms * self.step.tensors["table_weights"][:, :, None]).sum(1)
+
+    def normalise(self, rows: Tensor, epsilon: float) -> Tensor:
+        return functional.rms_norm(rows.float(), rows.shape[-1:], eps=epsilon).to(self.dtype)
+
     def add_norm(self, rows: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        if self.pause:
+            self.pause()
         total = rows.float() if residual is None else rows + residual.float()
         return self._normalise(total, norm), total
 
@@ -183,6 +202,16 @@ class TorchOps:
     def scale(self, rows: Tensor, factor: float | Weight) -> Tensor:
         return rows * (self.weights[factor] if isinstance(factor, Weight) else factor)
 
+    def activate(self, rows: Tensor, activation: Activation) -> Tensor:
+        return _ACTIVATIONS[activation](rows)
+
+    def clamp(self, rows: Tensor, low: Weight, high: Weight) -> Tensor:
+        return rows.clamp(self.weights[low], self.weights[high])
+
+    def broadcast(self, vector: Weight) -> Tensor:
+        # One row, which torch repeats for as many as it meets.
+        return self.weights[vector][None]
+
     def take_columns(self, rows: Tensor, columns: range) -> Tensor:
         return rows[:, columns.start : columns.stop]
 
@@ -222,6 +251,10 @@ class TorchOps:
         first_positions = starts - inputs.input_offsets[np.searchsorted(inputs.input_offsets, starts, "right") - 1]
         bounds = zip(starts.tolist(), ends.tolist(), first_positions.tolist(), strict=True)
         return torch.stack([pool(rows[start:end], first_position, mode) for start, end, first_position in bounds])
+
+    def join_rows(self, rows: Tensor, count: int) -> Tensor:
+        last_rows = self.step.tensors["logit_rows"][self.head_rows]
+        return rows[last_rows[:, None] + torch.arange(1 - count, 1, device=rows.device)].flatten(1)
 
     def sample(self, logits: Tensor) -> None:
         if self.step.sampling:
@@ -293,9 +326,14 @@ class TorchOps:
 
     def _rotate(self, heads: Tensor, rope: Rope) -> Tensor:
         if rope not in self._rotations:
-            angles = self.step.tensors["position_ids"][:, None, None] * self.frequencies[rope]
+            positions = self.step.tensors["position_ids"][:, None]
+            if rope.axes and "axis_positions" in self.step.tensors:
+                positions = self.step.tensors["axis_positions"][:, list(rope.axes)]
+            # As [row, head, part, frequency].
+            angles = (positions * self.frequencies[rope]).unflatten(1, (1, rope.num_parts, -1))
             self._rotations[rope] = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
         cos, sin = self._rotations[rope]
-        half = len(rope.frequencies)
-        low, high, rest = heads.tensor_split([half, 2 * half], 2)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], 2).to(self.dtype)
+        turned, rest = heads.tensor_split([2 * len(rope.frequencies)], 2)
+        low, high = turned.unflatten(2, (rope.num_parts, -1)).chunk(2, 3)
+        turned = torch.cat([low * cos - high * sin, high * cos + low * sin], 3).flatten(2)
+        return torch.cat([turned, rest], 2).to(self.dtype)

@@ -121,6 +121,9 @@ class Step:
         arrays = {name: array for name in names if (array := getattr(inputs, name)) is not None}
         arrays |= {f"tiles {size}": table for size, table in tables.items()}
         arrays |= _window_arrays(inputs, block_size)
+        if inputs.images:
+            given = {each.name: getattr(inputs.images, each.name) for each in fields(inputs.images)}
+            arrays |= {name: array for name, array in given.items() if array is not None}
         if inputs.sampling:
             arrays |= _sampling_arrays(inputs.sampling)
         self.tensors = upload(arrays, device)

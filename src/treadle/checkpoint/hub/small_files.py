@@ -17,6 +17,7 @@ from treadle.checkpoint.sentence_transformers.modules import (
 # The first that is there counts.
 TOKENIZERS = ("tokenizer.json", "tekken.json", "vocab.txt")
 _QUANTISATION_FILES = ("quantize_config.json", "quant_config.json")
+_IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = (
     "config.json",
@@ -27,6 +28,7 @@ SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    *_IMAGE_SETTINGS,
     INDEX,
     *_QUANTISATION_FILES,
 )
@@ -48,6 +50,8 @@ def is_read(name: str, folder: Path) -> bool:
         return "added_tokens_decoder" not in read_json(folder / "tokenizer_config.json")
     if name == "chat_template.json":
         return not read_json(folder / "tokenizer_config.json").get("chat_template")
+    if name in _IMAGE_SETTINGS:
+        return "vision_config" in read_json(folder / "config.json")
     if name in _QUANTISATION_FILES:
         return "quantization_config" not in read_json(folder / "config.json") and _may_be_quantised(folder)
     return True

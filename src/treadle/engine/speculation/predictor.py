@@ -109,14 +109,19 @@ class PredictorDrafter(ChainDrafter):
             position = len(lookahead.token_ids) - 1
             kv_slot = room.blocks[-1] * size + position % size
             past_slot = room.spare_slot if chain.num_guesses else room.own_slot
-            columns.append((lookahead.token_ids[-1], position, kv_slot, past_slot, room.spare_slot))
-        token_ids, positions, kv_slots, past_slots, slots = np.array([*zip(*columns, strict=True)], np.int32)
+            rope_position = (
+                position - lookahead.images.prompt.positions_saved(position) if lookahead.images else position
+            )
+            columns.append((lookahead.token_ids[-1], position, rope_position, kv_slot, past_slot, room.spare_slot))
+        token_ids, positions, rope_positions, kv_slots, past_slots, slots = np.array(
+            [*zip(*columns, strict=True)], np.int32
+        )
         logit_rows, sampling = requests.build()
         # The model's next step takes these in too. This state is just the latest row, so twice is the same as once.
         kept = cast(StateTable, chains[0].lookahead.cache.state).draft_log.kept
         return ModelInputs(
             input_ids=token_ids,
-            position_ids=positions,
+            position_ids=rope_positions,
             past_kv_lengths=positions,
             total_kv_lengths=positions + 1,
             input_offsets=np.arange(len(chains) + 1, dtype=np.int32),

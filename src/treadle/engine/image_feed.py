@@ -1,0 +1,199 @@
+"""Has images encoded ahead of the steps that need them, on a thread that takes turns with those steps.
+
+A tile is encoded only once the prefix cache has been found not to have its tokens. Meanwhile a request gets the tokens
+before that tile, and then sits out steps. Clients are served tile by tile in turn, so that a large image does not hold
+up a small one.
+"""
+
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from treadle.engine.observer import EngineStats
+from treadle.engine.scheduler import Scheduler
+from treadle.engine.turns import Turns
+from treadle.errors import EngineStateError
+from treadle.executor.sight import Sight
+from treadle.images.spans import EncodedImages, ImageSpan
+from treadle.ops import Floats
+from treadle.tasks.task import Task
+
+logger = logging.getLogger("treadle")
+
+# Tiles are encoded so far ahead of a sequence, which bounds the vectors that a request holds.
+_TOKENS_AHEAD = 2048
+# Vectors are kept up to this size, for an image that comes again after other text, or whose blocks were reclaimed.
+_KEPT_BYTES = 256 << 20
+
+# A request's cache salt, and a tile's key.
+_Key = tuple[str | None, bytes]
+
+
+class _UnwantedError(Exception):
+    """Every request that wanted the tile has ended."""
+
+
+class ImageFeed:
+    """The images of one engine. Its methods need the engine's lock."""
+
+    def __init__(
+        self,
+        sight: Sight,
+        turns: Turns,
+        lock: AbstractContextManager[Any],
+        stats: EngineStats,
+        wake: Callable[[], None],
+    ) -> None:
+        self._sight = sight
+        self._turns = turns
+        self._lock = lock
+        self._stats = stats
+        self._wake = wake
+        self._images: dict[Task, EncodedImages] = {}
+        # The spans that each task lacks, in order.
+        self._wanted: dict[Task, list[ImageSpan]] = {}
+        self._failures: dict[Task, str] = {}
+        self._kept: OrderedDict[_Key, Floats] = OrderedDict()
+        self._kept_bytes = 0
+        # When each client last had a tile encoded, counted in tiles.
+        self._last_served: dict[Hashable, int] = {}
+        self._thread: threading.Thread | None = None
+        self._key_in_hand: _Key | None = None
+        self._is_key_wanted = False
+
+    def __bool__(self) -> bool:
+        """Whether any unfinished request has an image."""
+        return bool(self._images)
+
+    @property
+    def is_anyone_waiting(self) -> bool:
+        return bool(self._failures) or any(task.awaits_image for task in self._images)
+
+    def add(self, task: Task) -> None:
+        if images := task.live[0].images:
+            self._images[task] = images
+
+    def remove(self, task: Task) -> None:
+        if images := self._images.pop(task, None):
+            images.vectors.clear()
+            self._wanted.pop(task, None)
+            self._failures.pop(task, None)
+            self._note_wants()
+
+    def forget(self) -> None:
+        self._kept.clear()
+        self._kept_bytes = 0
+
+    def take_failures(self) -> list[tuple[Task, str]]:
+        failures, self._failures = self._failures, {}
+        return list(failures.items())
+
+    def prepare(self, scheduler: Scheduler[Task]) -> None:
+        """Just before a step is scheduled: gives the running tasks the vectors that there are, and orders the rest."""
+        scheduler.admit()
+        self._wanted = {}
+        for task in scheduler.running:
+            if images := self._images.get(task):
+                self._prepare_task(task, images, scheduler)
+        self._note_wants()
+        # After a fork, the thread is not alive.
+        if self._wanted and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._run, name="treadle-images", daemon=True)
+            self._thread.start()
+
+    def _prepare_task(self, task: Task, images: EncodedImages, scheduler: Scheduler[Task]) -> None:
+        task.awaits_image = False
+        behind = [sequence for sequence in task.live if sequence.cache.num_tokens < images.prompt.end]
+        if not behind:
+            images.vectors.clear()
+            return
+        if task.paused or task.is_restoring or (task.was_preempted and not scheduler.fits(task)):
+            return
+        for sequence in behind:
+            scheduler.reuse_prefix(task, sequence)
+        starts = sorted({sequence.cache.num_tokens for sequence in behind})
+        held, images.vectors = images.vectors, {}
+        for start in starts:
+            for span in images.prompt.overlapping(start, start + _TOKENS_AHEAD):
+                vectors = held[span] if span in held else self._recall(_key_of(task, span))
+                if vectors is None:
+                    self._wanted.setdefault(task, []).append(span)
+                else:
+                    images.vectors[span] = vectors
+        task.awaits_image = not all(images.fit_chunk(start, 1) for start in starts)
+
+    def _note_wants(self) -> None:
+        wanted_keys = (_key_of(task, span) for task, spans in self._wanted.items() for span in spans)
+        self._is_key_wanted = any(key == self._key_in_hand for key in wanted_keys)
+
+    def _recall(self, key: _Key) -> Floats | None:
+        if key in self._kept:
+            self._kept.move_to_end(key)
+        return self._kept.get(key)
+
+    def _keep(self, key: _Key, vectors: Floats) -> None:
+        self._kept[key] = vectors
+        self._kept_bytes += vectors.nbytes
+        while self._kept_bytes > _KEPT_BYTES:
+            _, oldest = self._kept.popitem(last=False)
+            self._kept_bytes -= oldest.nbytes
+
+    # The encoder's thread. It ends when nothing is wanted.
+
+    def _run(self) -> None:
+        while span := self._take_next():
+            try:
+                pixels = self._sight.pixels_of(span.tile)
+                with self._turns:
+                    vectors = self._sight.encode(pixels, self._pause)
+                self._deliver(vectors)
+            except _UnwantedError:
+                pass
+            except Exception as error:
+                if not isinstance(error, EngineStateError):
+                    logger.exception("an image could not be encoded")
+                self._deliver(f"an image could not be encoded: {type(error).__name__}: {error}")
+
+    def _take_next(self) -> ImageSpan | None:
+        with self._lock:
+            self._last_served = {task.client: self._last_served.get(task.client, 0) for task in self._images}
+            if not self._wanted:
+                self._thread = self._key_in_hand = None
+                return None
+            task = min(self._wanted, key=lambda each: (each.request.priority, self._last_served[each.client]))
+            self._last_served[task.client] = max(self._last_served.values()) + 1
+            span = self._wanted[task][0]
+            self._key_in_hand = _key_of(task, span)
+            self._is_key_wanted = True
+            return span
+
+    def _pause(self) -> None:
+        if not self._is_key_wanted:
+            raise _UnwantedError
+        self._turns.offer()
+
+    def _deliver(self, result: Floats | str) -> None:
+        """Gives every task that wants the tile its vectors, or the cause of its failure."""
+        with self._lock:
+            key = self._key_in_hand
+            assert key is not None
+            if not isinstance(result, str):
+                self._keep(key, result)
+                self._stats.num_encoded_tiles += 1
+            for task, spans in list(self._wanted.items()):
+                for span in [each for each in spans if _key_of(task, each) == key]:
+                    spans.remove(span)
+                    if isinstance(result, str):
+                        self._failures[task] = result
+                    else:
+                        self._images[task].vectors[span] = result
+                if not spans or task in self._failures:
+                    del self._wanted[task]
+        self._wake()
+
+
+def _key_of(task: Task, span: ImageSpan) -> _Key:
+    return task.request.cache_scope.salt, span.tile.key

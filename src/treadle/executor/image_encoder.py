@@ -1,0 +1,107 @@
+"""A vision tower in memory. It runs whole in the engine's own process, whatever ranks the text model has."""
+
+import hashlib
+import logging
+import socket
+from collections.abc import Callable
+from typing import cast
+
+from treadle.backends import Backend
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.checkpoint.unread import refuse_unread_tensors
+from treadle.checkpoint.versions import confirm_version, content_hash
+from treadle.checkpoint.vision import VisionFiles
+from treadle.config import CacheConfig, WeightFormat
+from treadle.errors import CheckpointError, ConfigError
+from treadle.executor import ledger, machine
+from treadle.executor.capabilities import capabilities_of
+from treadle.executor.loader import LoadRequest
+from treadle.executor.memory import format_size
+from treadle.executor.parameters import match_tensors, named_parameters
+from treadle.executor.plan import LoadPlan
+from treadle.executor.tile_inputs import tile_inputs
+from treadle.models.vision.tower import Tower
+from treadle.ops import Floats
+from treadle.quant.choice import Formats, choose_cache_format, choose_formats, has_quantised_matrices, name_formats
+
+logger = logging.getLogger("treadle")
+
+
+class ImageEncoder:
+    def __init__(self, tower: Tower, files: VisionFiles, request: LoadRequest, text_plan: LoadPlan) -> None:
+        self._tower = tower
+        parameters = named_parameters(tower.weights, tower.other_prefixes)
+        find, self._files = files.tensors.open_tensors(parameters)
+        tensors = match_tensors(parameters, find)
+        refuse_unread_tensors(files.tensors, self._files, parameters)
+
+        # With Ray, the GPUs belong to the ranks' processes.
+        dist = text_plan.dist_config
+        is_native = dist.backend == "native" or dist.distributed_executor_backend == "ray"
+        stored_types = {
+            each.source.name: tensor.type_name for each, tensor in tensors.items() if each.weight.is_quantisable
+        }
+        formats = choose_formats(tower.weights, stored_types, _format_beside(text_plan, request), is_native)
+        attention_format = choose_cache_format(tower.weights, formats, is_kept=False)
+        self._arithmetic = (is_native, name_formats(tower.weights, formats), attention_format)
+
+        self._claim = ledger.Claim(request.engine)
+        weight_bytes = capabilities_of(dist).weight_bytes(tower.weights, formats)
+        if is_native or request.device == "cpu":
+            self._claim_memory(weight_bytes, text_plan)
+        try:
+            num_threads = dist.num_threads or machine.usable_cores()
+            self._backend = _new_backend(tower, formats, num_threads, None if is_native else request.device)
+            for parameter, tensor in tensors.items():
+                for first_row, rows in parameter.pieces(tensor):
+                    self._backend.weights.write(parameter.weight, first_row, rows)
+            self._backend.allocate_cache(CacheConfig(kv_format=attention_format))
+            if not all(confirm_version(file).stamp for file in self._files):
+                raise CheckpointError("the files of the vision encoder changed while it was being loaded")
+        except BaseException:
+            self._claim.release()
+            raise
+        logger.info("vision encoder: %s weights (%s)", self._arithmetic[1], format_size(weight_bytes))
+
+    def identity(self) -> str:
+        """A hash of all that decides its vectors, but for a tile. It may read the files whole."""
+        parts = ([content_hash(file) for file in self._files], self._tower, self._arithmetic)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def encode(self, pixels: Floats, pause: Callable[[], None]) -> Floats:
+        """Returns a vector for each of a tile's tokens. `pause` is called often, while the cores are idle."""
+        return cast(Floats, self._backend.forward(tile_inputs(self._tower, pixels), pause))
+
+    def release_claim(self) -> None:
+        """For an encoder that is left to the garbage collector."""
+        self._claim.release()
+
+    def close(self) -> None:
+        self.release_claim()
+        self._backend.close()
+
+    def _claim_memory(self, weight_bytes: int, text_plan: LoadPlan) -> None:
+        """A default cache leaves half of the spare RAM, and the encoder comes out of that."""
+        host = socket.gethostname()
+        spare_bytes = machine.usable_memory() - text_plan.ram_by_host().get(host, 0)
+        if weight_bytes > spare_bytes:
+            raise ConfigError(
+                f"the vision encoder needs {format_size(weight_bytes)}, and the model and its cache leave"
+                f" {format_size(max(0, spare_bytes))}; lower kv_cache_memory_bytes or max_model_len"
+            )
+        self._claim.hold({host: weight_bytes})
+
+
+def _format_beside(text_plan: LoadPlan, request: LoadRequest) -> WeightFormat | None:
+    """A tile has so many rows that fewer than eight bits would gain it no speed, and they would need calibrating."""
+    if has_quantised_matrices(text_plan.whole.without_predictor.weights, text_plan.formats):
+        return "q8"
+    return request.options.weight_format
+
+
+def _new_backend(tower: Tower, formats: Formats, num_threads: int, torch_device: str | None) -> Backend:
+    if torch_device is None:
+        return CpuBackend(tower, formats, num_threads)
+    from treadle.backends.torch.backend import TorchBackend
+
+    return TorchBackend(tower, formats.default, num_threads, torch_device)

@@ -1,0 +1,161 @@
+"""A model's means to see. It finds and loads nothing until the first image, so text alone pays nothing for it."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from treadle.config import EngineArgs
+from treadle.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError
+from treadle.executor.infer_engine import InferEngine
+from treadle.executor.loader import LoadRequest
+from treadle.forks import hold_across_forks
+from treadle.images.picture import Picture
+from treadle.images.spans import Tile
+from treadle.ops import Floats
+from treadle.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from treadle.checkpoint.vision import VisionFiles
+    from treadle.executor.image_encoder import ImageEncoder
+    from treadle.images.processor import ImageProcessor
+    from treadle.models.vision.tower import Tower
+
+# The tiles of so many images are kept while they are being encoded. Any more images at once are decoded again.
+_NUM_CUT_IMAGES = 4
+
+
+class _Found(NamedTuple):
+    files: "VisionFiles"
+    tower: "Tower"
+    processor_type: "type[ImageProcessor]"
+
+
+class Sight:
+    """Any thread may call it, but only one at a time `pixels_of` and `encode`."""
+
+    def __init__(self, args: EngineArgs, request: LoadRequest, executor: InferEngine, tokenizer: Tokenizer) -> None:
+        self._args = args
+        self._request = request
+        self._executor = executor
+        self._tokenizer = tokenizer
+        # What the checkpoint has, or why the model cannot see. None until that has been looked into.
+        self._found: _Found | str | None = None
+        self._encoder: ImageEncoder | None = None
+        self._encoder_identity = ""
+        self._cut_images: OrderedDict[object, list[Image]] = OrderedDict()
+        self._is_closed = False
+        self._loading = threading.RLock()
+        self._encoding = threading.RLock()
+        hold_across_forks(self, self._loading, self._encoding)
+        # At exit, no thread may be left within the encoder.
+        weakref.finalize(self, _close_if_alive, weakref.ref(self))
+
+    def why_blind(self) -> str | None:
+        """None if the model takes images."""
+        with self._loading:
+            if self._found is None:
+                self._found = self._find()
+            return self._found if isinstance(self._found, str) else None
+
+    def processor(self, overrides: Mapping[str, Any] | None = None) -> "ImageProcessor":
+        """`overrides` are a request's `mm_processor_kwargs`."""
+        files, tower, processor_type = self._require()
+        if not isinstance(overrides, Mapping | None):
+            raise InvalidRequestError("mm_processor_kwargs must be a dictionary", "mm_processor_kwargs")
+        settings = {**(self._args.mm_processor_kwargs or {}), **(overrides or {})}
+        try:
+            return processor_type(self._tokenizer, files.config, tower.patching, files.image_settings, settings)
+        except (CheckpointError, ConfigError) as error:
+            if not settings:
+                raise InvalidRequestError(f"this model cannot take images: {error}") from None
+            raise InvalidRequestError(f"with these mm_processor_kwargs, {error}", "mm_processor_kwargs") from None
+
+    def tiles_of(self, picture: Picture, processor: "ImageProcessor") -> list[Tile]:
+        """The first call loads the encoder, so that a fault of the checkpoint refuses a request before it is served."""
+        self._load()
+        layout = processor.lay_out(picture.size, picture.is_low_detail)
+        indices = range(len(layout.tile_sizes))
+        return [Tile(picture, processor, layout, index, self._encoder_identity) for index in indices]
+
+    def pixels_of(self, tile: Tile) -> Floats:
+        image_key = (tile.picture.digest, tile.processor.identity, tile.layout)
+        tiles = self._cut_images.pop(image_key, None) or tile.processor.cut(tile.picture.decode(), tile.layout)
+        if tile.index < len(tiles) - 1:
+            self._cut_images[image_key] = tiles
+        if len(self._cut_images) > _NUM_CUT_IMAGES:
+            self._cut_images.popitem(last=False)
+        return tile.processor.normalised(tiles[tile.index])
+
+    def encode(self, pixels: Floats, pause: Callable[[], None]) -> Floats:
+        def pause_unless_closed() -> None:
+            self._require_open()
+            pause()
+
+        encoder = self._load()
+        with self._encoding:
+            self._require_open()
+            return encoder.encode(pixels, pause_unless_closed)
+
+    def close(self) -> None:
+        self._is_closed = True
+        with self._loading, self._encoding:
+            if self._encoder:
+                self._encoder.close()
+            self._encoder = None
+            self._cut_images.clear()
+
+    def _find(self) -> _Found | str:
+        from treadle.checkpoint.vision import open_vision
+        from treadle.images.families import VISION_FAMILIES
+
+        if self._args.max_images == 0:
+            return "limit_mm_per_prompt allows no images"
+        request = self._request
+        try:
+            files = open_vision(request.checkpoint, request.hf_config) if request.checkpoint else None
+            if files is None:
+                return "this model takes only text"
+            model_type = str(files.config.get("model_type"))
+            if model_type not in VISION_FAMILIES:
+                return f"the vision encoder of {model_type!r} is not supported; these are: {', '.join(VISION_FAMILIES)}"
+            build_tower, processor_type = VISION_FAMILIES[model_type]
+            return _Found(files, build_tower(files.config, self._executor.plan.whole.model.width), processor_type)
+        except CheckpointError as error:
+            # It is not remembered, since it may be one of the network.
+            raise InvalidRequestError(f"the model's vision encoder cannot be read: {error}") from None
+
+    def _require(self) -> _Found:
+        if reason := self.why_blind():
+            raise InvalidRequestError(f"the prompt has an image, but {reason}", "multi_modal_data")
+        assert isinstance(self._found, _Found)
+        return self._found
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise EngineStateError("the engine is closed")
+
+    def _load(self) -> "ImageEncoder":
+        from treadle.executor.image_encoder import ImageEncoder
+
+        files, tower, _ = self._require()
+        with self._loading:
+            self._require_open()
+            if self._encoder is None:
+                try:
+                    encoder = ImageEncoder(tower, files, self._request, self._executor.plan)
+                except (CheckpointError, ConfigError) as error:
+                    raise InvalidRequestError(f"the model's vision encoder cannot be loaded: {error}") from None
+                weakref.finalize(self, encoder.release_claim)
+                # Only a cache on disk can meet the values of another encoder.
+                self._encoder_identity = encoder.identity() if self._args.disk_cache_config() else ""
+                self._encoder = encoder
+            return self._encoder
+
+
+def _close_if_alive(reference: "weakref.ref[Sight]") -> None:
+    if sight := reference():
+        sight.close()
