@@ -1,13 +1,14 @@
 """A request as the front end hands it to the engine: tokenised, checked, and never changed again."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.cache.keys import CacheScope
+from treadle.executor.adapters import Adapter
 from treadle.images.spans import PromptImages
 from treadle.ops import Floats, Ints
 from treadle.pooling_recipe import FinalActivation
@@ -103,6 +104,12 @@ class Request:
     # Given if the result is a vector. `params` and `rules` then ask for no token.
     pooling: PoolingRules | None = None
     images: PromptImages | None = None
+    adapter: Adapter | None = None
+
+    def with_adapter(self, adapter: Adapter | None) -> Self:
+        if adapter is None:
+            return self
+        return replace(self, adapter=adapter, cache_scope=self.cache_scope._replace(adapter=adapter.digest))
 
     @property
     def image_keys(self) -> dict[int, bytes] | None:

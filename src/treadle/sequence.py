@@ -112,6 +112,8 @@ class SequenceGroup:
         self.is_restoring = False
         # Its next token is of an image that is being encoded.
         self.awaits_image = False
+        # Its adapter has no slot in the back end.
+        self.awaits_adapter = False
         self.was_preempted = False
         # The tokens of its prompt that were found in the prefix cache.
         self.num_cached_tokens = 0
@@ -119,6 +121,10 @@ class SequenceGroup:
     @property
     def num_uncomputed(self) -> int:
         return sum([sequence.num_uncomputed for sequence in self.live])
+
+    @property
+    def is_held_up(self) -> bool:
+        return self.is_stalled or self.is_restoring or self.awaits_image or self.awaits_adapter
 
     @property
     def has_begun(self) -> bool:

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 # Weights are quantised in groups of this many inputs.
 GROUP_SIZE = 32
@@ -22,6 +25,8 @@ GROUP_SIZE = 32
 Role = Literal[
     "layer", "vocabulary", "positions", "token_types", "distances", "pooler", "router", "taps", "patches", "mapped"
 ]
+# A tied embedding is one matrix that is used in both ways.
+MatrixUse = Literal["product", "lookup"]
 TableIndex = Literal["id", "position", "token_type"]
 _INDICES: dict[Role, TableIndex] = {"positions": "position", "token_types": "token_type"}
 
@@ -147,3 +152,15 @@ class Weight:
         if source.transposed:
             shape = shape[::-1]
         return (self.num_experts, *shape) if self.is_stacked_in(source) else shape
+
+
+class WeightUpdate(NamedTuple):
+    """What an adapter adds to some rows of a rank's weight: `expanding @ reducing`. A back end keeps the two apart."""
+
+    weight: Weight
+    use: MatrixUse
+    # The rows lie within one source and one expert. A lookup has the table's rows as inputs, and all its columns.
+    first_row: int
+    # As [rank, input] and [output, rank].
+    reducing: NDArray[np.float32]
+    expanding: NDArray[np.float32]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
-from treadle.api.arguments import as_batch, one_each, refuse_lora
+from treadle.api.arguments import LoraRequests, adapters_for_each, as_batch, one_each
 from treadle.api.cut_off import warn_if_cut_off
 from treadle.api.llm_engine import LLMEngine
 from treadle.api.pooling_calls import PoolingCalls
@@ -35,17 +35,18 @@ class LLM(PoolingCalls):
         use_tqdm: bool = True,
         priority: int | Sequence[int] | None = None,
         *,
-        lora_request: None = None,
+        lora_request: LoraRequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Returns a result for each prompt, in their order. One bad prompt is refused before any is run."""
-        refuse_lora(lora_request)
         batch = as_batch(prompts)
         all_params = self._params_for_each(sampling_params, tokenization_kwargs, len(batch))
         priorities = one_each("priority", priority or 0, len(batch))
+        front_end = self.llm_engine.front_end
+        adapters = adapters_for_each(front_end.adapters, lora_request, len(batch))
         requests = [
-            self.llm_engine.front_end.make_request(str(next(self._request_numbers)), *arguments)
-            for arguments in zip(batch, all_params, priorities, strict=True)
+            front_end.make_request(str(next(self._request_numbers)), prompt, params, own_priority).with_adapter(adapter)
+            for prompt, params, own_priority, adapter in zip(batch, all_params, priorities, adapters, strict=True)
         ]
         core = self.llm_engine.core
         try:
@@ -71,6 +72,7 @@ class LLM(PoolingCalls):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        lora_request: LoraRequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list."""
@@ -92,10 +94,15 @@ class LLM(PoolingCalls):
             front_end.tokenise_chat(chat, will_truncate=bool(getattr(params, "truncate_prompt_tokens", None)))
             for chat, params in zip(chats, all_params, strict=True)
         ]
-        return self.generate(prompts, all_params, use_tqdm)
+        return self.generate(prompts, all_params, use_tqdm, lora_request=lora_request)
 
     def beam_search(
-        self, prompts: Iterable[PromptType], params: BeamSearchParams, use_tqdm: bool = False
+        self,
+        prompts: Iterable[PromptType],
+        params: BeamSearchParams,
+        use_tqdm: bool = False,
+        *,
+        lora_request: LoraRequests = None,
     ) -> list[BeamSearchOutput]:
         """vLLM's result shape, ranked as transformers ranks."""
         options = dict(vars(params))
@@ -104,7 +111,8 @@ class LLM(PoolingCalls):
             raise InvalidRequestError(
                 "temperature cannot be used with beam search, which does not sample", "temperature"
             )
-        results = self.generate(prompts, SamplingParams(num_beams=width, n=width, logprobs=0, **options), use_tqdm)
+        beam_params = SamplingParams(num_beams=width, n=width, logprobs=0, **options)
+        results = self.generate(prompts, beam_params, use_tqdm, lora_request=lora_request)
         return [BeamSearchOutput(self._beams_of(result, params)) for result in results]
 
     def get_tokenizer(self) -> Tokenizer:

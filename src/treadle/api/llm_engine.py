@@ -14,6 +14,7 @@ from treadle.engine.observer import EngineStats
 from treadle.errors import EngineStateError
 from treadle.frontend.front_end import FrontEnd
 from treadle.inputs import PromptType
+from treadle.lora.request import LoRARequest
 from treadle.outputs import GenerationStatus, RequestOutput
 from treadle.pooling_params import PoolingParams
 from treadle.sampling_params import SamplingParams
@@ -40,6 +41,7 @@ class LLMEngine:
             args.max_grammar_mask_seconds,
             args.disk_cache_config(),
             model.sight,
+            args.max_loras,
         )
         logger.info("%s: %s", args.model, self.infer_engine.describe())
 
@@ -68,11 +70,20 @@ class LLMEngine:
         return SamplingParams(**{**defaults, **given})
 
     def add_request(
-        self, request_id: str, prompt: PromptType, params: SamplingParams | PoolingParams, priority: int = 0
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams | PoolingParams,
+        priority: int = 0,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> GenerationHandle:
+        adapter = self.front_end.adapters.resolve(lora_request)
         if isinstance(params, PoolingParams):
-            return self.core.submit(self.front_end.pooling.make_request(request_id, prompt, params, priority))
-        return self.core.submit(self.front_end.make_request(request_id, prompt, params, priority))
+            request = self.front_end.pooling.make_request(request_id, prompt, params, priority)
+        else:
+            request = self.front_end.make_request(request_id, prompt, params, priority)
+        return self.core.submit(request.with_adapter(adapter))
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Unknown and finished ids are passed over."""
@@ -118,6 +129,25 @@ class LLMEngine:
         with self.core.idle("load weights"):
             for name, tensor in weights.items() if isinstance(weights, Mapping) else weights:
                 self.infer_engine.load_param(name, tensor)
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Reads and checks an adapter now, which its first request would otherwise wait for."""
+        return self.front_end.adapters.resolve(lora_request) is not None
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Frees an adapter's memory. Requests that have it go on with it."""
+        adapter = self.front_end.adapters.remove(lora_id)
+        if adapter:
+            self.core.release_adapter(adapter)
+        return adapter is not None
+
+    def list_loras(self) -> set[int]:
+        """The ids of the adapters that are in memory."""
+        return self.front_end.adapters.ids()
+
+    def pin_lora(self, lora_id: int) -> bool:
+        """Keeps an adapter in memory until it is removed."""
+        return self.front_end.adapters.pin(lora_id)
 
     def reset_cache(self, config: CacheConfig) -> None:
         with self.core.idle("reset the cache"):

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from treadle.api.arguments import as_batch, one_each, refuse_lora
+from treadle.api.arguments import LoraRequests, adapters_for_each, as_batch, one_each
 from treadle.api.in_order import run_in_order
 from treadle.api.llm_engine import LLMEngine
 from treadle.api.tokenization_kwargs import with_tokenization_kwargs
@@ -46,12 +46,11 @@ class PoolingCalls:
         pooling_task: PoolingTask | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoraRequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
     ) -> list[VectorOutput]:
         """Gives each result as an array. Without `pooling_task`, it does what the model does."""
-        refuse_lora(lora_request)
         front_end = self.llm_engine.front_end.pooling
         if pooling_task not in (None, "embed", "classify"):
             raise InvalidRequestError(f"pooling_task must be 'embed' or 'classify', not {pooling_task!r}")
@@ -65,7 +64,7 @@ class PoolingCalls:
             params = _with_limit(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
         all_params = one_each("pooling_params", params, len(batch))
         inputs = [PoolingInput(prompt, own, cache_salt) for prompt, own in zip(batch, all_params, strict=True)]
-        return self._run_pooling(inputs, task, use_tqdm)
+        return self._run_pooling(inputs, task, use_tqdm, lora_request)
 
     def score(
         self,
@@ -76,22 +75,25 @@ class PoolingCalls:
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoraRequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
         instruction: str | None = None,
         cache_salt: str | None = None,
     ) -> list[ScoringRequestOutput]:
         """Scores each document for the one query, or for the query at its own place."""
-        refuse_lora(lora_request)
         params = _with_limit(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
         front_end = self.llm_engine.front_end.pooling
         call = ScoreCall(front_end, queries, documents, params, chat_template, cache_salt, instruction)
-        return call.scores(self._run_pooling(call.inputs, call.task, use_tqdm))
+        return call.scores(self._run_pooling(call.inputs, call.task, use_tqdm, lora_request))
 
-    def _run_pooling(self, inputs: list[PoolingInput], task: PoolingTask, use_tqdm: bool) -> list[VectorOutput]:
+    def _run_pooling(
+        self, inputs: list[PoolingInput], task: PoolingTask, use_tqdm: bool, lora_request: LoraRequests
+    ) -> list[VectorOutput]:
         front_end = self.llm_engine.front_end.pooling
-        requests = front_end.make_requests(inputs, task, map(str, self._request_numbers))
+        adapters = adapters_for_each(self.llm_engine.front_end.adapters, lora_request, len(inputs))
+        bare_requests = front_end.make_requests(inputs, task, map(str, self._request_numbers))
+        requests = (request.with_adapter(adapter) for request, adapter in zip(bare_requests, adapters, strict=True))
         outputs = []
         with (
             progress_bar("Pooling", len(inputs), shown=bool(use_tqdm) and len(inputs) > 1) as show,

@@ -1,6 +1,6 @@
 """What runs a network. Each back end implements `Ops` for its models, and `Backend` for its rank."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from treadle.backends.mapped import MappedTable
@@ -8,7 +8,7 @@ from treadle.cache_layout import CacheKind
 from treadle.config import CacheConfig
 from treadle.ops import Bytes, Floats, ModelInputs, SampledTokens
 from treadle.values import Values
-from treadle.weights import Weight
+from treadle.weights import Weight, WeightUpdate
 
 
 class WeightStore(Protocol):
@@ -42,6 +42,9 @@ class Backend(Protocol):
         """A row for each block or slot, which only `write_entries` can make sense of."""
 
     def write_entries(self, kind: CacheKind, entries: Sequence[int], rows: Bytes) -> None: ...
+
+    def set_adapter(self, slot: int, updates: Iterable[WeightUpdate] | None) -> None:
+        """Replaces the adapter in one of the slots that `ModelInputs.adapter_slots` names. None empties the slot."""
 
     def forward(self, inputs: ModelInputs, pause: Callable[[], None] | None = None) -> SampledTokens | Floats | None:
         """Only the rank that samples has a result. `pause` is called now and then, and may wait or raise."""

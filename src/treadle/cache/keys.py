@@ -13,6 +13,8 @@ class CacheScope(NamedTuple):
     salt: str | None = None
     # With prefix caching off, this is the request's arrival number, so that only its own sequences share.
     private_to: int | None = None
+    # The digest of its LoRA adapter's content.
+    adapter: bytes | None = None
 
 
 class BlockKey(NamedTuple):

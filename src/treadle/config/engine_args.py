@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 from treadle.config.checks import parse_count, parse_nested, require_choices, require_positive
 from treadle.config.flags import add_to_parser, engine_flags
 from treadle.config.images import image_limit
+from treadle.config.lora import LoraConfig
 from treadle.config.parts import (
     BackendName,
     CacheConfig,
@@ -111,6 +112,10 @@ class EngineArgs:
         None, 'The most images in a prompt, such as {"image": 100}, which is the default.'
     )
     mm_processor_kwargs: dict[str, Any] | None = _option(None, "Values that replace those of preprocessor_config.json.")
+    enable_lora: bool = _option(False, "Let each request choose a LoRA adapter.")
+    max_loras: int = _option(LoraConfig.max_loras, "The most adapters in one step.")
+    max_lora_rank: int = _option(LoraConfig.max_lora_rank, "The greatest rank that an adapter may have.")
+    max_cpu_loras: int | None = _option(None, "How many adapters stay in memory once read; max_loras at least.")
 
     def __init__(self, model: str, **options: Any) -> None:
         self.model = str(model)
@@ -156,6 +161,7 @@ class EngineArgs:
         self.scheduler_config()
         self.speculation()
         self.pooler()
+        self.lora_config()
         image_limit(self.limit_mm_per_prompt)
         if not isinstance(self.mm_processor_kwargs, dict | None):
             raise ConfigError("mm_processor_kwargs must be a dictionary")
@@ -242,6 +248,9 @@ class EngineArgs:
 
     def scheduler_config(self) -> SchedulerConfig:
         return SchedulerConfig(self.max_num_batched_tokens, self.max_num_seqs, self.enable_chunked_prefill)
+
+    def lora_config(self) -> LoraConfig | None:
+        return LoraConfig(self.max_loras, self.max_lora_rank, self.max_cpu_loras) if self.enable_lora else None
 
     def pooler(self) -> PoolerConfig | None:
         return parse_nested("pooler_config", PoolerConfig, self.pooler_config)

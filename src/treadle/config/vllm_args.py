@@ -24,7 +24,6 @@ _IGNORED_VLLM_ARGS = {
 _NEUTRAL_VLLM_ARGS: dict[str, tuple[object, ...]] = {
     "config_format": ("auto", "hf"),
     "cpu_offload_gb": (0.0,),
-    "enable_lora": (False,),
     "load_format": ("auto", "safetensors", "gguf"),
     "skip_tokenizer_init": (False,),
     "task": ("auto",),

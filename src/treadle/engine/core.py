@@ -13,6 +13,7 @@ from treadle.cache.manager import CacheManager
 from treadle.config import DiskCacheConfig, EngineArgs, SchedulerConfig
 from treadle.decoding.rows import RowResult
 from treadle.decoding.rules import ModelTraits
+from treadle.engine.adapter_slots import AdapterSlots
 from treadle.engine.batch import Batch
 from treadle.engine.handle import GenerationHandle
 from treadle.engine.image_feed import ImageFeed
@@ -26,6 +27,7 @@ from treadle.engine.speculation.drafter import Drafter, Drafts, draft_candidates
 from treadle.engine.speculation.estimates import StepCost
 from treadle.engine.turns import Turns
 from treadle.errors import EngineStateError, InvalidRequestError
+from treadle.executor.adapters import Adapter
 from treadle.executor.infer_engine import InferEngine
 from treadle.executor.sight import Sight
 from treadle.forks import hold_across_forks
@@ -63,6 +65,7 @@ class EngineCore:
         max_grammar_mask_seconds: float = EngineArgs.max_grammar_mask_seconds,
         disk_config: DiskCacheConfig | None = None,
         sight: Sight | None = None,
+        max_loras: int = 0,
     ) -> None:
         self.executor = executor
         self.drafter = drafter
@@ -88,6 +91,7 @@ class EngineCore:
         self._turns = Turns()
         # It is made with the first image.
         self._images: ImageFeed | None = None
+        self._adapters = AdapterSlots(max_loras)
         self._pacer = Pacer()
         self._step_cost = StepCost()
         self._is_closed = False
@@ -111,6 +115,7 @@ class EngineCore:
                 raise InvalidRequestError(f"the request id {request.request_id!r} is already in use", "request_id")
             task = start_task(request, self.scheduler.cache_manager, self._vocabulary)
             self._masks.add(task)
+            self._adapters.add(task)
             if request.images:
                 self._image_feed().add(task)
             self._tasks[request.request_id] = task
@@ -230,6 +235,14 @@ class EngineCore:
         if self._sight:
             self._sight.close()
 
+    def release_adapter(self, adapter: Adapter) -> None:
+        """Frees what it takes in the back end, unless an unfinished request has it."""
+        with self._step_lock:
+            with self.lock:
+                slot = self._adapters.release(adapter)
+            if slot is not None and not self._is_closed:
+                self.executor.set_adapter(slot, None)
+
     def clear_disk(self) -> None:
         """Deletes the files of the prefix cache on disk, if there is one."""
         with self._step_lock:
@@ -260,6 +273,8 @@ class EngineCore:
             self._masks.begin_step()
         if self._masks:
             self._prepare_masks()
+        if self._adapters:
+            self._load_adapters()
         drafts = self._draft(self.drafter) if self.drafter else None
         # The masks of drafts are part of what their rows cost.
         start_clock = perf_counter()
@@ -276,6 +291,8 @@ class EngineCore:
                 return False
             batch, result_slices = self._make_batch(schedule)
             inputs = batch.build()
+            if self._adapters:
+                inputs.adapter_slots = self._adapters.slots_of_rows(schedule, inputs)
 
         rows = batch.run(self.executor, schedule.copies, inputs)
 
@@ -286,6 +303,24 @@ class EngineCore:
             self._end_outgrown(schedule)
         self._learn_speed(schedule, len(rows), perf_counter() - start_clock)
         return True
+
+    def _load_adapters(self) -> None:
+        while True:
+            with self.lock:
+                load = self._adapters.next_load(self.scheduler)
+            if load is None:
+                return
+            slot, adapter = load
+            try:
+                self.executor.set_adapter(slot, adapter)
+            except MemoryError:
+                with self.lock:
+                    for task in self._adapters.tasks_with(adapter):
+                        self.end(task, GenerationStatus.STOP, "abort", "the adapter does not fit in memory")
+                continue
+            with self.lock:
+                self._adapters.note_loaded(slot, adapter)
+                self.stats.num_adapter_loads += 1
 
     def _prepare_masks(self) -> None:
         with self.lock:
@@ -394,6 +429,7 @@ class EngineCore:
         task.metrics.num_generation_tokens = sum(sequence.num_generated for sequence in task.results)
         self.scheduler.remove(task)
         self._masks.remove(task)
+        self._adapters.remove(task)
         if self._images:
             self._images.remove(task)
         # Ctrl-C may have come before the task was fully added, or halfway through an earlier call of this.

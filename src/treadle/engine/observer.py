@@ -23,6 +23,8 @@ class EngineStats:
     num_restored_tokens: int = 0
     # The tiles of images that the vision encoder has computed.
     num_encoded_tiles: int = 0
+    # How often a LoRA adapter was put into a slot of the back end.
+    num_adapter_loads: int = 0
 
 
 class Observer(Protocol):

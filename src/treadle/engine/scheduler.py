@@ -8,8 +8,7 @@ A request is in one of these states:
 
 - waiting: it has not been admitted, and holds no cache;
 - running: it has been admitted, and stays so until it ends, even while it is paused or has been preempted;
-- active: it is running, not paused, stalled, restoring or awaiting an image, and has been dealt slots in the step. Only
-  these get tokens.
+- active: it is running, neither paused nor held up, and has been dealt slots in the step. Only these get tokens.
 
 Requests are served in the order of their `priority_key`. When the cache is full, a request preempts others: it takes
 blocks from those that are paused or come after it, and they compute the lost tokens again later. So the first active
@@ -115,7 +114,7 @@ class Scheduler(Generic[Group]):
         if self.cache_manager.layout.cache_type == "static":
             # Another request would take the one buffer from a stalled one, which would start over for every token.
             del unpaused[1:]
-        ready = [group for group in unpaused if not (group.is_stalled or group.is_restoring or group.awaits_image)]
+        ready = [group for group in unpaused if not group.is_held_up]
         return deal_slots(ready, self.config, target_tokens)
 
     # Admission.

@@ -12,11 +12,13 @@ import numpy as np
 
 from treadle.cache_layout import CacheKind
 from treadle.checkpoint import Checkpoint, open_checkpoint, repository_of
+from treadle.checkpoint.adapters.stored import StoredAdapter
 from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import check_shape
 from treadle.config import CacheConfig, DistConfig, EngineArgs, ModelConfig, WeightFormat
 from treadle.errors import CheckpointError, ConfigError
 from treadle.executor import weight_cache
+from treadle.executor.adapters import Adapter, match_adapter
 from treadle.executor.calibration import calibration_source
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.demand import Demand
@@ -205,6 +207,14 @@ class InferEngine:
             self._ranks.call(RankWorker.load_param, name, array, only=self._ranks_with(name))
         finally:
             self._identity.note_replaced(parameter.source.name)
+
+    def match_adapter(self, stored: StoredAdapter, max_rank: int) -> Adapter:
+        """Raises `CheckpointError` if it does not fit the model. It may run beside steps."""
+        return match_adapter(stored, self._parameters, max_rank)
+
+    def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        """Fills or empties one of the slots that `ModelInputs.adapter_slots` names."""
+        self._ranks.call(RankWorker.set_adapter, slot, adapter)
 
     def state_dict(self) -> list[Mapping[str, Floats]]:
         """One mapping for each rank."""

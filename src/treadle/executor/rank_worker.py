@@ -21,6 +21,7 @@ from treadle.checkpoint.versions import FileVersion, confirm_version, content_ha
 from treadle.config import CacheConfig, DistConfig
 from treadle.errors import EngineStateError
 from treadle.executor import machine, weight_cache
+from treadle.executor.adapters import Adapter, updates_for_rank
 from treadle.executor.budget import AddressSpace, Resources
 from treadle.executor.parameters import Parameter, match_tensors, parameters_by_name
 from treadle.models.model import Stage
@@ -196,6 +197,9 @@ class RankWorker:
         if parameter.weight.is_mapped and self.backend.mapped:
             return self.backend.mapped.rows(range(parameter.weight.rows))
         return parameter.gather(self.backend.weights.read)
+
+    def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        self.backend.set_adapter(slot, updates_for_rank(adapter, self._parameters) if adapter else None)
 
     def loaded_files(self) -> list[FileVersion]:
         return self._files

@@ -13,6 +13,7 @@ from treadle.decoding.rules import ModelTraits
 from treadle.errors import ContextOverflowError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine
 from treadle.executor.sight import Sight
+from treadle.frontend.adapters import AdapterLibrary
 from treadle.frontend.chat import ChatRenderer, RenderedChat
 from treadle.frontend.constraints import Constraints
 from treadle.frontend.images import ImageFrontEnd, cut_at
@@ -61,6 +62,7 @@ class FrontEnd:
         self.model = model
         self.vocabulary = Vocabulary(model.tokenizer)
         self.images = ImageFrontEnd(args, sight, model, executor.plan.whole)
+        self.adapters = AdapterLibrary(args, executor)
         self.chat = ChatRenderer(processor, args.reasoning_parser, args.trust_special_tokens)
         self._args = args
         self._executor = executor

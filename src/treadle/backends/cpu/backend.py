@@ -2,12 +2,13 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from treadle.backends.cpu import _native
+from treadle.backends.cpu.adapters import pack_adapter
 from treadle.backends.cpu.recorder import Recorder
 from treadle.backends.cpu.states import allocate_state
 from treadle.backends.cpu.weights import PackedWeights
@@ -16,7 +17,8 @@ from treadle.cache_layout import CacheKind
 from treadle.config import CacheConfig, CacheFormat
 from treadle.errors import ConfigError
 from treadle.ops import SCORED_TOKEN, AttentionScores, AttentionSpec, Bytes, Floats, ModelInputs, Network, SampledTokens
-from treadle.quant.choice import Formats
+from treadle.quant.choice import Formats, has_quantised_matrices
+from treadle.weights import WeightUpdate
 
 if TYPE_CHECKING:
     from treadle.backends.peers import Peers
@@ -77,6 +79,9 @@ class CpuBackend:
         self._memory = self._guessing_memory = _native.Memory([], [], 0)
         self._memory_by_kind: dict[CacheKind, _native.Memory] = {}
         self._block_size = 0
+        self._adapters: list[_native.Adapter | None] = []
+        # Reading them is most of what adapters cost. Beside such weights, their rounding does not count.
+        self._has_bf16_adapters = formats.default == "bf16" or has_quantised_matrices(list(network.weights), formats)
 
     def allocate_cache(self, config: CacheConfig) -> None:
         kv_format = _native.CacheFormat[config.kv_format or "f16"]
@@ -92,6 +97,7 @@ class CpuBackend:
         ]
         states = [allocate_state(spec, config) for spec in self._state_specs]
         self._memory = _native.Memory(self._caches, states, config.block_size, kv_format)
+        self._memory.adapters = self._adapters
         layers = list(zip(self._attention_specs, self._caches, strict=True))
         self._memory_by_kind = {
             "full": _native.Memory([cache for spec, cache in layers if not spec.window], [], config.block_size),
@@ -124,6 +130,11 @@ class CpuBackend:
     def write_entries(self, kind: CacheKind, entries: Sequence[int], rows: Bytes) -> None:
         self._memory_by_kind[kind].write_entries(self._device, entries, rows)
 
+    def set_adapter(self, slot: int, updates: Iterable[WeightUpdate] | None) -> None:
+        self._adapters += [None] * (slot + 1 - len(self._adapters))
+        self._adapters[slot] = None if updates is None else pack_adapter(updates, self.weights, self._has_bf16_adapters)
+        self._memory.adapters = self._adapters
+
     def forward(self, inputs: ModelInputs, pause: Callable[[], None] | None = None) -> SampledTokens | Floats | None:
         if self._peers is None:
             return self._run(inputs, None, pause)
@@ -144,6 +155,7 @@ class CpuBackend:
             self._device,
             self.weights,
             self._plan,
+            self._adapters,
             self._caches,
             self._memory,
             self._memory_by_kind,

@@ -72,7 +72,7 @@ class PackedWeights:
 
     def write(self, weight: Weight, first_row: int, values: Values) -> None:
         """The rows lie within one source and one expert."""
-        index, row_in_part = self._locate(weight, first_row)
+        index, row_in_part = self.locate(weight, first_row)
         if weight in self.vectors:
             # A file may hold floats at any offset, as GPT-2's does.
             floats = np.require(to_floats(values), requirements=["C_CONTIGUOUS", "ALIGNED"])
@@ -104,7 +104,7 @@ class PackedWeights:
                 matrix.replace_with(converted)
 
     def read(self, weight: Weight, first_row: int, count: int) -> Floats:
-        index, row_in_part = self._locate(weight, first_row)
+        index, row_in_part = self.locate(weight, first_row)
         if weight in self.vectors:
             whole_part = self.vectors[weight][index].read()
         else:
@@ -139,7 +139,10 @@ class PackedWeights:
         parts = zip(self.matrices.get(weight, ()), self._parts.get(weight, ()), strict=False)
         return [matrix for matrix, part in parts if FORMATS[part.format].is_calibrated]
 
-    def _locate(self, weight: Weight, row: int) -> tuple[int, int]:
+    def rows_in(self, weight: Weight, part: int) -> int:
+        return self._parts[weight][part].rows
+
+    def locate(self, weight: Weight, row: int) -> tuple[int, int]:
         """Returns the index of the part that has this row of the weight, and the row's number in that part."""
         starts = self._first_rows[weight]
         index = bisect_right(starts, row) - 1

@@ -1,6 +1,6 @@
 """The torch back end: the same layers, run eagerly on any torch device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from treadle.backends.mapped import mapped_table
 from treadle.backends.peers import Peers
 from treadle.backends.torch import attention
+from treadle.backends.torch.adapters import RowAdapters, TensorAdapter, upload_adapter
 from treadle.backends.torch.devices import release_memory
 from treadle.backends.torch.ops import TorchOps
 from treadle.backends.torch.step import Step, upload
@@ -17,6 +18,7 @@ from treadle.backends.torch.weights import DTYPES, TensorWeights
 from treadle.cache_layout import CacheKind
 from treadle.config import CacheConfig, WeightFormat
 from treadle.ops import AttentionSpec, Bytes, Floats, ModelInputs, Network, SampledTokens, StateSpec
+from treadle.weights import WeightUpdate
 
 # Logit rows computed at a time.
 _HEAD_ROWS = 64
@@ -51,6 +53,7 @@ class TorchBackend:
         self._caches: dict[AttentionSpec | StateSpec, torch.Tensor] = {}
         self._remembered_drafts: dict[StateSpec, torch.Tensor] = {}
         self._block_size = 0
+        self._adapters: dict[int, TensorAdapter] = {}
         self.mapped = mapped_table(network.weights)
 
     def allocate_cache(self, config: CacheConfig) -> None:
@@ -100,12 +103,18 @@ class TorchBackend:
         planes = [plane for spec in specs for plane in self._caches[spec]]
         return [plane.view(len(plane) // self._block_size, -1).view(torch.uint8) for plane in planes]
 
+    def set_adapter(self, slot: int, updates: Iterable[WeightUpdate] | None) -> None:
+        self._adapters.pop(slot, None)
+        if updates is not None:
+            self._adapters[slot] = upload_adapter(updates, self._dtype, self._device)
+
     def forward(self, inputs: ModelInputs, pause: Callable[[], None] | None = None) -> SampledTokens | Floats | None:
         # torch keeps the thread count and the current device for each thread, and any thread may run a step.
         if self._device.type == "cpu":
             torch.set_num_threads(self._num_threads)
         with torch.accelerator.device_index(self._device.index), torch.inference_mode():
             step = Step(inputs, self._block_size, self._attention.TILE_ROWS, self._device)
+            adapters = None if inputs.adapter_slots is None else RowAdapters(self._adapters, inputs.adapter_slots)
             ops = TorchOps(
                 step=step,
                 dtype=self._dtype,
@@ -118,6 +127,7 @@ class TorchBackend:
                 peers=self._peers,
                 mapped=self.mapped,
                 pause=pause,
+                adapters=adapters,
             )
             network = (self._network.guesser if inputs.for_predictor else None) or self._network
             rows = network.run_body(ops)
@@ -126,11 +136,13 @@ class TorchBackend:
             count = len(step.tensors["logit_rows"])
             for first in range(0, count, _HEAD_ROWS):
                 ops.head_rows = slice(first, min(first + _HEAD_ROWS, count))
+                if adapters:
+                    ops.adapters = adapters.of_rows(np.asarray(inputs.logit_rows)[ops.head_rows])
                 network.run_head(ops, rows)
         return _joined(ops.results)
 
     def close(self) -> None:
-        del self.weights, self._caches, self._remembered_drafts, self.mapped
+        del self.weights, self._adapters, self._caches, self._remembered_drafts, self.mapped
         release_memory(self._device)
 
     def profile(self) -> dict[str, float]:

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from treadle.backends.mapped import MappedTable
 from treadle.backends.peers import Peers
+from treadle.backends.torch.adapters import RowAdapters
 from treadle.backends.torch.recurrent import Recurrence, RecurrentStep, delta_factors
 from treadle.backends.torch.sampler import RowSampler
 from treadle.backends.torch.step import Step
@@ -74,6 +75,8 @@ class TorchOps:
     peers: Peers | None
     mapped: MappedTable | None
     pause: Callable[[], None] | None = None
+    # Those of the rows at hand: the step's in the body, and the logit rows' in the head.
+    adapters: RowAdapters | None = None
     # The logit rows that the head is to work on next, and what it gave for those before.
     head_rows: slice = field(default_factory=lambda: slice(0))
     results: list[SampledTokens | Floats] = field(default_factory=list)
@@ -90,7 +93,10 @@ class TorchOps:
         # Another rank's id reads some row of this rank, which is then multiplied by zero.
         held = wanted.clamp(0, table.outputs - 1)
         factors = (held == wanted).float()[:, None] * scale
-        return self.weights[table][held] * factors.to(self.dtype)
+        rows = self.weights[table][held]
+        if self.adapters:
+            self.adapters.add_to_lookup(rows, held, table)
+        return rows * factors.to(self.dtype)
 
     def place_images(self, rows: Tensor, scale: float = 1.0) -> Tensor:
         tensors = self.step.tensors
@@ -116,7 +122,11 @@ class TorchOps:
 
     def linear(self, rows: Tensor, linear: Linear, activation: Activation = "none") -> Tensor:
         bias = self.weights[linear.bias] if linear.bias else None
-        return _ACTIVATIONS[activation](functional.linear(rows.to(self.dtype), self.weights[linear.weight], bias))
+        rows = rows.to(self.dtype)
+        outputs = functional.linear(rows, self.weights[linear.weight], bias)
+        if self.adapters:
+            self.adapters.add_to_product(outputs, rows, linear.weight)
+        return _ACTIVATIONS[activation](outputs)
 
     def gated_linear(self, rows: Tensor, linear: Linear, activation: Activation) -> Tensor:
         return _gated(self.linear(rows, linear), activation)
@@ -187,8 +197,8 @@ class TorchOps:
         choices = chosen.flatten()
         order = choices.argsort()
         # The sizes of the products depend on these counts, so here the host waits for the device.
-        rows_by_expert = rows[order // experts.top_k].split(choices.bincount().tolist())
-        outputs = [self._expert(own, experts, index) for index, own in enumerate(rows_by_expert) if len(own)]
+        indices_by_expert = (order // experts.top_k).split(choices.bincount().tolist())
+        outputs = [self._expert(rows, own, experts, index) for index, own in enumerate(indices_by_expert) if len(own)]
         answers = rows.new_empty((len(order), rows.shape[1]))
         answers[order] = torch.cat(outputs)
         return (answers.view(*chosen.shape, -1) * shares[:, :, None]).sum(1).to(self.dtype)
@@ -316,13 +326,18 @@ class TorchOps:
             normed = normed + self.weights[norm.bias]
         return normed.to(self.dtype)
 
-    def _expert(self, rows: Tensor, experts: Experts, index: int) -> Tensor:
+    def _expert(self, rows: Tensor, chosen_by: Tensor, experts: Experts, index: int) -> Tensor:
+        adapters = self.adapters.of_rows(chosen_by.cpu().numpy()) if self.adapters else None
+
         def project(inputs: Tensor, stack: Linear) -> Tensor:
             own = slice(index * stack.weight.rows, (index + 1) * stack.weight.rows)
             bias = self.weights[stack.bias][own] if stack.bias else None
-            return functional.linear(inputs, self.weights[stack.weight][own], bias)
+            outputs = functional.linear(inputs, self.weights[stack.weight][own], bias)
+            if adapters:
+                adapters.add_to_product(outputs, inputs, stack.weight, index)
+            return outputs
 
-        return project(_gated(project(rows, experts.up), experts.activation), experts.down)
+        return project(_gated(project(rows[chosen_by], experts.up), experts.activation), experts.down)
 
     def _rotate(self, heads: Tensor, rope: Rope) -> Tensor:
         if rope not in self._rotations:
