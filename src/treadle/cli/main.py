@@ -10,6 +10,7 @@ from treadle.cli.bench import bench
 from treadle.cli.chat import chat
 from treadle.cli.embed import embed
 from treadle.cli.generate import generate
+from treadle.cli.list_flags import CommandWithLists
 from treadle.cli.options import with_flags
 from treadle.cli.run_batch import run_batch
 from treadle.cli.serve import serve
@@ -25,7 +26,7 @@ app = typer.Typer(
     context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
 )
 for _command in (generate, chat, embed, serve, run_batch, bench):
-    app.command()(with_flags(_command))
+    app.command(cls=CommandWithLists)(with_flags(_command))
 
 
 @app.callback(invoke_without_command=True)

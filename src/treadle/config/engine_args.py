@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from treadle.config.checks import parse_count, parse_nested, require_choices, require_positive
 from treadle.config.flags import add_to_parser, engine_flags
-from treadle.config.images import image_limit
+from treadle.config.images import ImageConfig, image_limit, parse_domains, parse_folder
 from treadle.config.lora import LoraConfig
 from treadle.config.parts import (
     BackendName,
@@ -112,6 +112,14 @@ class EngineArgs:
         None, 'The most images in a prompt, such as {"image": 100}, which is the default.'
     )
     mm_processor_kwargs: dict[str, Any] | None = _option(None, "Values that replace those of preprocessor_config.json.")
+    language_model_only: bool = _option(False, "Take no images.")
+    allowed_media_domains: list[str] | None = _option(None, "The hosts that images may be fetched from.")
+    allowed_local_media_path: str | None = _option(None, "The folder that the file URLs of images may point into.")
+    max_image_bytes: int | str = _option("128M", "The largest file of an image.")
+    max_image_pixels: int | str = _option("80m", "The most pixels in an image.")
+    max_total_image_bytes: int | str = _option("512M", "The most bytes in the files of a prompt's images.")
+    max_total_image_pixels: int | str = _option("1g", "The most pixels in a prompt's images.")
+    max_image_fetch_seconds: float = _option(30.0, "The time in which all of a prompt's images have to be fetched.")
     enable_lora: bool = _option(False, "Let each request choose a LoRA adapter.")
     max_loras: int = _option(LoraConfig.max_loras, "The most adapters in one step.")
     max_lora_rank: int = _option(LoraConfig.max_lora_rank, "The greatest rank that an adapter may have.")
@@ -141,7 +149,7 @@ class EngineArgs:
             raise ConfigError(f"max_logprobs must be an integer from -1 up, not {self.max_logprobs!r}")
         self.max_grammar_memory_bytes = self.grammar_memory_limit
         require_positive(self, "max_grammar_memory_bytes")
-        for name in ("max_grammar_compile_seconds", "max_grammar_mask_seconds"):
+        for name in ("max_grammar_compile_seconds", "max_grammar_mask_seconds", "max_image_fetch_seconds"):
             seconds = getattr(self, name)
             if not isinstance(seconds, int | float) or not 0 < seconds <= _MAX_SECONDS:
                 raise ConfigError(f"{name} must be above 0 and at most {_MAX_SECONDS}, not {seconds!r}")
@@ -162,6 +170,7 @@ class EngineArgs:
         self.speculation()
         self.pooler()
         self.lora_config()
+        self.image_config()
         image_limit(self.limit_mm_per_prompt)
         if not isinstance(self.mm_processor_kwargs, dict | None):
             raise ConfigError("mm_processor_kwargs must be a dictionary")
@@ -205,7 +214,16 @@ class EngineArgs:
 
     @property
     def max_images(self) -> int:
-        return image_limit(self.limit_mm_per_prompt)
+        return 0 if self.language_model_only else image_limit(self.limit_mm_per_prompt)
+
+    def image_config(self) -> ImageConfig:
+        names = ("max_image_bytes", "max_image_pixels", "max_total_image_bytes", "max_total_image_pixels")
+        return ImageConfig(
+            **{name: cast(int, parse_count(name, getattr(self, name))) for name in names},
+            max_image_fetch_seconds=self.max_image_fetch_seconds,
+            domains=parse_domains(self.allowed_media_domains),
+            folder=parse_folder(self.allowed_local_media_path),
+        )
 
     def dist_config(self) -> DistConfig:
         return DistConfig(

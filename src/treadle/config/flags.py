@@ -54,6 +54,8 @@ def add_to_parser(parser: "ArgumentParser", flags: list[Flag]) -> None:
         options: dict[str, Any] = {"default": flag.default, "help": argparse.SUPPRESS if flag.is_hidden else flag.help}
         if flag.kind is bool:
             options["action"] = argparse.BooleanOptionalAction
+        elif get_origin(flag.kind) is list:
+            options |= {"action": "extend", "nargs": "+"}
         else:
             options |= {"type": json.loads if flag.kind is dict else flag.kind, "metavar": flag.metavar}
         group.add_argument(*flag.spellings, **options)

@@ -113,7 +113,8 @@ class Sight:
         from treadle.images.families import VISION_FAMILIES
 
         if self._args.max_images == 0:
-            return "limit_mm_per_prompt allows no images"
+            argument = "language_model_only" if self._args.language_model_only else "limit_mm_per_prompt"
+            return f"{argument} allows no images"
         request = self._request
         try:
             files = open_vision(request.checkpoint, request.hf_config) if request.checkpoint else None

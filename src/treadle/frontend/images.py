@@ -1,19 +1,21 @@
 """Puts a prompt's images among its tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from treadle.config import EngineArgs
 from treadle.decoding.rules import ModelTraits
 from treadle.errors import InvalidRequestError
 from treadle.executor.sight import Sight
-from treadle.images.picture import Picture, read_picture
+from treadle.images.picture import Picture, UnreadableImageError
 from treadle.images.spans import ImageSpan, PromptImages, Tile
 from treadle.models.model import Stage
 
 if TYPE_CHECKING:
     from treadle.images.processor import ImageProcessor
+    from treadle.images.reader import ImageReader
 
 _PARAMETER = "multi_modal_data"
 
@@ -24,6 +26,9 @@ class ImageFrontEnd:
         self._args = args
         self._model = model
         self._text_model = text_model
+        self._config = args.image_config()
+        self._reader: ImageReader | None = None
+        self._making_reader = threading.Lock()
 
     def read_data(self, multi_modal_data: Any) -> list[Picture]:
         """vLLM's form: under "image", one image or a list of them."""
@@ -35,18 +40,47 @@ class ImageFrontEnd:
         given = multi_modal_data.get("image")
         if given is None:
             return []
-        return self.read(given if isinstance(given, list | tuple) else [given])
+        # An array of four dimensions is a batch.
+        return self.read(list(given) if isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 4 else [given])
 
-    def read(self, images: Sequence[Any]) -> list[Picture]:
-        """All the images of one prompt."""
-        if images and (reason := self.sight.why_blind()):
-            raise InvalidRequestError(f"the prompt has an image, but {reason}", _PARAMETER)
+    def read(self, images: Sequence[Any], parameter: str = _PARAMETER) -> list[Picture]:
+        """All the images of one prompt. It may fetch and decode, so it is not for an event loop's thread.
+
+        Each is a Pillow image, an array, a file's bytes, a `Path`, a `Picture`, or a URL, which is not trusted.
+        """
+        return cast(list[Picture], self.read_leniently(images, (), parameter))
+
+    def read_leniently(
+        self, images: Sequence[Any], may_fail: Container[int], parameter: str = _PARAMETER
+    ) -> list[Picture | UnreadableImageError]:
+        """As `read`, but an unreadable image whose index is in `may_fail` is replaced by its error."""
+        if not images:
+            return []
+        if reason := self.sight.why_blind():
+            raise InvalidRequestError(f"the prompt has an image, but {reason}", parameter)
         if len(images) > self._args.max_images:
             raise InvalidRequestError(
                 f"the prompt has {len(images)} images, and limit_mm_per_prompt allows {self._args.max_images}",
-                _PARAMETER,
+                parameter,
             )
-        return [read_picture(each) for each in images]
+        from treadle.images.reader import ImageReader
+
+        with self._making_reader:
+            self._reader = self._reader or ImageReader(self._config)
+        return self._reader.read(images, parameter, may_fail)
+
+    def read_typed(self, address: str, parameter: str = "--image") -> Picture:
+        """A path or a URL that the user typed, and which may therefore lead anywhere."""
+        from treadle.images.sources import Sources
+
+        try:
+            data = Sources(self._config, is_trusted=True).bytes_of(address)
+            (result,) = self.read_leniently([data], {0}, parameter)
+        except UnreadableImageError as error:
+            result = error
+        if isinstance(result, UnreadableImageError):
+            raise InvalidRequestError(f"the image {address!r:.200} cannot be read: {result}", parameter)
+        return result
 
     def tokenise(
         self,

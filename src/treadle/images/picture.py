@@ -1,10 +1,8 @@
 """An image that a caller has given. It is kept as it came, and decoded again when the encoder needs its pixels."""
 
-import hashlib
-import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.errors import InvalidRequestError
 
@@ -29,16 +27,5 @@ class Picture:
     is_low_detail: bool = False
 
 
-def read_picture(given: Any) -> Picture:
-    """Takes a Pillow image, or the bytes of a file."""
-    from PIL import Image
-
-    if isinstance(given, Picture):
-        return given
-    if isinstance(given, bytes):
-        given = Image.open(io.BytesIO(given))
-    if not isinstance(given, Image.Image):
-        raise InvalidRequestError(f"an image cannot be read from a {type(given).__name__}", "multi_modal_data")
-    pixels = given.convert("RGB")
-    digest = hashlib.sha256(repr(pixels.size).encode() + pixels.tobytes()).digest()
-    return Picture(digest, Size(*pixels.size), lambda: pixels)
+class UnreadableImageError(InvalidRequestError):
+    """One image is at fault. The message is a clause about "it", since only the caller knows which image that is."""

@@ -1,0 +1,25 @@
+"""vLLM's flags for lists take several values at once, as in `--allowed-media-domains a.com b.com`."""
+
+from typing import Any
+
+from typer.core import TyperCommand
+
+_LIST_FLAGS = ("--allowed-media-domains",)
+
+
+class CommandWithLists(TyperCommand):
+    """typer takes one value at a time, so the flag is repeated before each."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words: list[str] = []
+        flag = None
+        for index, word in enumerate(args):
+            if word == "--":
+                words += args[index:]
+                break
+            if word.startswith("-"):
+                flag = word if word.replace("_", "-") in _LIST_FLAGS else None
+            elif flag and words[-1] != flag:
+                words.append(flag)
+            words.append(word)
+        return super().parse_args(ctx, words)
