@@ -179,6 +179,43 @@ std::vector<float> pooled(const std::shared_ptr<Device>& device, CacheFormat for
   return vectors;
 }
 
+// A product whose rows have one of two adapters or none, between the calls of a vision tower.
+std::vector<float> adapted(const std::shared_ptr<Device>& device) {
+  constexpr int kSize = 40, kRows = 14, kRank = 19;
+  Numbers numbers;
+  const auto arena = std::make_shared<Arena>(1 << 20);
+  const auto table = std::make_shared<Matrix>(arena, Format::f32, kRows, kSize, false);
+  table->pack(*device, 0, numbers.take(kRows * kSize, 1).data(), Format::f32, kRows, kSize, kSize, 1);
+  const auto matrix = std::make_shared<Matrix>(arena, Format::q8, kSize, kSize, true);
+  matrix->pack(*device, 0, numbers.take(2 * kSize * kSize, 1).data(), Format::f32, 2 * kSize, kSize, kSize, 1);
+  std::vector<std::shared_ptr<Adapter>> adapters;
+  for (bool as_bf16 : {false, true}) {
+    const auto reducing = numbers.take(kRank * kSize, 1), expanding = numbers.take(2 * kSize * kRank, 1);
+    adapters.push_back(std::make_shared<Adapter>());
+    adapters.back()->add(matrix, MatrixUse::product, reducing, expanding, as_bf16);
+  }
+  Plan plan(device);
+  const int blended = plan.add_buffer(kSize), product = plan.add_buffer(kSize), joined = plan.add_buffer(2 * kSize);
+  plan.blend(table, blended);
+  plan.linear(blended, {matrix}, nullptr, Activation::silu, product);
+  plan.activate(product, Activation::gelu_tanh, blended);
+  plan.join_rows(blended, joined);
+  plan.sample(joined);
+
+  BatchArrays arrays{};
+  arrays.token_ids = arrays.positions = std::vector(kRows, 0);
+  arrays.row_offsets = {0, kRows};
+  arrays.past_lengths = {0};
+  arrays.block_size = 16;
+  arrays.logit_rows = {1, 3, 5, 7, 9, 11, 13};
+  arrays.adapter_indices = {0, 0, 0, 0, 0, 0, -1, 1, 0, 1, 1, 1, 1, 1};
+  for (int term = 0; term < 2 * kRows; ++term) arrays.images.table_rows.push_back(term * 5 % kRows);
+  arrays.images.table_weights = numbers.take(2 * kRows, 1);
+  std::vector<float> vectors;
+  plan.run({.batch = Batch(arrays), .caches = {}, .sampling = nullptr, .logits = &vectors, .adapters = adapters});
+  return vectors;
+}
+
 uint64_t digest_of(const std::string& isa) {
   uint64_t digest = 0;
   const auto add = [&](const auto& values) {
@@ -213,6 +250,7 @@ uint64_t digest_of(const std::string& isa) {
     }
   }
   for (CacheFormat format : {CacheFormat::f32, CacheFormat::q8r}) add(pooled(device, format));
+  add(adapted(device));
   return digest;
 }
 
