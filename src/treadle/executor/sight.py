@@ -66,11 +66,11 @@ class Sight:
         files, tower, processor_type = self._require()
         if not isinstance(overrides, Mapping | None):
             raise InvalidRequestError("mm_processor_kwargs must be a dictionary", "mm_processor_kwargs")
-        settings = {**(self._args.mm_processor_kwargs or {}), **(overrides or {})}
+        settings = (self._args.mm_processor_kwargs or {}, overrides or {})
         try:
-            return processor_type(self._tokenizer, files.config, tower.patching, files.image_settings, settings)
+            return processor_type(self._tokenizer, files.config, tower.patching, files.image_settings, *settings)
         except (CheckpointError, ConfigError) as error:
-            if not settings:
+            if not any(settings):
                 raise InvalidRequestError(f"this model cannot take images: {error}") from None
             raise InvalidRequestError(f"with these mm_processor_kwargs, {error}", "mm_processor_kwargs") from None
 

@@ -1,5 +1,6 @@
 """SmolVLM's preprocessing: a grid of square tiles, and then the whole image as one more."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,8 @@ from treadle.errors import CheckpointError
 from treadle.images.picture import Size
 from treadle.images.processor import LANCZOS, ImageLayout, ImageProcessor, ImageSettings
 from treadle.models.config import Index, read_config
+from treadle.models.vision.smolvlm import SmolVlmVisionConfig
+from treadle.models.vision.tower import vision_config_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -16,16 +19,16 @@ _BOUNDARY = "<fake_token_around_image>"
 _WHOLE_IMAGE = "<global-img>"
 # The reference never scales an image beyond this.
 _MAX_EDGE = 4096
+_USUAL_TILES_PER_EDGE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class SmolVlmSettings(ImageSettings):
     resample: Index = LANCZOS
-    do_resize: bool = True
     do_image_splitting: bool = True
     # Each has a `longest_edge`: that of the image before it is cut, and that of a tile.
-    size: dict  # type: ignore[type-arg]
-    max_image_size: dict  # type: ignore[type-arg]
+    size: dict | None = None  # type: ignore[type-arg]
+    max_image_size: dict | None = None  # type: ignore[type-arg]
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,21 @@ class SmolVlmProcessor(ImageProcessor):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._longest_edge = min(read_config(_Bound, self.settings.size).longest_edge, _MAX_EDGE)
-        self._tile_edge = read_config(_Bound, self.settings.max_image_size).longest_edge
-        if self._tile_edge % self.patching.token_side or self._tile_edge > _MAX_EDGE:
-            raise CheckpointError(f"max_image_size must be a multiple of {self.patching.token_side}, up to {_MAX_EDGE}")
+        usual_edge = read_config(SmolVlmVisionConfig, vision_config_of(self.config)).image_size
+        self._tile_edge = _longest_edge(self.settings.max_image_size, usual_edge)
+        self._longest_edge = min(_longest_edge(self.settings.size, _USUAL_TILES_PER_EDGE * self._tile_edge), _MAX_EDGE)
+        # What is left beyond the last whole patch is not seen, as in the 2.2B models.
+        seen_edge = self._tile_edge - self._tile_edge % self.patching.patch_side
+        if not seen_edge or seen_edge % self.patching.token_side:
+            raise CheckpointError(f"max_image_size must be a multiple of {self.patching.token_side}")
+        self._tile = Size(seen_edge, seen_edge)
 
     def lay_out(self, size: Size, is_low_detail: bool) -> ImageLayout:
-        tile = Size(self._tile_edge, self._tile_edge)
+        tile = self._tile
         num_columns, num_rows = self._grid(self._scaled(size))
-        if is_low_detail or not self.settings.do_image_splitting or num_columns * num_rows == 1:
+        is_whole = is_low_detail or not self.settings.do_image_splitting or num_columns * num_rows == 1
+        self.check_cost(1 if is_whole else num_columns * num_rows + 1, tile)
+        if is_whole:
             return ImageLayout((tile,), (_BOUNDARY + _WHOLE_IMAGE, _BOUNDARY))
         texts = []
         for row in range(num_rows):
@@ -67,7 +76,7 @@ class SmolVlmProcessor(ImageProcessor):
             image = self.resized(image, Size(num_columns * edge, num_rows * edge))
             for top in range(0, image.height, edge):
                 tiles += [image.crop((left, top, left + edge, top + edge)) for left in range(0, image.width, edge)]
-        return [*tiles, self.resized(image, Size(edge, edge))]
+        return [tile.crop((0, 0, *self._tile)) for tile in (*tiles, self.resized(image, Size(edge, edge)))]
 
     def _scaled(self, size: Size) -> Size:
         """Up or down, to the longest edge. The other edge is made even."""
@@ -83,6 +92,10 @@ class SmolVlmProcessor(ImageProcessor):
         edge = self._tile_edge
         width, height = _with_longest_edge(size, ceil(max(size) / edge) * edge)
         return max(1, ceil(width / edge)), max(1, ceil(height / edge))
+
+
+def _longest_edge(bound: Mapping[str, Any] | None, usual: int) -> int:
+    return read_config(_Bound, bound).longest_edge if bound else usual
 
 
 def _with_longest_edge(size: Size, edge: int) -> Size:

@@ -129,7 +129,9 @@ def text_config(hf_config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def with_overrides(hf_config: Mapping[str, Any], overrides: Mapping[str, Any] | None) -> Mapping[str, Any]:
     """They reach the text model of a multimodal checkpoint, whether or not they stand under text_config."""
-    overrides = overrides or {}
+    overrides = dict(overrides or {})
+    if all(isinstance(each.get("vision_config"), Mapping) for each in (hf_config, overrides)):
+        overrides["vision_config"] = {**hf_config["vision_config"], **overrides["vision_config"]}
     inner = hf_config.get("text_config")
     nested = overrides.get("text_config", {})
     if not (isinstance(inner, Mapping) and isinstance(nested, Mapping)):

@@ -65,7 +65,9 @@ def build(hf_config: Mapping[str, Any]) -> Model:
         scale = config.query_pre_attn_scalar**-0.5
         return DecoderLayer(
             attention_norm=config.norm(f"{name}.input_layernorm"),
-            attention=self_attention(config, index, rope, window=window, scale=scale, head_norms=True),
+            attention=self_attention(
+                config, index, rope, window=window, scale=scale, head_norms=True, sees_whole_images=True
+            ),
             feed_forward_norm=config.norm(f"{name}.pre_feedforward_layernorm"),
             feed_forward=gated_feed_forward(config, index),
             output_norms=(

@@ -54,6 +54,8 @@ class Gemma4Config(DecoderConfig):
     num_experts: int | None = None
     top_k_experts: int | None = None
     moe_intermediate_size: int | None = None
+    # With "vision", the windowed layers see whole images. Any other value is for settings.py to judge.
+    use_bidirectional_attention: bool | str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class LayerInputs:
 
     def __call__(self, ops: Ops[Rows]) -> tuple[Rows, Rows]:
         # The reference multiplies the embedding by sqrt(hidden_size) and divides the projection by it, which cancels.
-        embedded = ops.all_reduce(ops.embed(self.embedding))
+        # An image's vectors are only divided.
+        embedded = ops.place_images(ops.all_reduce(ops.embed(self.embedding)), (self.embedding.inputs or 1) ** -0.5)
         return ops.linear(embedded, self.projection), ops.embed(self.table)
 
 
@@ -237,6 +240,7 @@ def _attention(
         projections=projections,
         value_norm=True,
         kv_source=kv_source,
+        sees_whole_images=is_windowed and config.use_bidirectional_attention == "vision",
     )
 
 
@@ -287,6 +291,5 @@ def build(hf_config: Mapping[str, Any]) -> Model:
 
 def build_unified(hf_config: Mapping[str, Any]) -> Model:
     """The text model of `gemma4_unified` checkpoints, which differs only in its defaults."""
-    return build(
-        {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262144, **hf_config}
-    )
+    defaults = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262144}
+    return build({**defaults, "use_bidirectional_attention": "vision", **hf_config})

@@ -11,9 +11,13 @@ from treadle.models.layers import DecoderLayer, Sublayer, linear, rms_norm
 from treadle.models.model import Model
 from treadle.models.predictor import PREDICTOR_KEY, Predictor
 from treadle.models.recurrent import DeltaRule, taps
-from treadle.models.rope import read_rope
+from treadle.models.rope import read_rope, rope_parameters
 from treadle.ops import SPARE_POSITIONS, SPARE_SLOTS, DeltaSpec, Linear, Norm, Rope, ShiftSpec
 from treadle.weights import Source, Split, Weight
+
+# Time, row and column.
+_NUM_AXES = 3
+_USUAL_SECTIONS = [11, 11, 10]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +50,23 @@ class _PredictorConfig:
 
     mtp_num_hidden_layers: Index = 1
     mtp_use_dedicated_embeddings: bool = False
+
+
+@dataclass(frozen=True)
+class _Sections:
+    """How many of the rope's frequencies go by each axis."""
+
+    mrope_section: list[Index] | None = None
+
+
+def _rope(config: Qwen35Config, hf_config: Mapping[str, Any]) -> Rope:
+    """The axes take the frequencies in turn until their sections are full, and time takes what is left."""
+    rope = read_rope({"partial_rotary_factor": 0.25, **hf_config}, config.head_size)
+    sections = read_config(_Sections, rope_parameters(hf_config)).mrope_section or _USUAL_SECTIONS
+    if len(sections) < _NUM_AXES:
+        raise CheckpointError(f"mrope_section needs a size for each of {_NUM_AXES} axes, and is {sections}")
+    turns = (divmod(index, _NUM_AXES) for index in range(len(rope.frequencies)))
+    return replace(rope, axes=tuple(axis if turn < sections[axis] else 0 for turn, axis in turns))
 
 
 def _delta_rule(config: Qwen35Config, index: int) -> DeltaRule:
@@ -108,8 +129,7 @@ def hybrid_model(
     config: Qwen35Config, hf_config: Mapping[str, Any], feed_forward: Callable[[int], Sublayer | None]
 ) -> Model:
     """`feed_forward` builds a layer's feed-forward network, or returns None for the usual one."""
-    # The rope has a section for each axis of an image. Text has one position on all axes, so a plain rope is the same.
-    rope = read_rope({"partial_rotary_factor": 0.25, **hf_config}, config.head_size)
+    rope = _rope(config, hf_config)
 
     def layer(index: int) -> DecoderLayer:
         usually_linear = (index + 1) % config.full_attention_interval != 0

@@ -103,6 +103,21 @@ _NEUTRAL_FOR_ENCODERS: dict[str, tuple[Any, ...]] = {
     "pre_layer_norm": _OFF,
     "use_bidirectional_attention": (True,),
 }
+# And these in a vision_config. No tower reads any of them.
+_NEUTRAL_FOR_SIGHT: dict[str, tuple[Any, ...]] = {
+    "attention_bias": _OFF,
+    "attn_logit_softcapping": _OFF,
+    "deepstack_visual_indexes": (),
+    "fullatt_block_indexes": (),
+    "in_channels": (3,),
+    "is_causal": (False,),
+    "num_channels": (3,),
+    "partial_rotary_factor": _ONE,
+    "sliding_window": _OFF,
+    "window_size": _OFF,
+}
+_AXIAL = ("axial", "default")
+_NEUTRAL_IN_AXIAL_ROPE = {"partial_rotary_factor": _ONE, "rope_type": _AXIAL, "type": _AXIAL}
 
 _BIASES = {"attention_bias", "mlp_bias"}
 _HEAD_NORMS = {"qk_layernorm", "qk_norm", "use_qk_norm"}
@@ -137,7 +152,7 @@ _READ = {
 }
 
 _READ_IN_ANY_ROPE = {"original_max_position_embeddings", "partial_rotary_factor", "rope_theta"}
-# Text has one position on all of an image's axes, so their sections do not matter.
+# Qwen3.5 reads the sections, and always interleaves them. In any other family, all axes have the same position.
 _HARMLESS_IN_ROPE = {"finetuned", "mrope_interleaved", "mrope_section"}
 _NEUTRAL_IN_ROPE = {"apply_yarn_scaling": (True,), "extrapolation_factor": _ONE, "llama_4_scaling_beta": _OFF}
 _KINDS_OF_LAYER = ("full_attention", "sliding_attention")
@@ -179,6 +194,20 @@ def refuse_unread_settings(hf_config: Mapping[str, Any], max_positions: int, app
     _refuse({name: hf_config[name] for name in unread if not _is_neutral(name, known, hf_config, max_positions)})
     for key in ("rope_parameters", "rope_scaling"):
         _refuse(dict(_unread_in_rope(hf_config.get(key), model_type)), key, f"give {key} without that")
+
+
+def refuse_unread_vision_settings(vision_config: Mapping[str, Any]) -> None:
+    given = {name: value for name, value in vision_config.items() if name in _NEUTRAL_FOR_SIGHT}
+    unread = {name: value for name, value in given.items() if value not in (None, [], *_NEUTRAL_FOR_SIGHT[name])}
+    _refuse(unread, "vision_config", "set that to null under vision_config")
+    for key in ("rope_parameters", "rope_scaling"):
+        rope = vision_config.get(key)
+        unread = {
+            name: value
+            for name, value in (rope.items() if isinstance(rope, Mapping) else ())
+            if name != "rope_theta" and value not in (None, *_NEUTRAL_IN_AXIAL_ROPE.get(name, ()))
+        }
+        _refuse(unread, "vision_config", f"give its {key} without that")
 
 
 def refuse_own_code(hf_config: Mapping[str, Any]) -> None:

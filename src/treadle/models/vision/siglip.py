@@ -51,14 +51,12 @@ class GridPositions:
 def _layer(config: SiglipConfig, name: str) -> DecoderLayer:
     width = config.hidden_size
     inner = config.intermediate_size
-    spec = tile_attention(config.num_attention_heads, width // config.num_attention_heads)
-    attended = spec.heads * spec.head_size
     return DecoderLayer(
         attention_norm=layer_norm(f"{name}.layer_norm1", width, config.layer_norm_eps),
         attention=Attention(
-            qkv=linear({f"{name}.self_attn.{letter}_proj": attended for letter in "qkv"}, width, None, bias=True),
-            spec=spec,
-            output=linear({f"{name}.self_attn.out_proj": width}, attended, None, bias=True),
+            qkv=linear({f"{name}.self_attn.{letter}_proj": width for letter in "qkv"}, width, None, bias=True),
+            spec=tile_attention(config.num_attention_heads, width),
+            output=linear({f"{name}.self_attn.out_proj": width}, width, None, bias=True),
         ),
         feed_forward_norm=layer_norm(f"{name}.layer_norm2", width, config.layer_norm_eps),
         feed_forward=FeedForward(

@@ -7,12 +7,17 @@ from math import prod
 from typing import Any, Protocol
 
 from treadle.errors import CheckpointError
-from treadle.models.layers import Sublayer, vector
+from treadle.models.layers import MAX_HEAD_SIZE, Sublayer, vector
 from treadle.models.model import Layer, find_all
+from treadle.models.rope import read_rope, rope_parameters
+from treadle.models.settings import refuse_unread_vision_settings
 from treadle.ops import AttentionSpec, Floats, Ints, Linear, Norm, Ops, Rope, Rows, StateSpec
 from treadle.weights import Source, Weight
 
 NUM_CHANNELS = 3
+# The axes of a tower's ropes.
+ROW = 0
+COLUMN = 1
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Patching:
     channels_last: bool = False
     # A model that also takes videos is given a still image so many times.
     num_frames: int = 1
+    # The most patches on a side of a tile, if the table of positions has no rows for more.
+    max_side: int | None = None
 
     @property
     def token_side(self) -> int:
@@ -53,7 +60,7 @@ class PositionTable(Protocol):
 
 @dataclass(frozen=True)
 class Tower:
-    """A `Network` whose step is one tile. Its ropes have two axes: 0 is a patch's row, and 1 its column."""
+    """A `Network` whose step is one tile."""
 
     patching: Patching
     # Makes the first layer's input from the patches' values.
@@ -117,16 +124,27 @@ def position_table(name: str, num_rows: int, width: int, stored_shape: tuple[int
     return Weight((Source(name, (num_rows,), stored_shape=stored_shape),), width, role="positions")
 
 
-def tile_attention(heads: int, head_size: int, **spec_fields: Any) -> AttentionSpec:
-    """Every patch sees the whole tile. Keywords are fields of `AttentionSpec`."""
-    if head_size < 1:
-        raise CheckpointError(f"the vision encoder is too narrow for its {heads} attention heads")
+def tile_attention(heads: int, width: int, **spec_fields: Any) -> AttentionSpec:
+    """Every patch sees the whole tile. `width` is that of all heads, and keywords are fields of `AttentionSpec`."""
+    head_size, rest = divmod(width, heads)
+    if rest or head_size > MAX_HEAD_SIZE or heads % spec_fields.get("kv_heads", heads):
+        raise CheckpointError(f"the vision encoder cannot run {heads} attention heads in a width of {width}")
     spec = AttentionSpec(heads, heads, head_size, head_size**-0.5, is_cached=False, is_bidirectional=True)
     return replace(spec, **spec_fields)
+
+
+def axial_rope(vision_config: Mapping[str, Any], head_size: int, usual_theta: float, axes: tuple[int, int]) -> Rope:
+    """Half of a head's pairs turn by the first of these axes, and half by the second, at the same frequencies."""
+    if head_size % 4 or head_size > MAX_HEAD_SIZE:
+        raise CheckpointError(f"the vision encoder's rope cannot turn heads of size {head_size}")
+    theta = rope_parameters(vision_config).get("rope_theta") or usual_theta
+    frequencies = read_rope({"rope_theta": theta}, head_size // 2).frequencies
+    return Rope(frequencies * 2, axes=tuple(axis for axis in axes for _ in frequencies))
 
 
 def vision_config_of(hf_config: Mapping[str, Any]) -> Mapping[str, Any]:
     inner = hf_config.get("vision_config")
     if not isinstance(inner, Mapping):
         raise CheckpointError("the model's configuration has no vision_config")
+    refuse_unread_vision_settings(inner)
     return inner
