@@ -1,11 +1,13 @@
 """What a request returns."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from treadle.lora.request import LoRARequest
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -81,6 +83,8 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+    # What an adapter is called does not make an answer another.
+    lora_request: LoRARequest | None = field(default=None, compare=False)
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from treadle.cache.keys import CacheScope
 from treadle.executor.adapters import Adapter
 from treadle.images.spans import PromptImages
+from treadle.lora.request import LoRARequest
 from treadle.ops import Floats, Ints
 from treadle.pooling_recipe import FinalActivation
 from treadle.sampling_params import SamplingParams
@@ -105,11 +106,14 @@ class Request:
     pooling: PoolingRules | None = None
     images: PromptImages | None = None
     adapter: Adapter | None = None
+    # How the caller named it.
+    lora_request: LoRARequest | None = None
 
-    def with_adapter(self, adapter: Adapter | None) -> Self:
+    def with_adapter(self, adapter: Adapter | None, lora_request: LoRARequest | None = None) -> Self:
         if adapter is None:
             return self
-        return replace(self, adapter=adapter, cache_scope=self.cache_scope._replace(adapter=adapter.digest))
+        cache_scope = self.cache_scope._replace(adapter=adapter.digest)
+        return replace(self, adapter=adapter, lora_request=lora_request, cache_scope=cache_scope)
 
     @property
     def image_keys(self) -> dict[int, bytes] | None:

@@ -78,7 +78,8 @@ def test_an_answer_ends_with_the_context(gpt2):
     [
         ("quantization", "bitsandbytes"),
         ("block_size", 8),
-        ("enable_lora", True),
+        ("lora_dtype", "float16"),
+        ("enable_tower_connector_lora", True),
         ("device", "tpu"),
         ("num_threads", 0),
         ("max_model_len", "long"),

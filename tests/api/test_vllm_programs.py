@@ -38,7 +38,7 @@ def test_a_class_is_where_vllm_has_it(path):
     assert all(getattr(module, name) is getattr(treadle, name) for name in HOMES[path])
 
 
-@pytest.mark.parametrize("path", ["treadle.lora", "treadle.v1.metrics", "treadle.utils.torch_utils"])
+@pytest.mark.parametrize("path", ["treadle.lora.resolver", "treadle.v1.metrics", "treadle.utils.torch_utils"])
 def test_other_paths_are_missing_by_name(path):
     with pytest.raises(ModuleNotFoundError, match=path):
         importlib.import_module(path)
@@ -83,8 +83,8 @@ def test_flags_of_every_type_reach_the_arguments():
         gpu_memory_utilization=0.5,
         speculative_config={"method": "ngram"},
     )
-    with pytest.raises(ConfigError, match="enable_lora"):
-        EngineArgs.from_cli_args(parser.parse_args(["--enable-lora"]))
+    with pytest.raises(ConfigError, match="skip_tokenizer_init"):
+        EngineArgs.from_cli_args(parser.parse_args(["--skip-tokenizer-init"]))
 
 
 def test_parsed_flags_and_a_dictionary_of_arguments_make_an_llm(tiny_folder, tiny):

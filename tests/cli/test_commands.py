@@ -61,7 +61,7 @@ def assert_one_line(result, message):
         (["hi", "-q", "q3"], "quantization='q3'"),
         (["hi", "--model", "other"], "the model is given twice"),
         (["hi", "--colour"], "--colour"),
-        (["hi", "--enable-lora"], "'enable_lora' is not supported"),
+        (["hi", "--skip-tokenizer-init"], "'skip_tokenizer_init' is not supported"),
         ([], "give either a PROMPT"),
     ],
 )

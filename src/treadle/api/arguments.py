@@ -1,7 +1,7 @@
 """Reads the arguments that the methods of `LLM` share."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from treadle.errors import InvalidRequestError
 from treadle.executor.adapters import Adapter
@@ -28,12 +28,16 @@ def one_each(name: str, given: Value | Sequence[Value], count: int) -> Sequence[
     return given
 
 
-def adapters_for_each(library: AdapterLibrary, lora_request: LoraRequests, count: int) -> list[Adapter | None]:
-    """An adapter that several prompts name is looked up once, so they all get it as it was at one time."""
-    requests = one_each("lora_request", lora_request, count)
-    by_path: dict[object, Adapter | None] = {}
-    paths = [each.lora_path if isinstance(each, LoRARequest) else id(each) for each in requests]
-    for path, request in zip(paths, requests, strict=True):
-        if path not in by_path:
-            by_path[path] = library.resolve(request)
-    return [by_path[path] for path in paths]
+def is_one_for_each(lora_request: LoraRequests) -> bool:
+    return isinstance(lora_request, Sequence) and not isinstance(lora_request, str)
+
+
+def adapters_for_each(
+    library: AdapterLibrary, lora_request: LoraRequests, count: int
+) -> list[tuple[Adapter | None, LoRARequest | None]]:
+    """The arguments of `Request.with_adapter`. Prompts that name one path all get it as it was at one time."""
+    given: Any = lora_request if is_one_for_each(lora_request) else [lora_request] * count
+    requests = one_each("lora_request", given, count)
+    distinct = {(each.path, each.adapter_id) if isinstance(each, LoRARequest) else id(each): each for each in requests}
+    by_path = {each.lora_path: adapter for each in distinct.values() if (adapter := library.resolve(each))}
+    return [(by_path[each.lora_path] if each else None, each) for each in requests]

@@ -45,8 +45,8 @@ class LLM(PoolingCalls):
         front_end = self.llm_engine.front_end
         adapters = adapters_for_each(front_end.adapters, lora_request, len(batch))
         requests = [
-            front_end.make_request(str(next(self._request_numbers)), prompt, params, own_priority).with_adapter(adapter)
-            for prompt, params, own_priority, adapter in zip(batch, all_params, priorities, adapters, strict=True)
+            front_end.make_request(str(next(self._request_numbers)), prompt, params, own_priority).with_adapter(*lora)
+            for prompt, params, own_priority, lora in zip(batch, all_params, priorities, adapters, strict=True)
         ]
         core = self.llm_engine.core
         try:

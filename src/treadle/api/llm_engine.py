@@ -83,7 +83,7 @@ class LLMEngine:
             request = self.front_end.pooling.make_request(request_id, prompt, params, priority)
         else:
             request = self.front_end.make_request(request_id, prompt, params, priority)
-        return self.core.submit(request.with_adapter(adapter))
+        return self.core.submit(request.with_adapter(adapter, lora_request))
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Unknown and finished ids are passed over."""
@@ -136,10 +136,10 @@ class LLMEngine:
 
     def remove_lora(self, lora_id: int) -> bool:
         """Frees an adapter's memory. Requests that have it go on with it."""
-        adapter = self.front_end.adapters.remove(lora_id)
-        if adapter:
+        adapters = self.front_end.adapters.remove(lora_id)
+        for adapter in adapters:
             self.core.release_adapter(adapter)
-        return adapter is not None
+        return bool(adapters)
 
     def list_loras(self) -> set[int]:
         """The ids of the adapters that are in memory."""

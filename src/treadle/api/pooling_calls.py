@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from treadle.api.arguments import LoraRequests, adapters_for_each, as_batch, one_each
+from treadle.api.arguments import LoraRequests, adapters_for_each, as_batch, is_one_for_each, one_each
 from treadle.api.in_order import run_in_order
 from treadle.api.llm_engine import LLMEngine
 from treadle.api.tokenization_kwargs import with_tokenization_kwargs
@@ -81,10 +81,12 @@ class PoolingCalls:
         instruction: str | None = None,
         cache_salt: str | None = None,
     ) -> list[ScoringRequestOutput]:
-        """Scores each document for the one query, or for the query at its own place."""
+        """Scores each document for the one query, or for the query at its own place. A list of adapters is by pair."""
         params = _with_limit(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
         front_end = self.llm_engine.front_end.pooling
         call = ScoreCall(front_end, queries, documents, params, chat_template, cache_salt, instruction)
+        if is_one_for_each(lora_request):
+            lora_request = call.for_each_input(one_each("lora_request", lora_request, call.num_pairs))
         return call.scores(self._run_pooling(call.inputs, call.task, use_tqdm, lora_request))
 
     def _run_pooling(
@@ -93,7 +95,7 @@ class PoolingCalls:
         front_end = self.llm_engine.front_end.pooling
         adapters = adapters_for_each(self.llm_engine.front_end.adapters, lora_request, len(inputs))
         bare_requests = front_end.make_requests(inputs, task, map(str, self._request_numbers))
-        requests = (request.with_adapter(adapter) for request, adapter in zip(bare_requests, adapters, strict=True))
+        requests = (request.with_adapter(*lora) for request, lora in zip(bare_requests, adapters, strict=True))
         outputs = []
         with (
             progress_bar("Pooling", len(inputs), shown=bool(use_tqdm) and len(inputs) > 1) as show,

@@ -67,6 +67,7 @@ class OutputReader:
             finished=self._has_given_end,
             num_cached_tokens=task.num_cached_tokens,
             metrics=task.metrics,
+            lora_request=request.lora_request,
         )
 
     def _has_progress(self, task: "Task") -> bool:

@@ -40,6 +40,7 @@ class ScoreCall:
         self.task = front_end.task
         params = front_end.check(params, self.task)
         self._num_queries = len(queries)
+        self.num_pairs = len(documents)
         if self.task == "embed":
             if instruction:
                 raise InvalidRequestError("an embedder takes no instruction; put it before the query", "instruction")
@@ -54,6 +55,15 @@ class ScoreCall:
             )
         pairs = zip(_for_each(queries, len(documents)), documents, strict=True)
         self.inputs = [PoolingInput(Pair(*pair, chat_template, instruction), params, cache_salt) for pair in pairs]
+
+    def for_each_input(self, by_pair: Sequence[Any]) -> list[Any]:
+        """Spreads what each pair has of its own over `inputs`. An embedder then reads the query once for each pair."""
+        if self.task != "embed":
+            return list(by_pair)
+        queries, documents = self.inputs[: self._num_queries], self.inputs[self._num_queries :]
+        self.inputs = [*_for_each(queries, self.num_pairs), *documents]
+        self._num_queries = self.num_pairs
+        return [*by_pair, *by_pair]
 
     def scores(self, outputs: Sequence[VectorOutput]) -> list[ScoringRequestOutput]:
         """One for each document."""
