@@ -369,6 +369,10 @@ class SamplingInputs:
     history_ids: Ints
 
 
+# The axes of a text model's positions: time, row and column. A still image has one position in time.
+NUM_TEXT_AXES = 3
+
+
 @dataclass(slots=True)
 class ImageInputs:
     """What images add to a step: that of a text model, or that of a vision tower, whose rows are patches."""

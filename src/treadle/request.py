@@ -114,7 +114,3 @@ class Request:
             return self
         cache_scope = self.cache_scope._replace(adapter=adapter.digest)
         return replace(self, adapter=adapter, lora_request=lora_request, cache_scope=cache_scope)
-
-    @property
-    def image_keys(self) -> dict[int, bytes] | None:
-        return self.images.keys_by_position if self.images else None

@@ -101,14 +101,15 @@ class DiskTable:
             self._note_blocks_at(end)
             self._num_noted_blocks += 1
 
-    def note_snapshot(self) -> None:
-        """Notes the state, and the partly filled blocks that go with it."""
-        assert self._state
-        slot = self._state.slot
-        kept = self._accounts.draft_log.kept_for(slot)
-        # There may never be a next step to add the right drafts, so the state is saved as it is without them.
-        end = self._full.prefix.num_tokens - (kept.num_drafts if kept else 0)
-        self._note("state", end, slot, kept)
+    def note_position(self) -> None:
+        """Notes what it takes to go on from exactly here: the state, and the partly filled blocks."""
+        end = self._full.prefix.num_tokens
+        if self._state:
+            slot = self._state.slot
+            kept = self._accounts.draft_log.kept_for(slot)
+            # There may never be a next step to add the right drafts, so the state is saved as it is without them.
+            end -= kept.num_drafts if kept else 0
+            self._note("state", end, slot, kept)
         if end % self._full.prefix.block_size:
             self._note_blocks_at(end)
 
@@ -139,15 +140,15 @@ class DiskTable:
         prefix = self._full.prefix
         size = prefix.block_size
         found_end = len(prefix.ids) * size
-        # A snapshot may lie anywhere within the next block.
-        position = min(limit, found_end + size - 1) if self._state else found_end
+        # A snapshot, or the end of an image, may lie anywhere within the next block.
+        position = min(limit, found_end + size - 1) if self._state or prefix.images_end else found_end
         while position > prefix.num_tokens:
             missing = next((piece for piece in self._needs(position, found_end) if not is_saved(piece)), None)
             if missing is None:
                 yield list(self._needs(position, found_end))
                 return
             # Every position between the two would need that piece as well.
-            position = missing.end - (1 if self._state else size)
+            position = missing.end - (1 if self._state or missing.end % size else size)
             yield []
 
     def _needs(self, position: int, found_end: int) -> Iterator[Piece]:

@@ -1,6 +1,6 @@
 """The pools of one model."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 
 from treadle.cache.blocks import BlockTable
 from treadle.cache.disk import DiskAccounts, DiskTable
@@ -17,6 +17,7 @@ from treadle.cache.token_ids import SequenceIds
 from treadle.cache.uncached import UncachedTable
 from treadle.cache.windowed import WindowTable
 from treadle.cache_layout import CacheKind, CacheLayout
+from treadle.images.spans import PromptImages
 from treadle.ops import DRAFT_PLACES
 
 
@@ -61,18 +62,19 @@ class CacheManager:
         return DRAFT_PLACES if self._state_pool else UNLIMITED
 
     def new_sequence(
-        self,
-        token_ids: SequenceIds,
-        scope: CacheScope,
-        evicts: bool = False,
-        image_keys: Mapping[int, bytes] | None = None,
+        self, token_ids: SequenceIds, scope: CacheScope, evicts: bool = False, images: PromptImages | None = None
     ) -> SequenceCache:
         """Empty tables for the sequence that owns this array of tokens."""
-        prefix = Prefix(token_ids, scope, self.layout.block_size, image_keys=image_keys)
+        prefix = Prefix(
+            token_ids, scope, self.layout.block_size, image_keys=images.keys_by_position if images else None
+        )
         window = WindowTable(self._window_pool, prefix, self.layout.window) if self._window_pool else None
         state = StateTable(self._state_pool, prefix, self._snapshots, self._draft_log) if self._state_pool else None
         full = self._full_table(prefix, evicts)
-        if self.disk and isinstance(full, FullTable) and scope.private_to is None:
+        is_shared = isinstance(full, FullTable) and scope.private_to is None
+        if images and is_shared:
+            prefix.images_end = images.end
+        if self.disk and is_shared:
             return SequenceCache(full, window, state, DiskTable(self.disk, full, window, state))
         return SequenceCache(full, window, state)
 

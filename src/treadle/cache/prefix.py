@@ -24,6 +24,9 @@ class Prefix:
     ids: "array[int]" = field(default_factory=lambda: array("q"))
     # The key of each tile of an image, by the position of its first token. Different images have the same token ids.
     image_keys: Mapping[int, bytes] | None = None
+    # Where its last image ends, or 0. It is published there, even within a block, since another question that had to
+    # compute a single token of the image would need the encoder.
+    images_end: int = 0
 
     def blocks_for(self, num_tokens: int) -> int:
         return (num_tokens + self.block_size - 1) // self.block_size

@@ -2,10 +2,11 @@
 
 Their state takes one slot for each sequence, and is valid for one position only: it cannot be wound back. So a sequence
 can skip tokens only by going on from a snapshot, which is a slot that is left as it is and can be found by the tokens
-before it. Snapshots are left in three places:
+before it. Snapshots are left in four places:
 
 - where the last turn in a prompt ends, since the next prompt of a chat repeats it up to there. With a cache on
   disk, a prompt that has no turns gets one after its last complete block instead;
+- where the last image in a prompt ends, for another question about it;
 - at a branch point: where a prompt stops matching an earlier one, since a third is likely to share as much;
 - where a sequence ends or is preempted.
 
@@ -185,7 +186,7 @@ class StateTable(Table):
 
     def settle(self) -> None:
         self._end_step()
-        if self.prefix.num_tokens in (self.branch_point, self.last_turn_end):
+        if self.prefix.num_tokens in (self.branch_point, self.last_turn_end, self.prefix.images_end):
             self.is_snapshot = True
 
     def keep_drafts(self, end: int) -> None:

@@ -55,21 +55,23 @@ class SequenceCache:
 
     def limit_chunk(self, count: int) -> int:
         """Returns `count`, or fewer if some table has to stop on the way."""
+        if self.prefix.num_tokens < self.prefix.images_end:
+            count = min(count, self.prefix.images_end - self.prefix.num_tokens)
         return min([table.limit_chunk(count) for table in self.tables])
 
     def reuse_prefix(self, limit: int) -> None:
         """Skips as many tokens as are cached, up to the position `limit`."""
         position = self.full.claim_prefix(limit)
-        if self.state:
-            # A snapshot may lie anywhere within the next block.
+        if self.state or self.prefix.images_end:
+            # A snapshot, or the end of an image, may lie anywhere within the next block.
             position = min(limit, position + self.prefix.block_size - 1)
         position = self._common_resume_point(position)
         if position > self.prefix.num_tokens:
             for table in self.tables:
                 table.resume(position)
             self.prefix.num_tokens = position
-            if self.disk and self.state:
-                self.disk.note_snapshot()
+            if self.disk:
+                self.disk.note_position()
         if self.state:
             self.state.plan_snapshots(limit)
 
@@ -97,10 +99,11 @@ class SequenceCache:
             self.disk.note_blocks()
         for table in self.tables:
             table.settle()
-        if self.state and self.state.should_publish:
+        is_lasting = self.state.is_snapshot if self.state else self.prefix.num_tokens == self.prefix.images_end
+        if is_lasting or (self.state and self.state.should_publish):
             self._publish()
-            if self.disk and self.state.is_snapshot:
-                self.disk.note_snapshot()
+            if self.disk and is_lasting:
+                self.disk.note_position()
 
     def keep_drafts(self, num_accepted: int) -> None:
         """The first `num_accepted` drafts are now tokens of the sequence. The room of the others is given back."""
@@ -141,7 +144,7 @@ class SequenceCache:
         if self.state and self.state.should_publish_on_release:
             self._publish()
             if self.disk:
-                self.disk.note_snapshot()
+                self.disk.note_position()
         self._truncate(0)
 
     def _common_resume_point(self, position: int) -> int:

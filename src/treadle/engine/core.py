@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -161,6 +162,7 @@ class EngineCore:
         if self._images is None:
             assert self._sight
             self._images = ImageFeed(self._sight, self._turns, self.lock, self.stats, self._masks.announce_change)
+            weakref.finalize(self, self._images.abandon)
         return self._images
 
     def _announce_change(self) -> None:
@@ -187,9 +189,13 @@ class EngineCore:
     def _step_now(self, paced: bool) -> list[GenerationHandle] | None:
         with self._step_lock:
             try:
-                with self._turns:
-                    has_run = self._run_batch_with_disk(self._disk, paced) if self._disk else self._run_batch(paced)
+                if shares_cores := self._images is not None:
+                    self._turns.take()
+                has_run = self._run_batch_with_disk(self._disk, paced) if self._disk else self._run_batch(paced)
+                if shares_cores:
+                    self._turns.leave()
             except BaseException:
+                self._turns.leave()
                 self._recover()
                 raise
             news = self.take_news()
@@ -233,6 +239,8 @@ class EngineCore:
             if self.drafter:
                 self.drafter.close()
         if self._sight:
+            # A signal's handler may be calling from within a step, and the encoder needs a turn in order to stop.
+            self._turns.leave()
             self._sight.close()
 
     def release_adapter(self, adapter: Adapter) -> None:
@@ -460,7 +468,7 @@ class EngineCore:
                 request = task.request
                 for sequence in task.live:
                     sequence.cache = cache_manager.new_sequence(
-                        sequence.token_ids, request.cache_scope, request.evicts, request.image_keys
+                        sequence.token_ids, request.cache_scope, request.evicts, request.images
                     )
                     sequence.drafts = []
                 task.awaits_image = False

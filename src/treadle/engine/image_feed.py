@@ -1,14 +1,14 @@
 """Has images encoded ahead of the steps that need them, on a thread that takes turns with those steps.
 
 A tile is encoded only once the prefix cache has been found not to have its tokens. Meanwhile a request gets the tokens
-before that tile, and then sits out steps. Clients are served tile by tile in turn, so that a large image does not hold
-up a small one.
+before that tile, and then sits out steps. Tiles are shared out as a step's tokens are: every other one goes to the
+request that lacks least, and the rest go in order. So a large image neither holds up a small one nor waits for ever.
 """
 
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,8 +17,9 @@ from treadle.engine.scheduler import Scheduler
 from treadle.engine.turns import Turns
 from treadle.errors import EngineStateError
 from treadle.executor.sight import Sight
-from treadle.images.spans import EncodedImages, ImageSpan
+from treadle.images.spans import EncodedImages, ImageSpan, Tile
 from treadle.ops import Floats
+from treadle.sequence import PriorityKey
 from treadle.tasks.task import Task
 
 logger = logging.getLogger("treadle")
@@ -28,8 +29,8 @@ _TOKENS_AHEAD = 2048
 # Vectors are kept up to this size, for an image that comes again after other text, or whose blocks were reclaimed.
 _KEPT_BYTES = 256 << 20
 
-# A request's cache salt, and a tile's key.
-_Key = tuple[str | None, bytes]
+# A request's `CacheScope.salt` and `private_to`, and a tile's key.
+_Key = tuple[str | None, int | None, bytes]
 
 
 class _UnwantedError(Exception):
@@ -58,8 +59,8 @@ class ImageFeed:
         self._failures: dict[Task, str] = {}
         self._kept: OrderedDict[_Key, Floats] = OrderedDict()
         self._kept_bytes = 0
-        # When each client last had a tile encoded, counted in tiles.
-        self._last_served: dict[Hashable, int] = {}
+        self._is_turn_of_least = False
+        self._is_abandoned = False
         self._thread: threading.Thread | None = None
         self._key_in_hand: _Key | None = None
         self._is_key_wanted = False
@@ -77,11 +78,19 @@ class ImageFeed:
             self._images[task] = images
 
     def remove(self, task: Task) -> None:
+        self._wanted.pop(task, None)
+        self._failures.pop(task, None)
         if images := self._images.pop(task, None):
             images.vectors.clear()
-            self._wanted.pop(task, None)
-            self._failures.pop(task, None)
             self._note_wants()
+            # With prefix caching off, no other request could find them.
+            if task.request.cache_scope.private_to is not None:
+                for span in images.prompt.spans:
+                    self._drop(_key_of(task, span))
+
+    def abandon(self) -> None:
+        """For an engine that is gone. It takes no lock, since the garbage collector may call it on any thread."""
+        self._is_abandoned = True
 
     def forget(self) -> None:
         self._kept.clear()
@@ -93,24 +102,31 @@ class ImageFeed:
 
     def prepare(self, scheduler: Scheduler[Task]) -> None:
         """Just before a step is scheduled: gives the running tasks the vectors that there are, and orders the rest."""
-        scheduler.admit()
         self._wanted = {}
-        for task in scheduler.running:
+        for task in self._images:
+            task.awaits_image = False
+        for task in scheduler.contenders():
             if images := self._images.get(task):
                 self._prepare_task(task, images, scheduler)
         self._note_wants()
         # After a fork, the thread is not alive.
         if self._wanted and not (self._thread and self._thread.is_alive()):
-            self._thread = threading.Thread(target=self._run, name="treadle-images", daemon=True)
+            self._start_thread()
+
+    def _start_thread(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="treadle-images", daemon=True)
+        try:
             self._thread.start()
+        except RuntimeError as error:
+            self._failures |= dict.fromkeys(self._wanted, _cause_of(error))
+            self._wake()
 
     def _prepare_task(self, task: Task, images: EncodedImages, scheduler: Scheduler[Task]) -> None:
-        task.awaits_image = False
         behind = [sequence for sequence in task.live if sequence.cache.num_tokens < images.prompt.end]
         if not behind:
             images.vectors.clear()
             return
-        if task.paused or task.is_restoring or (task.was_preempted and not scheduler.fits(task)):
+        if task.is_restoring or (task.was_preempted and not scheduler.fits(task)):
             return
         for sequence in behind:
             scheduler.reuse_prefix(task, sequence)
@@ -135,51 +151,69 @@ class ImageFeed:
         return self._kept.get(key)
 
     def _keep(self, key: _Key, vectors: Floats) -> None:
+        self._drop(key)
         self._kept[key] = vectors
         self._kept_bytes += vectors.nbytes
         while self._kept_bytes > _KEPT_BYTES:
-            _, oldest = self._kept.popitem(last=False)
-            self._kept_bytes -= oldest.nbytes
+            self._drop(next(iter(self._kept)))
+
+    def _drop(self, key: _Key) -> None:
+        if key in self._kept:
+            self._kept_bytes -= self._kept.pop(key).nbytes
 
     # The encoder's thread. It ends when nothing is wanted.
 
     def _run(self) -> None:
-        while span := self._take_next():
+        while next_up := self._take_next():
+            key, tile = next_up
             try:
-                pixels = self._sight.pixels_of(span.tile)
-                with self._turns:
-                    vectors = self._sight.encode(pixels, self._pause)
-                self._deliver(vectors)
+                self._deliver(key, self._encode(tile))
             except _UnwantedError:
                 pass
             except Exception as error:
                 if not isinstance(error, EngineStateError):
                     logger.exception("an image could not be encoded")
-                self._deliver(f"an image could not be encoded: {type(error).__name__}: {error}")
+                self._deliver(key, _cause_of(error))
 
-    def _take_next(self) -> ImageSpan | None:
+    def _take_next(self) -> tuple[_Key, Tile] | None:
         with self._lock:
-            self._last_served = {task.client: self._last_served.get(task.client, 0) for task in self._images}
-            if not self._wanted:
+            # If Ctrl-C came while this thread was being started, there may be another by now.
+            if self._thread is not threading.current_thread():
+                return None
+            if not self._wanted or self._is_abandoned:
                 self._thread = self._key_in_hand = None
                 return None
-            task = min(self._wanted, key=lambda each: (each.request.priority, self._last_served[each.client]))
-            self._last_served[task.client] = max(self._last_served.values()) + 1
+            self._is_turn_of_least = not self._is_turn_of_least
+            task = min(self._wanted, key=self._rank_of)
             span = self._wanted[task][0]
             self._key_in_hand = _key_of(task, span)
             self._is_key_wanted = True
-            return span
+            return self._key_in_hand, span.tile
+
+    def _rank_of(self, task: Task) -> tuple[int, int, PriorityKey]:
+        num_lacking = sum(span.tile.num_tokens for span in self._wanted[task])
+        return task.request.priority, num_lacking if self._is_turn_of_least else 0, task.priority_key
+
+    def _encode(self, tile: Tile) -> Floats:
+        pixels = self._sight.pixels_of(tile)
+        try:
+            self._turns.take()
+            self._require_wanted()
+            return self._sight.encode(pixels, self._pause)
+        finally:
+            self._turns.leave()
 
     def _pause(self) -> None:
-        if not self._is_key_wanted:
-            raise _UnwantedError
         self._turns.offer()
+        self._require_wanted()
 
-    def _deliver(self, result: Floats | str) -> None:
+    def _require_wanted(self) -> None:
+        if self._is_abandoned or not self._is_key_wanted:
+            raise _UnwantedError
+
+    def _deliver(self, key: _Key, result: Floats | str) -> None:
         """Gives every task that wants the tile its vectors, or the cause of its failure."""
         with self._lock:
-            key = self._key_in_hand
-            assert key is not None
             if not isinstance(result, str):
                 self._keep(key, result)
                 self._stats.num_encoded_tiles += 1
@@ -196,4 +230,9 @@ class ImageFeed:
 
 
 def _key_of(task: Task, span: ImageSpan) -> _Key:
-    return task.request.cache_scope.salt, span.tile.key
+    scope = task.request.cache_scope
+    return scope.salt, scope.private_to, span.tile.key
+
+
+def _cause_of(error: Exception) -> str:
+    return f"an image could not be encoded: {type(error).__name__}: {error}"

@@ -3,10 +3,7 @@
 import numpy as np
 
 from treadle.images.spans import EncodedImages, PromptImages
-from treadle.ops import Floats, ImageInputs, Ints, ModelInputs
-
-# Time, row and column. A still image has one position in time.
-_NUM_AXES = 3
+from treadle.ops import NUM_TEXT_AXES, Floats, ImageInputs, Ints, ModelInputs
 
 
 class ImageRows:
@@ -27,7 +24,7 @@ class ImageRows:
         first_images, _, _ = self._chunks[0]
         kind = first_images.prompt
         lookaheads = np.zeros_like(inputs.position_ids) if kind.are_seen_whole else None
-        axis_positions = inputs.position_ids[:, None].repeat(_NUM_AXES, axis=1) if kind.have_axes else None
+        axis_positions = inputs.position_ids[:, None].repeat(NUM_TEXT_AXES, axis=1) if kind.have_axes else None
         rows: list[int] = []
         vectors: list[Floats] = []
         for images, positions, first_row in self._chunks:
@@ -51,7 +48,7 @@ class ImageRows:
 
 def _axis_positions(images: PromptImages, positions: range) -> Ints:
     places = np.arange(positions.start, positions.stop, dtype=np.int32)
-    result = (places - images.positions_saved(positions.start))[:, None].repeat(_NUM_AXES, axis=1)
+    result = (places - images.positions_saved(positions.start))[:, None].repeat(NUM_TEXT_AXES, axis=1)
     for span in images.overlapping(positions.start, positions.stop):
         is_inside = (places >= span.start) & (places < span.end)
         rows, columns = np.divmod(places[is_inside] - span.start, span.tile.grid.width)

@@ -108,13 +108,17 @@ class Scheduler(Generic[Group]):
             self._schedule_drafts(drafts, budget.total, output)
         return output
 
-    def _deal_slots(self, target_tokens: int | None) -> dict[Group, list[Sequence]]:
+    def contenders(self) -> list[Group]:
+        """The running requests that may take cache. It first admits those that fit."""
         self.admit()
         unpaused = [group for group in self.running if not group.paused]
         if self.cache_manager.layout.cache_type == "static":
             # Another request would take the one buffer from a stalled one, which would start over for every token.
             del unpaused[1:]
-        ready = [group for group in unpaused if not group.is_held_up]
+        return unpaused
+
+    def _deal_slots(self, target_tokens: int | None) -> dict[Group, list[Sequence]]:
+        ready = [group for group in self.contenders() if not group.is_held_up]
         return deal_slots(ready, self.config, target_tokens)
 
     # Admission.

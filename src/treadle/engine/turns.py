@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections import deque
 from time import monotonic
 
 # A long computation keeps the cores for as long as it waited for them, within these bounds. So it gets about half of
@@ -20,36 +19,37 @@ class Turns:
     def _reset(self) -> None:
         self._process_id = os.getpid()
         self._changed = threading.Condition()
-        # The first of these threads has the turn.
-        self._queue: deque[int] = deque()
+        # An ordered set of threads. The first has the turn.
+        self._queue: dict[int, None] = {}
         self._turn_end = 0.0
 
-    def __enter__(self) -> None:
-        # A forked child has none of the threads that were in the queue.
-        if self._process_id != os.getpid():
-            self._reset()
+    def take(self) -> None:
+        """Waits for the thread's turn. `leave` has to follow, even if this is interrupted."""
         start = monotonic()
         thread = threading.get_ident()
-        try:
-            with self._changed:
-                self._queue.append(thread)
-                while self._queue[0] != thread:
-                    self._changed.wait()
-        except BaseException:
-            self.__exit__()
-            raise
+        with self._condition():
+            self._queue.setdefault(thread)
+            while next(iter(self._queue)) != thread:
+                self._changed.wait()
+                # A signal's handler may have left the queue on this thread's behalf.
+                self._queue.setdefault(thread)
         now = monotonic()
         self._turn_end = now + min(max(now - start, _SHORTEST_TURN_SECONDS), _LONGEST_TURN_SECONDS)
 
-    def __exit__(self, *exception: object) -> None:
-        thread = threading.get_ident()
-        with self._changed:
-            if thread in self._queue:
-                self._queue.remove(thread)
+    def leave(self) -> None:
+        """Gives up the thread's turn or its place in the queue, if it has either."""
+        with self._condition():
+            self._queue.pop(threading.get_ident(), None)
             self._changed.notify_all()
 
     def offer(self) -> None:
         """For the holder to call often. If its time is up, it waits until those who are waiting have had a turn."""
         if len(self._queue) > 1 and monotonic() >= self._turn_end:
-            self.__exit__()
-            self.__enter__()
+            self.leave()
+            self.take()
+
+    def _condition(self) -> threading.Condition:
+        # A forked child has none of the threads that were in the queue.
+        if self._process_id != os.getpid():
+            self._reset()
+        return self._changed

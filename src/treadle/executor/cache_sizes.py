@@ -22,6 +22,8 @@ _EXTRA_BLOCKS_PER_WINDOW = 2
 # Per sequence: its current state, the next one during a step, and snapshots after its prompt and its answer.
 # Further snapshots get a slot only if one is free, so none is planned for them.
 STATES_PER_SEQUENCE = 4
+# An image whose tokens all see each other takes one step, whatever the budget. Gemma's have at most so many by default.
+_WHOLE_IMAGE_TOKENS = 280
 
 
 def cache_bytes(stages: Sequence[Stage], layout: CacheLayout, backend: Capabilities) -> int:
@@ -53,6 +55,7 @@ class CacheSizer:
         self._demand = demand
         self._kv_format = config.kv_format or "f16"
         self._window = max(stage.window or 0 for stage in stages)
+        self._least_step = _WHOLE_IMAGE_TOKENS if any(stage.sees_whole_images for stage in stages) else 0
         self._slot_bytes = _bytes_per_slot(stages, self._kv_format, backend)
         self._num_sequences = max(demand.scheduler.max_num_seqs, _MIN_SEQUENCES)
 
@@ -126,8 +129,9 @@ class CacheSizer:
             return num_blocks
         if self.config.num_window_blocks:
             return self.config.num_window_blocks
+        step_blocks = max(self._blocks_per_step, self.blocks_for(self._least_step))
         # More would never be used: every sequence has its window, or the windows cover every token in the cache.
-        maximum = min(self._num_sequences * self._blocks_per_window + self._blocks_per_step, num_blocks)
+        maximum = min(self._num_sequences * self._blocks_per_window + step_blocks, num_blocks)
         if self.config.num_blocks:
             # The user has fixed the number of tokens, so these blocks do not compete with the others for memory.
             # They are never more than `num_blocks`. State slots have no such bound, so they follow a rate even then.
@@ -138,7 +142,7 @@ class CacheSizer:
         rate_for_equal_bytes = self._full_layers_bytes / self._window_layers_bytes
         rate_for_long_sequences = self._blocks_per_window * self.config.block_size / self.context
         rate = max(rate_for_equal_bytes, rate_for_long_sequences)
-        minimum = self._blocks_per_window + self._blocks_per_step
+        minimum = self._blocks_per_window + step_blocks
         return min(maximum, minimum + round(self._blocks_beyond_required_context(num_blocks) * rate))
 
     def _num_state_slots(self, num_blocks: int) -> int:

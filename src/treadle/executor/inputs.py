@@ -9,7 +9,7 @@ import numpy as np
 from treadle.config import CacheConfig
 from treadle.models.model import Model
 from treadle.models.predictor import Predictor
-from treadle.ops import DRAFT_PLACES, ModelInputs, SamplingInputs
+from treadle.ops import DRAFT_PLACES, NUM_TEXT_AXES, ImageInputs, ModelInputs, SamplingInputs
 
 # The ids that one word of a mask covers.
 _MASK_BITS = 32
@@ -20,6 +20,8 @@ def completed(inputs: ModelInputs, cache: CacheConfig, has_cache: bool) -> Model
     num_rows = len(inputs.input_ids)
     if num_rows == 0:
         raise ValueError("a batch needs at least one token")
+    if not isinstance(inputs.images, ImageInputs | None):
+        raise ValueError("images must be None or ImageInputs")
     if inputs.logit_rows is None:
         inputs = replace(inputs, logit_rows=np.arange(num_rows, dtype=np.int32))
     if cache.num_state_slots and (inputs.state_slots is None or inputs.past_state_slots is None):
@@ -82,6 +84,8 @@ def check_bounds(inputs: ModelInputs, model: Model, cache: CacheConfig, window: 
         _require_indices("state_slots", inputs.state_slots, cache.num_state_slots, num_rows)
         _require_indices("past_state_slots", inputs.past_state_slots, cache.num_state_slots, num_sequences, least=-1)
         _check_drafts(inputs, cache.num_state_slots)
+    if inputs.images:
+        _check_images(inputs.images, inputs, model)
     if inputs.sampling:
         _check_sampling(inputs.sampling, np.size(np.asarray(inputs.logit_rows)), model.vocab_size)
 
@@ -95,6 +99,8 @@ def check_whole_texts(inputs: ModelInputs, model: Model) -> None:
     _require_indices("past_kv_lengths", inputs.past_kv_lengths, 1)
     _require_offsets("input_offsets", inputs.input_offsets, len(inputs.past_kv_lengths), num_rows)
     _require_indices("logit_rows", inputs.logit_rows, num_rows)
+    if inputs.images:
+        _check_images(inputs.images, inputs, model)
     if model.token_type_embedding:
         _require_indices("token_type_ids", inputs.token_type_ids, model.token_type_embedding.rows, num_rows)
     if model.pooler and not model.pooler.takes_one_row:
@@ -128,6 +134,29 @@ def _check_drafts(inputs: ModelInputs, num_slots: int) -> None:
         _require_indices("kept_drafts", first_places + counts, DRAFT_PLACES + 1)
         if len(set(slots)) < len(slots):
             raise ValueError("a state slot keeps drafts twice")
+
+
+def _check_images(images: ImageInputs, inputs: ModelInputs, model: Model) -> None:
+    num_rows = len(inputs.input_ids)
+    if images.table_rows is not None or images.table_weights is not None:
+        raise ValueError("images.table_rows and images.table_weights are only for a vision tower")
+    if images.rows is not None or images.vectors is not None:
+        _require_indices("images.rows", images.rows, num_rows)
+        rows, vectors = np.asarray(images.rows), np.asarray(images.vectors)
+        if (rows[1:] <= rows[:-1]).any():
+            raise ValueError("images.rows are out of order")
+        if vectors.shape != (len(rows), model.width) or vectors.dtype.kind != "f":
+            raise ValueError("images.vectors is not an array of the right shape")
+    if images.axis_positions is not None:
+        if np.shape(images.axis_positions) != (num_rows, NUM_TEXT_AXES):
+            raise ValueError("images.axis_positions is not an array of the right shape")
+        _require_indices("images.axis_positions", np.ravel(images.axis_positions), model.max_positions)
+    if images.lookaheads is not None:
+        _require_indices("images.lookaheads", images.lookaheads, num_rows, num_rows)
+        last_seen = np.arange(num_rows) + images.lookaheads
+        sequence_ends = np.repeat(inputs.input_offsets[1:], np.diff(inputs.input_offsets))
+        if (last_seen >= sequence_ends).any() or (np.diff(last_seen) < 0).any():
+            raise ValueError("one of images.lookaheads ends early, or outside its sequence")
 
 
 def _check_tables(name: str, inputs: ModelInputs, tables: Any, cache: CacheConfig, window: int | None) -> None:

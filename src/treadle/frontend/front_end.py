@@ -16,7 +16,7 @@ from treadle.executor.sight import Sight
 from treadle.frontend.adapters import AdapterLibrary
 from treadle.frontend.chat import ChatRenderer, RenderedChat
 from treadle.frontend.constraints import Constraints
-from treadle.frontend.images import ImageFrontEnd, cut_at
+from treadle.frontend.images import ImageFrontEnd, check_room, cut_at
 from treadle.frontend.pooling.front_end import PoolingFrontEnd
 from treadle.frontend.prompts import ChatPrompt, PromptReader, TokenisedPrompt
 from treadle.frontend.rules import SharedRules
@@ -208,6 +208,8 @@ class FrontEnd:
             prompt = prompt._replace(text=None, token_ids=prompt.token_ids[num_cut:], images=images)
         self._check_length(len(prompt.token_ids), params, context)
         self.model.check_ids("prompt", prompt.token_ids)
+        if prompt.images:
+            check_room(prompt.images, self._executor.plan.cache)
         return prompt
 
     def _turn_after_plain_prompt(self, token_ids: list[int], params: SamplingParams) -> Turn:

@@ -3,8 +3,10 @@
 import threading
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
+from math import ceil
 from typing import TYPE_CHECKING, Any, cast
 
+from treadle.cache_layout import CacheLayout
 from treadle.config import EngineArgs
 from treadle.decoding.rules import ModelTraits
 from treadle.errors import InvalidRequestError
@@ -160,6 +162,20 @@ def cut_at(images: PromptImages, position: int) -> tuple[int, PromptImages | Non
             position = cut_span.end
     kept = tuple(replace(span, start=span.start - position) for span in images.spans if span.start >= position)
     return position, replace(images, spans=kept) if kept else None
+
+
+def check_room(images: PromptImages, cache: CacheLayout) -> None:
+    """An image whose tokens all see each other takes one step, so it has to fit the cache beside its window."""
+    if images.are_seen_whole and cache.eviction:
+        raise InvalidRequestError("cache_eviction cannot go with images whose tokens all see each other", _PARAMETER)
+    for span in images.spans if images.are_seen_whole and cache.window else ():
+        num_blocks = ceil(span.end / cache.block_size) - max(0, span.start + 1 - cache.window) // cache.block_size
+        if num_blocks > cache.num_window_blocks:
+            raise InvalidRequestError(
+                f"an image of {span.tile.num_tokens} tokens needs {num_blocks} blocks for its sliding windows,"
+                f" and the cache has {cache.num_window_blocks}; raise max_num_batched_tokens to the image's tokens",
+                _PARAMETER,
+            )
 
 
 def _check_count(num_placeholders: int, num_images: int, processor: "ImageProcessor") -> None:

@@ -120,7 +120,7 @@ def _first_sequence(request: Request, cache_manager: CacheManager, vocabulary: V
     rules = request.rules
     prompt = array("i", request.prompt_token_ids)
     token_ids = ForkableIds(prompt) if will_fork else prompt
-    cache = cache_manager.new_sequence(token_ids, request.cache_scope, request.evicts, request.image_keys)
+    cache = cache_manager.new_sequence(token_ids, request.cache_scope, request.evicts, request.images)
     sequence = Sequence(token_ids, len(token_ids), cache)
     if request.images:
         sequence.images = EncodedImages(request.images)
