@@ -12,9 +12,10 @@ import pytest
 
 from tests.backends.harness import ISAS
 from tests.backends.test_sampler import sampling_for
-from tests.support import TINY_VOCAB, all_logits, ints, random_ids, step_inputs
+from tests.support import TINY_CONFIGS, TINY_VOCAB, all_logits, ints, random_ids, step_inputs
 from treadle import ConfigError, InferEngine
 from treadle.backends.cpu import _native
+from treadle.ops import ImageInputs
 
 REFUSALS = (ValueError, TypeError, RuntimeError, MemoryError)
 HOSTILE = [-(2**31), -2, -1, 0, 1, 15, 16, 17, 128, TINY_VOCAB, 2**24, 2**30, 2**31 - 1]
@@ -27,7 +28,14 @@ def engine(request, tiny_folder):
 
 def good_inputs():
     sampling = sampling_for(2, TINY_VOCAB, {5: 1.0}, [7, 8], num_top=2, masks=np.ones((1, 9), np.uint32))
-    return step_inputs([(random_ids(20), 0, [3, 1]), ([9], 0, [2])], logit_rows=ints([19, 20]), sampling=sampling)
+    images = ImageInputs(
+        rows=ints([3, 4, 5]),
+        vectors=np.ones((3, TINY_CONFIGS["llama"]["hidden_size"]), np.float32),
+        axis_positions=np.zeros((21, 3), np.int32),
+        lookaheads=ints([0, 0, 0, 2, 1, *[0] * 16]),
+    )
+    chunks = [(random_ids(20), 0, [3, 1]), ([9], 0, [2])]
+    return step_inputs(chunks, logit_rows=ints([19, 20]), sampling=sampling, images=images)
 
 
 @pytest.mark.parametrize(
@@ -50,11 +58,34 @@ def test_a_bad_step_is_refused_by_name(engine, change, message):
         engine.forward(replace(good_inputs(), **change))
 
 
+@pytest.mark.parametrize("options", [{}, {"backend": "torch"}], ids=["native", "torch"])
+def test_bad_images_in_a_step_are_refused_by_name(tiny_folder, options):
+    engine = InferEngine.from_pretrained(tiny_folder, num_kv_blocks=8, **options)
+    engine.forward(good_inputs())
+    for name, value, message in [
+        ("rows", ints([3, 4, 21]), "rows"),
+        ("rows", ints([-1, 4, 5]), "rows"),
+        ("rows", ints([3, 3, 5]), "out of order"),
+        ("rows", None, "rows"),
+        ("vectors", np.ones((3, 71), np.float32), "vectors"),
+        ("vectors", None, "vectors"),
+        ("axis_positions", np.zeros((20, 3), np.int32), "positions"),
+        ("lookaheads", ints([0] * 20), "lookahead"),
+        ("lookaheads", ints([2, *[0] * 20]), "ends early"),
+        ("lookaheads", ints([*[0] * 19, 1, 0]), "outside its sequence"),
+        ("table_rows", np.zeros((21, 1), np.int32), "images"),
+    ]:
+        inputs = good_inputs()
+        setattr(inputs.images, name, value)
+        with pytest.raises(ValueError, match=message):
+            engine.forward(inputs)
+
+
 def test_steps_with_any_field_spoiled_raise_or_run(engine):
     generator, expected, refused = random.Random(0), engine.forward(good_inputs()).chosen, 0
     for _ in range(3000):
         inputs = good_inputs()
-        target = generator.choice([inputs, inputs.sampling])
+        target = generator.choice([inputs, inputs, inputs.sampling, inputs.sampling, inputs.images])
         name = generator.choice([each.name for each in fields(target) if each.name != "sampling"])
         value = getattr(target, name)
         if not isinstance(value, np.ndarray):
@@ -76,7 +107,7 @@ def test_steps_with_any_field_spoiled_raise_or_run(engine):
 def test_plans_and_storage_made_at_random_raise_or_run():
     generator, device, runs = random.Random(1), _native.Device(ISAS[-1], 2), 0
     pick = generator.choice
-    for _ in range(400):
+    for _ in range(800):
         arena, plan = _native.Arena(1 << 20), _native.Plan(device, pick([None, _native.Team(1)]))
         sizes = [pick([1, 4, 12, 32, 33]) for _ in range(2)]
         buffers = [*(plan.add_buffer(size) for size in sizes * 2), -1, 9]
@@ -84,11 +115,16 @@ def test_plans_and_storage_made_at_random_raise_or_run():
             (pick(list(_native.Format)), pick(sizes), pick(sizes), pick([False, True]), pick([0, 7])) for _ in range(3)
         ]
         matrices = [None, *(_native.Matrix(arena, *shape) for shape in shapes)]
-        vectors = [None, *(_native.Vector(size, False) for size in sizes)]
+        vectors = [None, *(_native.Vector(size, False) for size in (*sizes, 1))]
         caches = [pick([None, _native.Cache(_native.CacheFormat.f16, 16, pick([1, 2]), pick([1, 4]), pick([0, 2]))])]
         formats = list(_native.Format)
         extras = [_native.AttentionWeights(pick(vectors), None, pick(vectors)) for _ in range(3)]
-        options = [_native.AttentionOptions(0, 0, True, pick([False, True]), 0.5, period) for period in (0, 1, 1)]
+        options = [
+            _native.AttentionOptions(
+                0, 0, True, pick([False, True]), 0.5, period, rope_parts=parts, sees_whole_images=pick([False, True])
+            )
+            for period, parts in [(0, 1), (1, 1), (1, pick([2, *HOSTILE]))]
+        ]
         stacks = [[], *([_native.Projection(each, pick(vectors))] * sizes[0] for each in matrices[1:])]
         calls = [
             (plan.embed, matrices, list(_native.TableIndex), [-1, 0, 0, 3], [0, 99, 99], [2.0], buffers),
@@ -104,12 +140,17 @@ def test_plans_and_storage_made_at_random_raise_or_run():
                 list(_native.Activation),
                 buffers,
             ),
-            (plan.rotation, [[], [1.0, 2.0]], [1.0], buffers),
+            (plan.rotation, [[], [1.0, 2.0]], [[], [], [0, 1], [1], [0, pick(HOSTILE)]], [1.0], buffers),
             (plan.attention, buffers, [None, *buffers], [-1, 0, 1], [-1, 0, 1, 2], [1.0], extras, options, buffers),
             (plan.gated_convolution, buffers, matrices[1:], vectors, [-1, 0], buffers),
             (plan.add, buffers, buffers, buffers),
             (plan.multiply_rows, buffers, buffers, buffers),
             (plan.scale, buffers, [2.0], vectors, buffers),
+            (plan.activate, buffers, list(_native.Activation), buffers),
+            (plan.clamp, buffers, vectors, vectors, buffers),
+            (plan.broadcast, vectors, buffers),
+            (plan.place_vectors, [None, *buffers], [2.0], buffers),
+            (plan.blend, matrices, buffers),
             (plan.take_columns, buffers, [0, 1, *HOSTILE], buffers),
             (
                 plan.experts,
@@ -137,13 +178,23 @@ def test_plans_and_storage_made_at_random_raise_or_run():
             (_native.Cache, list(_native.CacheFormat), HOSTILE, HOSTILE, HOSTILE),
         ]
         ending = [(plan.start_tail, [[], [0], [1, 0], [-1], [99]]), *calls]
-        ending += [(plan.take_rows, buffers, buffers)] * 6 + calls[4:6] + [(plan.sample, buffers)]
+        ending += (
+            [(pick([plan.take_rows, plan.join_rows]), buffers, buffers)] * 6 + calls[4:6] + [(plan.sample, buffers)]
+        )
         for call, *choices in generator.choices(calls, k=40) + ending:
             with contextlib.suppress(*REFUSALS):
                 call(*map(pick, choices))
+        images = ImageInputs(
+            rows=ints(range(5)),
+            vectors=np.ones((5, pick(sizes)), np.float32),
+            axis_positions=np.full((5, pick([1, 2])), pick(HOSTILE), np.int32),
+            lookaheads=ints([2, 1, 0, 1, 0]),
+            table_rows=np.full((5, 2), pick([0, 0, 0, pick(HOSTILE)]), np.int32),
+            table_weights=np.ones((5, 2), np.float32),
+        )
         with contextlib.suppress(*REFUSALS):
             plan.run_to_logits(
-                step_inputs([([0] * 5, 0, [0])]),
+                step_inputs([([0] * 5, 0, [0])], images=images, logit_rows=ints(range(pick([0, 4]), 5))),
                 _native.Memory(caches, [], 16),
                 False,
                 np.zeros(pick([0, 60, 165]), np.float32),

@@ -3,17 +3,18 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import pytest
 
-from tests.support import TINY_VOCAB, assert_no_block_is_held, generate_one, ids_prompt
+from tests.support import TINY_VOCAB, assert_no_block_is_held, ids_prompt
 from treadle import GenerationStatus, RequestOutputKind, SamplingParams
 from treadle.frontend.prompts import ChatPrompt
 from treadle.text.answers.calls import HERMES
 from treadle.text.answers.tools import ToolUse
 from treadle.text.answers.turn import Tags, Turn
 
-MAX_STEPS = 5000
+MAX_STEPS, MAX_WAITS = 5000, 300
 REGEX = "(ab|[a-e]c|é){2,30}"
 # Its markers are short, so that a random model can be biased towards them.
 TURN_WITH_TOOLS = Turn(
@@ -21,6 +22,28 @@ TURN_WITH_TOOLS = Turn(
     calls=replace(HERMES, opening="<<"),
     tools=ToolUse.from_request([{"function": {"name": "cut"}}], "auto", parallel=True),
 )
+
+
+class Asked(NamedTuple):
+    prompt: Any
+    params: SamplingParams
+    # Keywords that both `add_request` and `generate` take.
+    options: dict = {}  # noqa: RUF012
+
+
+class Variation:
+    """Lets a capability join the mixes. This one changes nothing."""
+
+    # The most tokens that a step may have to take at once, whatever its budget.
+    longest_chunk = 0
+
+    def vary(self, rng, requests):
+        """Takes and returns a list of `Asked`."""
+        return requests
+
+    def events(self, asked, result):
+        """Counts, by name, what happened to a request that finished. Each has to happen now and then."""
+        return {}
 
 
 def random_params(rng, may_fork):
@@ -80,7 +103,7 @@ def random_requests(rng, may_fork, tokenizer):
     requests = [(ids_prompt(random_prompt()), random_params(rng, may_fork)) for _ in range(rng.randint(5, 12))]
     requests += [request_with_tools(rng, random_prompt(), may_fork, tokenizer, favourite) for favourite in "<z"]
     rng.shuffle(requests)
-    return requests
+    return [Asked(*each) for each in requests]
 
 
 def is_call(answer):
@@ -95,10 +118,10 @@ def blocks_needed(prompt, params, block_size, eviction):
     return shared + max(params.n, params.num_beams) * (-(-(length + params.max_tokens) // block_size) - shared)
 
 
-def starve_the_window_blocks(engine):
+def starve_the_window_blocks(engine, longest_chunk):
     """Leaves enough for the widest request and one step."""
     cache, args = engine.infer_engine.cache_config, engine.args
-    step = args.max_num_batched_tokens + (0 if args.enable_chunked_prefill else 1024)
+    step = max(args.max_num_batched_tokens, longest_chunk) + (0 if args.enable_chunked_prefill else 1024)
     count = 4 * (-(-engine.infer_engine.sliding_window // cache.block_size) + 2) + -(-step // cache.block_size)
     engine.reset_cache(replace(cache, num_window_blocks=count))
 
@@ -114,9 +137,9 @@ def run_mix(rng, engine, requests, with_priorities):
     handles, deltas, paused = [], [], []
     for _ in range(MAX_STEPS):
         while len(handles) < len(requests) and rng.random() < 0.6:
-            prompt, params = requests[len(handles)]
+            prompt, params, options = requests[len(handles)]
             priority = rng.randint(0, 2) * with_priorities
-            handles.append(engine.add_request(str(len(handles)), prompt, params, priority))
+            handles.append(engine.add_request(str(len(handles)), prompt, params, priority, **options))
             deltas.append({})
         live = [handle for handle in handles if handle.status is GenerationStatus.RUNNING]
         if not live and len(handles) == len(requests):
@@ -130,28 +153,32 @@ def run_mix(rng, engine, requests, with_priorities):
             rng.choice(live).cancel()
         can_progress = any(handle.status is GenerationStatus.RUNNING and handle not in paused for handle in live)
         steps_before = engine.stats.num_steps
-        engine.core.step()
+        # A step returns early if all that could run are waiting for another thread.
+        for _ in range(MAX_WAITS):
+            if engine.core.step() is None or engine.stats.num_steps > steps_before:
+                break
         assert engine.stats.num_steps > steps_before or not can_progress
         for handle, joined in zip(handles, deltas, strict=True):
             join(joined, handle.read())
     pytest.fail("the run did not end")
 
 
-def check_mixes(make, name, num_mixes, like=lambda expected: expected, **options):
+def check_mixes(make, name, num_mixes, like=lambda expected: expected, variation=None, **options):
     """`like` wraps what is expected, as the fixture does. `options` are for the engines that get the mixes."""
+    variation = variation or Variation()
     alone = make(enable_prefix_caching=False, num_threads=1)
-    seen, evicts = Counter(), alone.llm_engine.args.cache_eviction
+    seen, seen_in_variation, evicts = Counter(), Counter(), alone.llm_engine.args.cache_eviction
     is_hybrid = alone.llm_engine.infer_engine.cache_config.num_state_slots
     for seed in range(num_mixes):
         rng = random.Random(f"{name}{seed}")
         static, block_size, with_priorities = seed % 10 == 9, rng.choice([16, 16, 32, 48]), rng.random() < 0.4
         if evicts:
             static, block_size = False, 16
-        requests = random_requests(rng, may_fork=not static, tokenizer=alone.get_tokenizer())
+        requests = variation.vary(rng, random_requests(rng, may_fork=not static, tokenizer=alone.get_tokenizer()))
         engine = make(
             cache_type="static" if static else "paged",
             block_size=block_size,
-            num_kv_blocks=max(blocks_needed(*each, block_size, evicts) for each in requests)
+            num_kv_blocks=max(blocks_needed(each.prompt, each.params, block_size, evicts) for each in requests)
             + rng.choice([0, 0, 3, 100]),
             max_num_batched_tokens=rng.choice([4, 7, 30, 64, 512]),
             max_num_seqs=rng.choice([2, 6, 256]),
@@ -163,14 +190,15 @@ def check_mixes(make, name, num_mixes, like=lambda expected: expected, **options
             **options,
         ).llm_engine
         if engine.infer_engine.sliding_window:
-            starve_the_window_blocks(engine)
+            starve_the_window_blocks(engine, variation.longest_chunk)
         handles, deltas = run_mix(rng, engine, requests, with_priorities)
 
-        for (prompt, params), handle, joined in zip(requests, handles, deltas, strict=True):
+        for asked, handle, joined in zip(requests, handles, deltas, strict=True):
+            prompt, params, keywords = asked
             if handle.status is GenerationStatus.CANCEL:
                 seen["cancellations"] += 1
                 continue
-            result, expected = handle.whole_output(), generate_one(alone, prompt, params)
+            result, expected = handle.whole_output(), alone.generate(prompt, params, use_tqdm=False, **keywords)[0]
             assert handle.status is GenerationStatus.FINISHED, seed
             assert (result.outputs, result.prompt_logprobs) == like((expected.outputs, expected.prompt_logprobs)), seed
             whole = {each.index: (each.text, each.token_ids, each.logprobs) for each in expected.outputs}
@@ -179,6 +207,8 @@ def check_mixes(make, name, num_mixes, like=lambda expected: expected, **options
             if isinstance(prompt, ChatPrompt) and params.num_beams == 1:
                 seen["calls"] += any(map(is_call, result.outputs))
                 seen["answers beside tools"] += not all(map(is_call, result.outputs))
+            for event, count in variation.events(asked, result).items():
+                seen_in_variation[event] += count
             seen["prefix hits"] += result.num_cached_tokens > 0
             seen["preempted groups"] += len(result.outputs) > 1 and result.metrics.num_preemptions > 0
         assert_no_block_is_held(engine)
@@ -188,3 +218,4 @@ def check_mixes(make, name, num_mixes, like=lambda expected: expected, **options
             seen.update(accepted=stats.num_accepted_tokens, rejected=stats.num_draft_tokens - stats.num_accepted_tokens)
     assert len(seen) == 7 + 2 * ("speculative_config" in options)
     assert min(seen.values()) >= num_mixes // 8, seen
+    assert all(count >= max(1, num_mixes // 8) for count in seen_in_variation.values()), seen_in_variation

@@ -3,11 +3,14 @@
 Blocks are tiny and there are few different tokens, so that shared prefixes, block edges and full pools are the rule.
 """
 
+import threading
 from array import array
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,17 +20,37 @@ from treadle.cache.recurrent import NO_SLOT
 from treadle.engine.batch import Batch
 from treadle.engine.disk_cache.restorer import Restorer
 from treadle.engine.disk_cache.saver import Saver
+from treadle.engine.image_feed import ImageFeed
 from treadle.engine.observer import EngineStats
 from treadle.engine.scheduler import Scheduler
+from treadle.images.spans import EncodedImages, PromptImages
 from treadle.ops import DRAFT_PLACES
 from treadle.sequence import PriorityKey, Sequence, SequenceGroup
 
 TURN_END, NUM_TOKENS = 0, 6
 
 
-def prefix_hashes(scope, token_ids):
-    """What the fake model computes for each position. It depends on the scope and on every token up to there."""
-    return list(accumulate(token_ids, lambda before, token: hash((before, token)), initial=hash(scope)))[1:]
+def prefix_hashes(scope, token_ids, image_keys):
+    """What the fake model computes for each position. It depends on the scope and on all that is up to there."""
+    inputs = [(token, image_keys.get(position)) for position, token in enumerate(token_ids)]
+    return list(accumulate(inputs, lambda before, each: hash((before, each)), initial=hash(scope)))[1:]
+
+
+class FakeTile(NamedTuple):
+    key: bytes
+    num_tokens: int
+
+
+class FeedWithoutThread(ImageFeed):
+    def __init__(self):
+        super().__init__(None, None, nullcontext(), EngineStats(), lambda: None)
+
+    def _start_thread(self):
+        self._thread = threading.current_thread()
+
+    def encode_a_tile(self):
+        if next_up := self._take_next():
+            self._deliver(next_up[0], np.zeros(1))
 
 
 class FakeModel:
@@ -184,6 +207,7 @@ class Job:
     salt: str | None = None
     client: str | None = None
     rules_cost: int = 0
+    images: PromptImages | None = None
 
 
 class Group(SequenceGroup):
@@ -193,6 +217,7 @@ class Group(SequenceGroup):
         super().__init__(first, priority_key, job.width, job.max_tokens)
         self.in_lockstep, self.rules_cost, self.client = job.in_lockstep, job.rules_cost, job.client or self.client
         self.is_to_fork, self.computed = job.width > 1 and not job.in_lockstep, set()
+        self.request = SimpleNamespace(priority=job.priority, cache_scope=first.cache.prefix.scope, images=job.images)
 
     def num_schedulable(self, sequence):
         return 0 if sequence in self.computed else sequence.num_uncomputed - self.is_to_fork
@@ -208,7 +233,7 @@ class Simulation:
         self.rng, self.layout, self.config, self.store = rng, layout, config, store
         self.cache_manager = CacheManager(layout, {TURN_END}, b"model" if store else None)
         self.scheduler = Scheduler(config, self.cache_manager)
-        self.model = FakeModel(layout)
+        self.model, self.feed = FakeModel(layout), FeedWithoutThread()
         self.groups, self.seen, self._arrivals = [], Counter(), 0
         # For each sequence that has finished, a job whose prompt is all its tokens.
         self.sequels = []
@@ -223,11 +248,13 @@ class Simulation:
         token_ids, eviction = array("i", job.prompt), self.layout.eviction
         scope = CacheScope(job.salt, None if self.layout.enable_prefix_caching else self._arrivals)
         evicts = bool(eviction) and len(token_ids) + job.max_tokens > eviction.max_cache_size + self.layout.block_size
-        first = Sequence(token_ids, len(token_ids), self.cache_manager.new_sequence(token_ids, scope, evicts))
+        cache = self.cache_manager.new_sequence(token_ids, scope, evicts, job.images)
+        first = Sequence(token_ids, len(token_ids), cache, images=job.images and EncodedImages(job.images))
         group = Group(first, PriorityKey(job.priority, 0, self._arrivals), job)
         group.takes_drafts = not (job.in_lockstep or evicts)
         self._fork_if_due(group)
         self.groups.append(group)
+        self.feed.add(group)
         if self.store:
             self.restorer.add(group, self._arrivals)
         self.scheduler.add(group)
@@ -239,19 +266,27 @@ class Simulation:
         group.live = []
         self.groups.remove(group)
         self.scheduler.remove(group)
+        self.feed.remove(group)
 
     def step(self, target_tokens=None, with_drafts=False, cancel_in_flight=None):
         if self.store:
             self._restore()
+        if self.feed:
+            while self.rng.random() < 0.5:
+                self.feed.encode_a_tile()
+            self.feed.prepare(self.scheduler)
         schedule = self.scheduler.schedule(target_tokens, self._random_drafts() if with_drafts else None)
         self._check_schedule(schedule)
         if schedule.groups:
             batch, expected = Batch(NUM_TOKENS), []
-            for _, sequences, starts in schedule.groups:
+            for group, sequences, starts in schedule.groups:
                 for sequence, start in zip(sequences, starts, strict=True):
                     batch.add(sequence.cache, start, sequence.drafts)
                     computed = [*sequence.token_ids[: sequence.cache.num_tokens], *sequence.drafts]
-                    expected.append(prefix_hashes(sequence.cache.prefix.scope, computed))
+                    image_keys = group.request.images.keys_by_position if sequence.images else {}
+                    expected.append(prefix_hashes(sequence.cache.prefix.scope, computed, image_keys))
+                    if sequence.images:
+                        self._check_images(group, sequence, start)
             inputs = batch.build()
             assert len(inputs.input_ids) == schedule.num_tokens
             if cancel_in_flight and cancel_in_flight.live:
@@ -296,13 +331,29 @@ class Simulation:
         groups = [each.group for each in schedule.groups]
         assert schedule.outgrown_group is None
         first = min((each for each in self.groups if not each.paused), key=lambda g: g.priority_key, default=None)
-        assert not any(group.paused or group.is_stalled or group.is_restoring for group in groups)
+        assert not any(group.paused or group.is_held_up for group in groups)
         assert [group.priority_key for group in groups] == sorted(group.priority_key for group in groups)
         assert sum(len(each.sequences) for each in schedule.groups) <= self.config.max_num_seqs
-        assert schedule.num_tokens <= self.config.max_num_batched_tokens or not self.config.enable_chunked_prefill
-        # The most urgent request is served unless it is stalled or restoring, and never loses anything.
-        assert first is None or first.is_stalled or first.is_restoring or groups[0] is first
+        # The last chunk may go on to the end of an image.
+        whole = [each.request.images for each in groups[-1:] if each.request.images]
+        overshoot = max(
+            [0, *(span.tile.num_tokens - 1 for each in whole if each.are_seen_whole for span in each.spans)]
+        )
+        is_within_budget = schedule.num_tokens <= self.config.max_num_batched_tokens + overshoot
+        assert is_within_budget or not self.config.enable_chunked_prefill
+        # The most urgent request is served unless it is held up, and never loses anything.
+        assert first is None or first.is_held_up or groups[0] is first
         assert not schedule.preempted & {first, *groups}
+
+    def _check_images(self, group, sequence, start):
+        images, end = sequence.images, sequence.cache.num_tokens
+        for span in images.prompt.overlapping(start, end):
+            assert span in images.vectors
+            assert span.end <= end or not images.prompt.are_seen_whole
+            self.seen["chunks that end within an image"] += span.end > end
+            self.seen["images after a preemption"] += group.was_preempted
+        self.seen["hits up to an image's end"] += start == group.num_cached_tokens == images.prompt.end
+        self.seen["steps beside a wait for an image"] += any(each.awaits_image for each in self.groups)
 
     def _random_drafts(self):
         return {
@@ -335,7 +386,8 @@ class Simulation:
             if sequence.num_generated == group.max_tokens:
                 sequence.cache.release()
                 group.live.remove(sequence)
-                self.sequels.append(Job(list(sequence.token_ids), 1, salt=sequence.cache.prefix.scope.salt))
+                salt, images = group.request.cache_scope.salt, group.request.images
+                self.sequels.append(Job(list(sequence.token_ids), 1, salt=salt, images=images))
         if not group.live:
             self.end(group)
 

@@ -6,10 +6,11 @@ from collections import Counter
 
 import pytest
 
-from tests.engine.simulation import NUM_TOKENS, FakeStore, Job, Simulation
-from treadle.cache import blocks, disk, pool, recurrent, windowed
+from tests.engine.simulation import NUM_TOKENS, FakeStore, FakeTile, Job, Simulation
+from treadle.cache import blocks, disk, pool, prefix, recurrent, windowed
 from treadle.cache_layout import CacheLayout
 from treadle.config import CacheEvictionConfig, SchedulerConfig
+from treadle.images.spans import ImageSpan, PromptImages
 from treadle.ops import DRAFT_PLACES
 
 NUM_SEEDS, MAX_STEPS = 60, 3000
@@ -26,6 +27,9 @@ KINDS = [
     "full window disk",
     "full state disk",
     "full window state disk",
+    "full state images",
+    "static window whole images",
+    "full window disk whole images",
 ]
 
 
@@ -47,6 +51,18 @@ def random_jobs(rng, may_fork):
     return jobs
 
 
+def add_images(rng, jobs, are_seen_whole):
+    """Their ids are like any others, so only their keys tell them from each other and from text."""
+    bounds = sorted(rng.sample(range(28), 6))
+    for job in jobs:
+        spans = tuple(
+            ImageSpan(start, FakeTile(b"%d %d" % (end - start, rng.random() < 0.08), end - start))
+            for start, end in zip(bounds[::2], bounds[1::2], strict=True)
+            if end < len(job.prompt) and rng.random() < 0.95
+        )
+        job.images = PromptImages(spans, are_seen_whole, have_axes=False) if spans else None
+
+
 def tight_layout(rng, kinds, jobs):
     """Each pool can hold the most demanding job alone, and often no more."""
     size, window = rng.choice([2, 4, 5]), rng.randint(1, 12) if "window" in kinds else 0
@@ -64,11 +80,13 @@ def tight_layout(rng, kinds, jobs):
         return rng.choice([0, 0, 2, 40])
 
     widest = max(job.width for job in jobs)
+    whole = [span for job in jobs if job.images and job.images.are_seen_whole for span in job.images.spans]
+    image_blocks = max([0, *(math.ceil(span.tile.num_tokens / size) for span in whole)])
     return CacheLayout(
         block_size=size,
         num_blocks=max(map(blocks_for, jobs)) + spare(),
         window=window,
-        num_window_blocks=widest * (math.ceil(window / size) + 2) + 1 + spare() if window else 0,
+        num_window_blocks=widest * (math.ceil(window / size) + 2) + max(1, image_blocks) + spare() if window else 0,
         num_state_slots=2 * widest + spare() if "state" in kinds else 0,
         cache_type="static" if "static" in kinds else "paged",
         enable_prefix_caching=rng.random() < 0.85,
@@ -80,6 +98,8 @@ def run_traffic(kinds, seed):
     """Returns what happened. With a disk, the prompts come again after a restart, and so do some answers."""
     rng = random.Random(f"{kinds}{seed}")
     jobs = random_jobs(rng, may_fork="static" not in kinds)
+    if "images" in kinds:
+        add_images(rng, jobs, "whole" in kinds)
     layout = tight_layout(rng, kinds, jobs)
     if "disk" not in kinds:
         return serve(rng, layout, jobs).seen
@@ -132,6 +152,10 @@ def test_every_step_reads_the_right_values_and_leaves_the_pools_whole(kinds):
         wanted |= {"entries reused before they are saved", "cancellations during a read"}
     if "state disk" in kinds:
         wanted.add("restores within a block")
+    if "images" in kinds:
+        wanted |= set() if "whole" in kinds else {"chunks that end within an image"}
+        if "static" not in kinds:
+            wanted |= {"hits up to an image's end", "steps beside a wait for an image", "images after a preemption"}
     assert all(seen[event] >= 10 for event in wanted), seen
 
 
@@ -142,6 +166,17 @@ def test_a_stalled_request_gives_up_its_slot_but_not_its_place():
     for first.is_stalled in (False, True, True, False):
         served += [each.group for each in simulation.step().groups]
     assert served == [first, second, second, first]
+
+
+def test_a_request_with_an_image_does_not_take_the_static_buffer_from_a_more_urgent_one():
+    layout = CacheLayout(block_size=4, num_blocks=99, cache_type="static")
+    simulation = Simulation(random.Random(0), layout, SchedulerConfig(max_num_batched_tokens=4, max_num_seqs=1))
+    simulation.add(Job([1] * 30, 1, priority=1, images=PromptImages((ImageSpan(9, FakeTile(b"", 9)),), False, False)))
+    simulation.step()
+    urgent = simulation.add(Job([2] * 12, 1))
+    for _ in range(3):
+        simulation.step()
+    assert not urgent.live
 
 
 def test_a_step_of_a_hybrid_model_takes_as_many_drafts_as_it_can_remember_without_a_free_slot():
@@ -229,6 +264,7 @@ FAULTS = {
     "a state that is saved without its drafts": ("full state disk", recurrent.DraftLog, "kept_for", lambda *_: None),
     "a restored state that gets another's drafts": ("full state disk", recurrent.DraftLog, "forget", lambda *_: None),
     "names that ignore the earlier blocks": ("full disk", disk, "_hash", lambda *parts: b"".join(parts[1:])),
+    "keys that ignore images": ("full state images", prefix.Prefix, "images_between", lambda *_: b""),
 }
 
 

@@ -128,7 +128,10 @@ class LLMEngine:
         """Replaces tensors by their checkpoint names, and clears the prefix cache."""
         with self.core.idle("load weights"):
             for name, tensor in weights.items() if isinstance(weights, Mapping) else weights:
-                self.infer_engine.load_param(name, tensor)
+                if not self.infer_engine.has_param(name) and self._model.sight.has_param(name):
+                    self._model.sight.load_param(name, tensor)
+                else:
+                    self.infer_engine.load_param(name, tensor)
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Reads and checks an adapter now, which its first request would otherwise wait for."""

@@ -82,6 +82,8 @@ class LoadedModel:
             "seed": self.args.seed,
             "extras": extras,
         }
+        if self.args.mm_processor_kwargs or self.sight.replacements:
+            settings["images"] = [self.args.mm_processor_kwargs, self.sight.replacements]
         if self.traits.suppressed_ids:
             settings["suppressed_ids"] = self.traits.suppressed_ids
         if self.pooling:

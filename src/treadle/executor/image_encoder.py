@@ -4,33 +4,45 @@ import hashlib
 import logging
 import socket
 from collections.abc import Callable
-from typing import cast
+from math import inf
+from typing import Any, cast
+
+import PIL
+from numpy.typing import NDArray
 
 from treadle.backends import Backend
 from treadle.backends.cpu.backend import CpuBackend
+from treadle.checkpoint.tensors import Tensor, array_tensor, check_shape
 from treadle.checkpoint.unread import refuse_unread_tensors
 from treadle.checkpoint.versions import confirm_version, content_hash
 from treadle.checkpoint.vision import VisionFiles
 from treadle.config import CacheConfig, WeightFormat
-from treadle.errors import CheckpointError, ConfigError
+from treadle.errors import CheckpointError, ConfigError, InvalidRequestError
 from treadle.executor import ledger, machine
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.loader import LoadRequest
 from treadle.executor.memory import format_size
-from treadle.executor.parameters import match_tensors, named_parameters
+from treadle.executor.parameters import Parameter, match_tensors, named_parameters
 from treadle.executor.plan import LoadPlan
 from treadle.executor.tile_inputs import tile_inputs
+from treadle.images.picture import Size
+from treadle.models.model import find_all
 from treadle.models.vision.tower import Tower
 from treadle.ops import Floats
 from treadle.quant.choice import Formats, choose_cache_format, choose_formats, has_quantised_matrices, name_formats
+from treadle.weights import Weight
 
 logger = logging.getLogger("treadle")
+
+# A tile's activations, as bytes for each patch and each value of the widest row: about four buffers of float32.
+_ACTIVATION_BYTES = 16
 
 
 class ImageEncoder:
     def __init__(self, tower: Tower, files: VisionFiles, request: LoadRequest, text_plan: LoadPlan) -> None:
         self._tower = tower
-        parameters = named_parameters(tower.weights, tower.other_prefixes)
+        self.replacements = ""
+        self._parameters = parameters = named_parameters(tower.weights, tower.other_prefixes)
         find, self._files = files.tensors.open_tensors(parameters)
         tensors = match_tensors(parameters, find)
         refuse_unread_tensors(files.tensors, self._files, parameters)
@@ -47,14 +59,15 @@ class ImageEncoder:
 
         self._claim = ledger.Claim(request.engine)
         weight_bytes = capabilities_of(dist).weight_bytes(tower.weights, formats)
+        # The RAM that is left for a tile. On a GPU, too little memory is an error that can be survived.
+        self._spare_bytes: float = inf
         if is_native or request.device == "cpu":
             self._claim_memory(weight_bytes, text_plan)
         try:
             num_threads = dist.num_threads or machine.usable_cores()
             self._backend = _new_backend(tower, formats, num_threads, None if is_native else request.device)
             for parameter, tensor in tensors.items():
-                for first_row, rows in parameter.pieces(tensor):
-                    self._backend.weights.write(parameter.weight, first_row, rows)
+                self._write(parameter, tensor)
             self._backend.allocate_cache(CacheConfig(kv_format=attention_format))
             if not all(confirm_version(file).stamp for file in self._files):
                 raise CheckpointError("the files of the vision encoder changed while it was being loaded")
@@ -64,9 +77,34 @@ class ImageEncoder:
         logger.info("vision encoder: %s weights (%s)", self._arithmetic[1], format_size(weight_bytes))
 
     def identity(self) -> str:
-        """A hash of all that decides its vectors, but for a tile. It may read the files whole."""
-        parts = ([content_hash(file) for file in self._files], self._tower, self._arithmetic)
+        """A hash of all that decides its vectors, but for a tile and `replacements`. It may read the files whole."""
+        hashes = [content_hash(file) for file in self._files]
+        # Another release of Pillow might decode or resize otherwise.
+        parts = (hashes, self._tower, self._arithmetic, PIL.__version__)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def check_size(self, tile_size: Size) -> None:
+        """The system would sooner kill the process than refuse it the memory."""
+        patching = self._tower.patching
+        num_patches = tile_size.width * tile_size.height // patching.patch_side**2
+        widths = [weight.outputs for weight in find_all(Weight, self._tower.layers)]
+        num_bytes = num_patches * max([patching.values_per_patch, *widths]) * _ACTIVATION_BYTES
+        if num_bytes > self._spare_bytes:
+            raise InvalidRequestError(
+                f"encoding {tile_size.width} by {tile_size.height} pixels at once takes about {format_size(num_bytes)},"
+                f" and the model and its cache leave {format_size(int(self._spare_bytes))};"
+                " send a smaller image, or bound its size with mm_processor_kwargs",
+                "multi_modal_data",
+            )
+
+    def load_param(self, name: str, values: NDArray[Any]) -> None:
+        parameter = self._parameters[name]
+        check_shape(name, values.shape, parameter.weight.shape_of(parameter.source))
+        history = repr((self.replacements, name, values.dtype)).encode()
+        self.replacements = hashlib.sha256(history + values.tobytes()).hexdigest()
+        if isinstance(self._backend, CpuBackend):
+            self._backend.weights.admit_floats(parameter.weight)
+        self._write(parameter, array_tensor(parameter.weight, parameter.source, "", lambda: values))
 
     def encode(self, pixels: Floats, pause: Callable[[], None]) -> Floats:
         """Returns a vector for each of a tile's tokens. `pause` is called often, while the cores are idle."""
@@ -80,6 +118,10 @@ class ImageEncoder:
         self.release_claim()
         self._backend.close()
 
+    def _write(self, parameter: Parameter, tensor: Tensor) -> None:
+        for first_row, rows in parameter.pieces(tensor):
+            self._backend.weights.write(parameter.weight, first_row, rows)
+
     def _claim_memory(self, weight_bytes: int, text_plan: LoadPlan) -> None:
         """A default cache leaves half of the spare RAM, and the encoder comes out of that."""
         host = socket.gethostname()
@@ -90,6 +132,7 @@ class ImageEncoder:
                 f" {format_size(max(0, spare_bytes))}; lower kv_cache_memory_bytes or max_model_len"
             )
         self._claim.hold({host: weight_bytes})
+        self._spare_bytes = spare_bytes - weight_bytes
 
 
 def _format_beside(text_plan: LoadPlan, request: LoadRequest) -> WeightFormat | None:

@@ -195,6 +195,9 @@ class InferEngine:
         """The SHA-256 of each file that the weights came from, as it was at the load. It may read them whole."""
         return self._identity.file_hashes()
 
+    def has_param(self, name: str) -> bool:
+        return name in self._parameters
+
     def load_param(self, name: str, tensor: Any) -> None:
         """Takes a whole NumPy or torch tensor under its checkpoint name. A wrong name or shape changes nothing."""
         array = to_numpy(name, tensor)

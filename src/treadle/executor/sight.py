@@ -10,6 +10,7 @@ from treadle.config import EngineArgs
 from treadle.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine
 from treadle.executor.loader import LoadRequest
+from treadle.executor.parameters import named_parameters, to_numpy
 from treadle.forks import hold_across_forks
 from treadle.images.picture import Picture
 from treadle.images.spans import Tile
@@ -54,6 +55,12 @@ class Sight:
         # At exit, no thread may be left within the encoder.
         weakref.finalize(self, _close_if_alive, weakref.ref(self))
 
+    @property
+    def replacements(self) -> str:
+        """A hash of the tensors that `load_param` has written, or "" if there are none."""
+        encoder = self._encoder
+        return encoder.replacements if encoder else ""
+
     def why_blind(self) -> str | None:
         """None if the model takes images."""
         with self._loading:
@@ -76,12 +83,19 @@ class Sight:
 
     def tiles_of(self, picture: Picture, processor: "ImageProcessor") -> list[Tile]:
         """The first call loads the encoder, so that a fault of the checkpoint refuses a request before it is served."""
-        self._load()
+        encoder = self._load()
         layout = processor.lay_out(picture.size, picture.is_low_detail)
+        for size in set(layout.tile_sizes):
+            encoder.check_size(size)
         indices = range(len(layout.tile_sizes))
-        return [Tile(picture, processor, layout, index, self._encoder_identity) for index in indices]
+        return [
+            Tile(picture, processor, layout, index, self._encoder_identity + self.replacements) for index in indices
+        ]
 
     def pixels_of(self, tile: Tile) -> Floats:
+        self._require_open()
+        if tile.encoder_identity != self._encoder_identity + self.replacements:
+            raise EngineStateError("the encoder's weights have been replaced since the request was made")
         image_key = (tile.picture.digest, tile.processor.identity, tile.layout)
         tiles = self._cut_images.pop(image_key, None) or tile.processor.cut(tile.picture.decode(), tile.layout)
         if tile.index < len(tiles) - 1:
@@ -99,6 +113,20 @@ class Sight:
         with self._encoding:
             self._require_open()
             return encoder.encode(pixels, pause_unless_closed)
+
+    def has_param(self, name: str) -> bool:
+        """Whether it is the name of a tensor of the encoder, if that is in the model's own checkpoint."""
+        if not self._request.hf_config.get("vision_config") or self.why_blind():
+            return False
+        tower = self._require().tower
+        return name in named_parameters(tower.weights, tower.other_prefixes)
+
+    def load_param(self, name: str, tensor: Any) -> None:
+        """As `InferEngine.load_param`. It loads the encoder if need be, since that has to keep the values."""
+        values = to_numpy(name, tensor)
+        encoder = self._load()
+        with self._encoding:
+            encoder.load_param(name, values)
 
     def close(self) -> None:
         self._is_closed = True
