@@ -10,22 +10,41 @@ logger = logging.getLogger("treadle")
 _IGNORED_VLLM_ARGS = {
     "async_scheduling": bool,
     "compilation_config": str,
+    "disable_chunked_mm_input": bool,
     "disable_custom_all_reduce": bool,
     "disable_log_requests": bool,
     "disable_log_stats": bool,
+    "disable_mm_preprocessor_cache": bool,
     "enable_log_requests": bool,
     "enable_mixed_moe_lora_format": bool,
+    "enable_mm_embeds": bool,
+    "enable_mm_processor_stats": bool,
     "enforce_eager": bool,
     "fully_sharded_loras": bool,
+    "interleave_mm_strings": bool,
     "lora_extra_vocab_size": int,
     "lora_split_k_reduction": str,
     "max_expert_lora_rank": int,
     "max_lora_cls_labels": int,
     "max_seq_len_to_capture": int,
+    "mm_device_do_normalize": bool,
+    "mm_encoder_attn_backend": str,
+    "mm_encoder_tp_mode": str,
+    "mm_hasher_algorithm": str,
+    "mm_ipc_gpu_memory_gb": float,
+    "mm_processor_cache_gb": float,
+    "mm_processor_cache_type": str,
+    "mm_processor_device": str,
+    "mm_shm_cache_buffer_name": str,
+    "mm_shm_cache_max_object_size_mb": int,
+    "mm_tensor_ipc": str,
+    "skip_mm_profiling": bool,
     "specialize_active_lora": bool,
     "swap_space": float,
     "trust_remote_code": bool,
     "use_tqdm_on_load": bool,
+    "video_pruning_method": str,
+    "video_pruning_rate": float,
 }
 # These could change a result, so only the values that leave the feature off or at its default are accepted.
 _NEUTRAL_VLLM_ARGS: dict[str, tuple[object, ...]] = {
@@ -37,6 +56,8 @@ _NEUTRAL_VLLM_ARGS: dict[str, tuple[object, ...]] = {
     "enable_tower_connector_lora": (False,),
     "load_format": ("auto", "safetensors", "gguf"),
     "lora_dtype": ("auto",),
+    "media_io_kwargs": ({},),
+    "mm_encoder_only": (False,),
     "skip_tokenizer_init": (False,),
     "task": ("auto",),
     "tokenizer_mode": ("auto", "hf"),
@@ -84,4 +105,7 @@ def is_unused_vllm_arg(name: str, value: object) -> bool:
     if name == "quantization" and value in _STORED_QUANTIZATIONS:
         logger.warning("quantization=%r is ignored: the weights are read as they are stored", value)
         return True
+    if name == "media_io_kwargs" and isinstance(value, Mapping):
+        # Other media are refused when they come.
+        return not value.get("image")
     return name in _IGNORED_VLLM_ARGS or value in _NEUTRAL_VLLM_ARGS.get(name, ())

@@ -7,11 +7,13 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import NamedTuple, cast
+from time import thread_time
+from typing import NamedTuple
 
 from PIL import ExifTags, Image, ImageFile
 
 from treadle.errors import TreadleError
+from treadle.images.exif import with_orientation_only
 from treadle.images.picture import Size, UnreadableImageError
 
 
@@ -46,6 +48,9 @@ _MAX_JPEG_SCANS = 100
 _JPEG_SCAN = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e]")
 _MAX_READS = 200_000
 _BYTES_PER_READ = 2048
+_MAX_HEADER_SECONDS = 2
+# The type of an AVIF file's item of EXIF data. The format keeps its orientation elsewhere.
+_AVIF_EXIF_ITEM = re.compile(rb"(infe(?:.{8}|.{10}))Exif", re.DOTALL)
 
 
 class _BoundedFile(io.BytesIO):
@@ -54,11 +59,13 @@ class _BoundedFile(io.BytesIO):
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
         self._reads_left = _MAX_READS + 4 * len(data) // _BYTES_PER_READ
+        # In this thread's CPU time.
+        self.deadline: float | None = thread_time() + _MAX_HEADER_SECONDS
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
         self._reads_left -= 1 + len(data) // _BYTES_PER_READ
-        if self._reads_left < 0:
+        if self._reads_left < 0 or (self.deadline is not None and thread_time() > self.deadline):
             raise UnreadableImageError("its file is in too many parts")
         return data
 
@@ -91,10 +98,12 @@ def open_file(data: bytes) -> ImageFile.ImageFile:
     with refusing_damage():
         if name == "GIF":
             _check_pillows_limit(_gif_size(data), name)
+        file = _BoundedFile(_AVIF_EXIF_ITEM.sub(rb"\1skip", data) if name == "AVIF" else data)
         try:
-            image = cast(ImageFile.ImageFile, getattr(module, f"{plugin}ImageFile")(_BoundedFile(data)))
+            image = with_orientation_only(getattr(module, f"{plugin}ImageFile"))(file)
         except Image.DecompressionBombError:
             raise _over_pillows_limit(name) from None
+        file.deadline = None
         if name == "TIFF":
             _check_pillows_limit(stored_size(image), name)
     if any(tile[0] == "bmp_rle" for tile in image.tile):

@@ -4,6 +4,8 @@ import binascii
 import os
 import re
 import stat
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from time import monotonic
 from typing import BinaryIO
@@ -12,6 +14,7 @@ from urllib.parse import unquote, unquote_to_bytes
 from treadle.config.images import ImageConfig
 from treadle.images.picture import UnreadableImageError
 
+_PIECE_BYTES = 1 << 20
 _SCHEME = re.compile(r"\s*(data|file|https?):", re.IGNORECASE)
 _BASE64_TEXT = re.compile(r"[\w\s+/=-]*")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -76,7 +79,8 @@ class Sources:
     def _in_file(self, path: Path, folder: Path | None = None) -> bytes:
         try:
             with path.open("rb") if folder is None else _open_within(folder, path) as file:
-                return file.read(self._config.max_image_bytes + 1)
+                pieces = iter(partial(file.read, _PIECE_BYTES), b"")
+                return b"".join(islice(pieces, self._config.max_image_bytes // _PIECE_BYTES + 1))
         except UnreadableImageError:
             raise
         except (OSError, ValueError) as error:
