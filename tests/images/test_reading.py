@@ -15,7 +15,9 @@ import pytest
 from PIL import Image, ImageFile
 
 from tests.images.files import noise, png_chunk, png_file, quarters, read, reader, saved
-from tests.images.test_appearance import FORMATS
+from tests.images.test_appearance import FORMATS, STORED_BY_ORIENTATION, exif_with
+from tests.images.tiny import save_tiny_vlm
+from tests.support import generate_one, greedy
 from treadle import LLM, ConfigError, EngineArgs, InvalidRequestError
 from treadle.images import formats
 from treadle.images import reader as reader_module
@@ -246,12 +248,21 @@ def test_a_programs_parser_takes_vllms_flags():
     assert EngineArgs("unused", allowed_local_media_path="").image_config().folder is None
 
 
-@pytest.mark.slow
 def test_an_engine_reads_a_prompts_images(tmp_path):
-    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    save_tiny_vlm(folder := tmp_path / "model")
     path = tmp_path / "a b.png"
     path.write_bytes(saved(quarters()))
-    llm = LLM(name, max_model_len=512, limit_mm_per_prompt={"image": 2})
+    llm = LLM(folder, max_model_len=512, limit_mm_per_prompt={"image": 2})
+
+    def answer(image):
+        return generate_one(llm, {"prompt": "<image>a", "multi_modal_data": {"image": image}}, greedy(2, logprobs=3))
+
+    sideways = STORED_BY_ORIENTATION[6](quarters())
+    forms = (path, quarters(), saved(sideways, exif=exif_with(6)), sideways)
+    first, *same, other = (answer(each).outputs[0].logprobs for each in forms)
+    assert same == [first] * 2
+    assert other != first
+
     images = llm.llm_engine.front_end.images
     assert [each.size for each in images.read_data({"image": noise(2, 3, 5, 7)})] == [(7, 5)] * 2
     assert images.read_typed(str(path)).digest == images.read_typed(path.as_uri()).digest == read(path).digest
@@ -260,8 +271,8 @@ def test_an_engine_reads_a_prompts_images(tmp_path):
         images.read_typed(str(tmp_path / "missing.png"))
     for given, cause in [([path] * 3, "allows 2"), (path.as_uri(), "--allowed-local-media-path")]:
         with pytest.raises(InvalidRequestError, match=cause):
-            llm.generate({"prompt": "<image>a", "multi_modal_data": {"image": given}})
+            answer(given)
     with pytest.raises(InvalidRequestError, match="language_model_only"):
-        LLM(name, max_model_len=512, language_model_only=True).generate(
+        LLM(folder, max_model_len=512, language_model_only=True).generate(
             {"prompt": "<image>a", "multi_modal_data": {"image": path}}
         )

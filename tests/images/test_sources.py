@@ -185,6 +185,13 @@ def test_fetching_from_an_allowed_host(server):
     assert asyncio.run(within_a_loop()).digest == DIGEST
 
 
+def test_a_fetch_goes_through_the_environments_proxy(server, forbidden, monkeypatch):
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("http_proxy", server.url)
+    assert read(f"{forbidden.url}/a.png", allowed_media_domains=[forbidden.host]).digest == DIGEST
+    assert server.calls == [f"{forbidden.url}/a.png"]
+
+
 def test_an_address_that_the_user_typed_needs_no_flag(server):
     sources = Sources(EngineArgs("unused").image_config(), is_trusted=True)
     assert sources.bytes_of(f"{server.url}/to//a.png") == PNG

@@ -42,7 +42,7 @@ def _levels(values: np.ndarray) -> np.ndarray:
     if values.dtype == np.uint8:
         return values
     if kind == "u" and values.itemsize == 2:
-        return (values >> 8).astype(np.uint8)
+        return np.asarray(values >> 8, np.uint8)
     if kind not in "biuf" or not 0 <= values.min() <= values.max() <= 255:
         raise UnreadableImageError("its values must be from 0 to 255, or floats from 0 to 1")
     is_fraction = kind in "bf" and values.max() <= 1
