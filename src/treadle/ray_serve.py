@@ -13,6 +13,7 @@ from treadle.config import EngineArgs
 from treadle.errors import ConfigError, EngineStateError
 from treadle.executor.ranks import check_device_for_ray
 from treadle.server.app import create_app
+from treadle.server.lora.modules import environment_allows_updating, parse_lora_modules
 from treadle.server.service import Service
 from treadle.server.settings import ServerSettings
 
@@ -29,6 +30,8 @@ _OWN_ARGUMENTS: dict[str, Any] = {
     "allow_any_model_name": bool,
     "cap_max_tokens": bool,
     "max_reply_bytes": int,
+    "lora_modules": str,
+    "allow_runtime_lora_updating": bool,
 }
 
 
@@ -67,7 +70,15 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     args = EngineArgs(**values)
     check_device_for_ray(args.device)
     num_replicas = own.pop("num_replicas", None)
+    own["lora_modules"] = parse_lora_modules(own.get("lora_modules"))
+    if environment_allows_updating(args, own["lora_modules"]):
+        own["allow_runtime_lora_updating"] = True
     settings = ServerSettings([own.pop("served_model_name", None) or args.model], **own)
+    if settings.allow_runtime_lora_updating and num_replicas not in (None, 1):
+        raise ConfigError(
+            "allow_runtime_lora_updating (or VLLM_ALLOW_RUNTIME_LORA_UPDATING) needs num_replicas=1, since a request"
+            " to load an adapter reaches only one replica; name the adapters in lora_modules"
+        )
     # With a Ray executor the ranks are actors that reserve their own.
     holds_gpus = args.device != "cpu" and args.distributed_executor_backend != "ray"
     deployment = serve.deployment(
@@ -80,5 +91,5 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
         max_replicas_per_node=100 if args.num_threads or holds_gpus else 1,
         ray_actor_options={"num_cpus": args.num_threads or 1, "num_gpus": args.dist_config().num_ranks * holds_gpus},
     )
-    application: serve.Application = deployment.bind(args, settings)
+    application: serve.Application = deployment.bind(settings.engine_args(args), settings)
     return application

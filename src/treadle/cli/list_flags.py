@@ -4,7 +4,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-_LIST_FLAGS = ("--allowed-media-domains",)
+_LIST_FLAGS = ("--allowed-media-domains", "--lora-modules")
 
 
 class CommandWithLists(TyperCommand):

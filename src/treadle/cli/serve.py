@@ -8,8 +8,10 @@ import typer
 
 from treadle.api.async_llm import AsyncLLM
 from treadle.cli.default_speculation import with_default_speculation
+from treadle.cli.lora_flag import require_adapter_files
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError, EngineStateError
+from treadle.server.lora.modules import environment_allows_updating
 from treadle.server.settings import ServerSettings
 
 
@@ -31,6 +33,9 @@ def serve(
     allow_any_model_name: Annotated[
         bool, typer.Option("--allow-any-model-name", help="Answer whatever model a request names.")
     ] = False,
+    allow_runtime_lora_updating: Annotated[
+        bool, typer.Option("--allow-runtime-lora-updating", help="Let clients load and unload adapters.")
+    ] = False,
     response_store_bytes: Annotated[
         int, typer.Option(min=0, help="Memory for the responses that requests can refer to; 0 keeps none.")
     ] = ServerSettings.response_store_bytes,
@@ -49,11 +54,14 @@ def serve(
         max_pending_requests=max_pending_requests,
         shutdown_timeout=shutdown_timeout,
         allow_any_model_name=allow_any_model_name,
+        allow_runtime_lora_updating=allow_runtime_lora_updating
+        or environment_allows_updating(args, settings.lora_modules),
         response_store_bytes=response_store_bytes,
         connection_timeout=connection_timeout,
     )
     with bind(host, port) as listener:
-        llm = AsyncLLM(with_default_speculation(args))
+        require_adapter_files(args, settings.lora_modules)
+        llm = AsyncLLM(settings.engine_args(with_default_speculation(args)))
         Server(Service(llm, settings)).run([listener])
     llm.shutdown()
     if llm.errored:

@@ -8,6 +8,7 @@ import typer
 from treadle.checkpoint.files import read_text
 from treadle.cli.json_flag import json_object
 from treadle.config import EngineArgs
+from treadle.server.lora.modules import parse_lora_modules
 from treadle.server.settings import ServerSettings
 
 
@@ -16,6 +17,9 @@ def server_settings(
     *,
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="What clients call the model; repeatable.")
+    ] = None,
+    lora_modules: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=PATH...", help="LoRA adapters, each served as a model.")
     ] = None,
     chat_template: Annotated[str | None, typer.Option(help="A Jinja file, or the template itself.")] = None,
     default_chat_template_kwargs: Annotated[
@@ -46,6 +50,7 @@ def server_settings(
     """Each keyword is a flag."""
     return ServerSettings(
         model_names=served_model_name or [args.model],
+        lora_modules=parse_lora_modules(lora_modules),
         chat_template=chat_template and _read_template(chat_template),
         chat_template_kwargs=default_chat_template_kwargs or {},
         tool_call_parser=tool_call_parser,

@@ -22,6 +22,9 @@ from treadle.server.exchange import Exchange
 from treadle.server.fields import settle
 from treadle.server.guard import Guard
 from treadle.server.large_bodies import LargeBodies
+from treadle.server.lora.metrics import AdapterMetrics
+from treadle.server.lora.routes import lora_routes
+from treadle.server.lora.served import ServedAdapter
 from treadle.server.messages.reply import MessagesReply
 from treadle.server.messages.request import MessagesRequest
 from treadle.server.metrics import Metrics
@@ -29,6 +32,7 @@ from treadle.server.pooling.routes import pooling_routes, served_pooling_routes
 from treadle.server.protocol import ChatRequest, CompletionRequest
 from treadle.server.report import IGNORED_HEADER, Reporter, RequestReport
 from treadle.server.responses.routes import responses_routes
+from treadle.server.served_models import find_model
 from treadle.server.service import Service
 from treadle.server.tokenizer_routes import tokenize_chat, tokenizer_routes
 from treadle.version import __version__
@@ -52,6 +56,17 @@ def describe(service: Service) -> str:
     return f"{service.settings.model_names[0]} answers on {', '.join(served_routes(service))}"
 
 
+def _lineage(service: Service, name: str, adapter: ServedAdapter | None) -> dict[str, str | None]:
+    """A server that does not say where its base is from does not say that of its adapters."""
+    base, base_names = service.engine.args.model, service.settings.model_names
+    shows_paths = base in base_names
+    if adapter is None:
+        return {"root": base if shows_paths else name, "parent": None}
+    module = adapter.module
+    parent = module.base_model_name if module.base_model_name in base_names else base_names[0]
+    return {"root": module.path if shows_paths else name, "parent": parent}
+
+
 def _page(name: str) -> str:
     return (resources.files("treadle.server") / "pages" / name).read_text(encoding="utf-8")
 
@@ -63,14 +78,17 @@ def create_app(service: Service) -> FastAPI:
     started = int(time.time())
     metrics = Metrics(service.engine.core, settings.model_names[0])
     service.engine.core.observer = metrics
+    if settings.has_adapters:
+        metrics.registry.register(AdapterMetrics(service.engine, settings.model_names[0]))
     generating = [Depends(service.require_generation)]
 
-    def model_card(name: str) -> dict[str, Any]:
+    def model_card(name: str, adapter: ServedAdapter | None = None) -> dict[str, Any]:
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "treadle",
+            **_lineage(service, name, adapter),
             "max_model_len": service.engine.max_model_len,
             "routes": served_routes(service),
         }
@@ -89,13 +107,14 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         """The names that this server answers to."""
-        return {"object": "list", "data": list(map(model_card, settings.model_names))}
+        adapters = [model_card(name, adapter) for name, adapter in service.adapters.all().items()]
+        return {"object": "list", "data": [*map(model_card, settings.model_names), *adapters]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         """One of them."""
-        service.check_model(name)
-        return model_card(name or settings.model_names[0])
+        found = find_model(service, name)
+        return model_card(found.name, found.adapter)
 
     app.include_router(responses_routes(service))
 
@@ -107,12 +126,14 @@ def create_app(service: Service) -> FastAPI:
     @app.post("/v1/messages/count_tokens", dependencies=generating)
     def count_tokens(request: MessagesRequest, report: RequestReport) -> dict[str, int]:
         """The size of the prompt that such a request would have."""
-        service.check_model(request.model)
+        find_model(service, request.model)
         chat = settle(request, report).translate(report)
         return {"input_tokens": len(tokenize_chat(service, ChatInput(service, chat, report).render(chat.messages)))}
 
     app.include_router(pooling_routes(service))
     app.include_router(tokenizer_routes(service))
+    if settings.allow_runtime_lora_updating:
+        app.include_router(lora_routes(service))
 
     @app.get("/health")
     async def health() -> dict[str, str]:

@@ -1,9 +1,11 @@
 """The `system_fingerprint` of a server's answers."""
 
+import hashlib
 import threading
 import time
 
 from treadle.api.llm_engine import LLMEngine
+from treadle.executor.infer_engine import FINGERPRINT_DIGITS
 from treadle.executor.machine import yield_to_other_threads
 from treadle.server.settings import ServerSettings
 
@@ -23,10 +25,13 @@ class ServerFingerprint:
         self._thread = threading.Thread(target=self._work_out, args=(engine, settings), daemon=True)
         self._thread.start()
 
-    def get(self) -> str | None:
+    def get(self, adapter_digest: bytes | None = None) -> str | None:
         """None while it is not known. It may wait, so it must not be called on the event loop."""
         self._thread.join(max(0.0, self._deadline - time.monotonic()))
-        return self._value
+        if self._value is None or adapter_digest is None:
+            return self._value
+        digest = hashlib.sha256(self._value.encode() + adapter_digest).hexdigest()
+        return self._value[:-FINGERPRINT_DIGITS] + digest[:FINGERPRINT_DIGITS]
 
     def _work_out(self, engine: LLMEngine, settings: ServerSettings) -> None:
         if not self._is_awaited:

@@ -16,6 +16,7 @@ from treadle.server.errors import ApiError, under_names
 from treadle.server.fields import Json
 from treadle.server.protocol import GenerationRequest, StreamOptions
 from treadle.server.report import Report
+from treadle.server.served_models import find_model
 from treadle.server.service import Service
 
 RequestBody = TypeVar("RequestBody", bound=GenerationRequest)
@@ -58,7 +59,7 @@ class Reply(ABC, Generic[RequestBody]):
     end_of_stream = b"data: [DONE]\n\n"
 
     def __init__(self, service: Service, request: RequestBody, report: Report) -> None:
-        service.check_model(request.model)
+        self.model = find_model(service, request.model)
         self.service = service
         self.request = request
         self.report = report
@@ -69,7 +70,7 @@ class Reply(ABC, Generic[RequestBody]):
         self._envelope: Json = {
             "id": self.id,
             "created": int(time.time()),
-            "model": request.model or service.settings.model_names[0],
+            "model": self.model.name,
         }
         self._options = request.stream_options or StreamOptions()
         self.engine_requests: list[Request] = []
@@ -95,8 +96,8 @@ class Reply(ABC, Generic[RequestBody]):
     def prepare(self) -> list[Request]:
         """Renders and tokenises, so it runs off the event loop."""
         with under_names(self.request.own_names()):
-            self.engine_requests = self.make_engine_requests()
-        self._envelope["system_fingerprint"] = self.service.fingerprint.get()
+            self.engine_requests = list(map(self.model.adapted, self.make_engine_requests()))
+        self._envelope["system_fingerprint"] = self.model.fingerprint()
         self._prompt_tokens = sum(len(each.prompt_token_ids) for each in self.engine_requests)
         self.report.num_prompt_tokens = self._prompt_tokens
         return self.engine_requests

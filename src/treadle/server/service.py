@@ -12,6 +12,7 @@ from treadle.request import Request
 from treadle.sampling_params import RequestOutputKind, SamplingParams
 from treadle.server.errors import ApiError
 from treadle.server.fingerprint import ServerFingerprint
+from treadle.server.lora.served import ServedAdapters
 from treadle.server.protocol import GenerationRequest
 from treadle.server.reply_size import ReplySize
 from treadle.server.report import CLIENT_LEFT, Report
@@ -26,6 +27,9 @@ class Service:
         self.llm = llm
         self.engine = llm.llm_engine
         self.settings = settings
+        self.adapters = ServedAdapters(self.engine)
+        for module in settings.lora_modules:
+            self.adapters.load(module)
         if self.engine.front_end.generates:
             self.fingerprint = ServerFingerprint(self.engine, settings)
             self.engine.front_end.chat.prepare(settings.chat_template)
@@ -42,16 +46,6 @@ class Service:
     async def require_generation(self) -> None:
         """A dependency of the routes that generate, so it comes before any complaint about their fields."""
         self.engine.front_end.require_generation()
-
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.settings.model_names and not self.settings.allow_any_model_name:
-            served = ", ".join(self.settings.model_names)
-            raise ApiError(
-                404,
-                f"the model {name[:200]!r} is not served here; this server has {served}."
-                " With --allow-any-model-name it answers to any name",
-                "model",
-            )
 
     @contextlib.contextmanager
     def admitted(self, num_prompts: int) -> Iterator[None]:

@@ -12,6 +12,7 @@ from treadle.server.conversation import ChatInput
 from treadle.server.fields import settle
 from treadle.server.protocol import DetokenizeRequest, TokenizeRequest
 from treadle.server.report import RequestReport
+from treadle.server.served_models import find_model
 from treadle.server.service import Service
 from treadle.server.settings import MAX_TOKENIZE_CHARACTERS
 
@@ -32,7 +33,7 @@ def tokenizer_routes(service: Service) -> APIRouter:
     def tokenize_route(request: TokenizeRequest, report: RequestReport) -> Response:
         """The ids of a text, or of a conversation as the chat route would render it."""
         request = settle(request, report)
-        service.check_model(request.model)
+        find_model(service, request.model)
         if request.messages is not None and request.prompt is None:
             tokens = tokenize_chat(service, ChatInput(service, request, report).render(request.messages))
         elif request.prompt is not None and request.messages is None:
@@ -49,7 +50,7 @@ def tokenizer_routes(service: Service) -> APIRouter:
     def detokenize(request: DetokenizeRequest, report: RequestReport) -> dict[str, str]:
         """The text of some ids, special tokens included."""
         request = settle(request, report)
-        service.check_model(request.model)
+        find_model(service, request.model)
         engine.front_end.model.check_ids("tokens", request.tokens)
         return {"prompt": tokenizer.decode(request.tokens)}
 

@@ -42,7 +42,7 @@ class Translation(ABC):
         self.service = chat.service
         self.report = chat.report
         self.is_streamed = chat.is_streamed
-        self.model = chat.request.model or chat.service.settings.model_names[0]
+        self.model = chat.model.name
         self.num_generated = 0
         # These two are known once the answer has ended.
         self.ending: CompletionOutput | None = None

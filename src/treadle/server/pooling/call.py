@@ -19,6 +19,7 @@ from treadle.server.errors import ApiError
 from treadle.server.fields import Json
 from treadle.server.pooling.protocol import PoolingRequest
 from treadle.server.report import CLIENT_LEFT, Report
+from treadle.server.served_models import find_model
 from treadle.server.service import Service
 from treadle.server.settings import MAX_POOLING_INPUTS
 
@@ -38,7 +39,7 @@ class PoolingCall(ABC, Generic[RequestBody]):
     output_field: ClassVar[str] = "data"
 
     def __init__(self, service: Service, request: RequestBody, report: Report) -> None:
-        service.check_model(request.model)
+        self.model = find_model(service, request.model)
         self.service = service
         self.request = request
         self.report = report
@@ -65,7 +66,7 @@ class PoolingCall(ABC, Generic[RequestBody]):
                     error.args = (f"in {place}, {error}",)
                     error.parameter = place.partition(".")[0]
                 raise
-            yield request
+            yield self.model.adapted(request)
 
     def take(self, outputs: list[VectorOutput]) -> None:
         for output in outputs:
@@ -104,7 +105,7 @@ class PoolingCall(ABC, Generic[RequestBody]):
             "id": self._id,
             "object": "list",
             "created": int(time.time()),
-            "model": self.request.model or self.service.settings.model_names[0],
+            "model": self.model.name,
             "usage": {"prompt_tokens": self._num_tokens, "total_tokens": self._num_tokens, "completion_tokens": 0},
         }
 

@@ -30,7 +30,7 @@ class PoolingExchange(BaseExchange):
         num_prompts = min(len(call.inputs) or 1, _MOST_PENDING, call.service.settings.max_pending_requests)
         super().__init__(call.service, call.report, num_prompts)
         self._call = call
-        self._stays_on_loop = is_short and len(call.inputs) <= _MOST_INPUTS_ON_LOOP
+        self._stays_on_loop = is_short and len(call.inputs) <= _MOST_INPUTS_ON_LOOP and call.model.is_in_memory
         self._pool = call.service.llm.engine_thread.pool
 
     async def _answer(self, scope: Scope) -> None:

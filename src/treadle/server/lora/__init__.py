@@ -1,0 +1,1 @@
+"""The adapters that a server offers as models."""

@@ -1,0 +1,100 @@
+"""The routes that load and unload adapters while the server runs."""
+
+import asyncio
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse, Response
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+
+from treadle.errors import ConfigError, InvalidRequestError
+from treadle.frontend.adapters import find_adapter_files
+from treadle.lora.request import LoRARequest
+from treadle.server.errors import ApiError
+from treadle.server.fields import Body, settle
+from treadle.server.lora.modules import MAX_ADAPTERS, LoraModule
+from treadle.server.report import RequestReport
+from treadle.server.service import Service
+
+logger = logging.getLogger("treadle")
+
+
+class LoadAdapterRequest(Body):
+    """vLLM's request to load an adapter."""
+
+    ignored = frozenset({"is_3d_lora_weight"})
+
+    lora_name: str = Field(description="What requests give as their model.")
+    lora_path: str = Field(min_length=1, description="A folder or a GGUF file on the server. Nothing is downloaded.")
+    load_inplace: bool | None = Field(default=None, description="Replace the adapter that has this name, if any does.")
+
+
+class UnloadAdapterRequest(Body):
+    """vLLM's request to unload an adapter."""
+
+    ignored = frozenset({"lora_int_id"})
+
+    lora_name: str
+
+
+def lora_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    # Changes take turns, and those that wait hold no thread.
+    changing = asyncio.Lock()
+
+    @router.post("/v1/load_lora_adapter")
+    async def load_lora_adapter(request: LoadAdapterRequest, report: RequestReport) -> Response:
+        """Reads and checks an adapter, and offers it as a model."""
+        request = settle(request, report)
+        async with changing:
+            await run_in_threadpool(_load, service, request)
+        logger.info("loaded the adapter %r from %r", request.lora_name, request.lora_path)
+        return PlainTextResponse(f"Success: LoRA adapter '{request.lora_name}' added successfully.")
+
+    @router.post("/v1/unload_lora_adapter")
+    async def unload_lora_adapter(request: UnloadAdapterRequest, report: RequestReport) -> Response:
+        """Requests that have the adapter finish with it."""
+        name = settle(request, report).lora_name
+        async with changing:
+            if name not in service.adapters.all():
+                raise ApiError(404, f"no adapter is called {name!r:.300}", "lora_name")
+            await run_in_threadpool(service.adapters.unload, name)
+        logger.info("unloaded the adapter %r", name)
+        return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
+
+    return router
+
+
+def _load(service: Service, request: LoadAdapterRequest) -> None:
+    module = _module_for(service, request)
+    # An absolute path is never taken for a name on the Hub.
+    path = Path(os.path.expanduser(module.path)).absolute()  # noqa: PTH111
+    if not os.path.exists(path):  # noqa: PTH110
+        message = f"the server has nothing at {module.path!r:.300}; this route downloads nothing"
+        raise ApiError(404, message, "lora_path")
+    try:
+        service.adapters.load(module, find_adapter_files(LoRARequest(module.name, 1, str(path)), service.engine.args))
+    except InvalidRequestError as error:
+        raise ApiError(400, str(error), "lora_path") from None
+
+
+def _module_for(service: Service, request: LoadAdapterRequest) -> LoraModule:
+    name, served = request.lora_name, service.adapters.all()
+    try:
+        module = LoraModule(name, request.lora_path)
+    except ConfigError as error:
+        raise ApiError(400, str(error), "lora_name") from None
+    if name in service.settings.model_names:
+        raise ApiError(400, f"{name!r} is the name of the base model", "lora_name")
+    if name in served:
+        if not request.load_inplace:
+            # Programs for vLLM look for the words "has already been loaded".
+            raise ApiError(400, f"the adapter {name!r} has already been loaded; load_inplace replaces it", "lora_name")
+        return replace(served[name].module, path=module.path)
+    if len(served) >= MAX_ADAPTERS:
+        raise ApiError(400, f"the server has {MAX_ADAPTERS} adapters, which is the limit; unload one", "lora_name")
+    return module
