@@ -93,9 +93,12 @@ class BatchClient:
         return httpx.Request("POST", f"http://localhost{route}", content=content, headers=headers)
 
     def _address_to_served_model(self, body: Json) -> None:
-        """A file that was written for another service names its models. The results name the one that answered."""
+        """A file that was written for another service names its models. The results name the one that answered.
+
+        With adapters, an unknown name may be a mistyped one of theirs, so it is left for the server to refuse.
+        """
         names, asked = self._service.settings.model_names, body.get("model")
-        if not isinstance(asked, str) or asked in names:
+        if not isinstance(asked, str) or asked in names or self._service.settings.has_adapters:
             return
         body["model"] = names[0]
         if not self._has_met_other_model:

@@ -6,18 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from treadle.api.llm_engine import LLMEngine
-from treadle.cli.checkpoint_digest import digest_as_loaded
+from treadle.cli.checkpoint_digest import digest_as_loaded, with_adapters
 from treadle.cli.file_job import FileJob, open_job
+from treadle.cli.lora_flag import require_adapter_files
 from treadle.cli.model_kind import require_generator
 from treadle.cli.request_file import Line
 from treadle.cli.results_file import ERROR, Stamp
 from treadle.cli.streaming import chat_prompt, params_from_flags
 from treadle.config import EngineArgs
 from treadle.errors import InvalidRequestError
+from treadle.executor.adapters import Adapter
+from treadle.lora.request import LoRARequest
 from treadle.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from treadle.sampling_params import RequestOutputKind
 
 _CHAT_FIELDS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+
+# What the digests of a results file call the one adapter, wherever its files are.
+_ADAPTER = "lora"
 
 
 class _BulkFormat:
@@ -36,21 +42,28 @@ class _BulkFormat:
         return ERROR if "error" in result else str(result["finish_reason"])
 
 
-def run_bulk(args: EngineArgs, defaults: dict[str, Any], input_path: Path, output_path: Path) -> int:
+def run_bulk(
+    args: EngineArgs, defaults: dict[str, Any], input_path: Path, output_path: Path, lora: LoRARequest | None = None
+) -> int:
     """Returns the exit status."""
-    with open_job(input_path, output_path, _BulkFormat(), args, defaults) as job:
+    with open_job(input_path, output_path, _BulkFormat(), args, defaults, {_ADAPTER: lora.path} if lora else {}) as job:
         if job.has_pending_lines:
             require_generator(args)
+            require_adapter_files(args, [lora])
             engine = LLMEngine(args)
             # A wrong flag is refused once, here, and not for every line.
             params_from_flags(engine, defaults)
-            with job.recording(digest_as_loaded(engine)) as record:
-                for line, result in _answer(engine, defaults, job):
+            # It is read once, so that files which change during the run do not reach its later lines.
+            adapter, files = engine.front_end.adapters.read(lora) if lora else (None, [])
+            with job.recording(with_adapters(digest_as_loaded(engine), {_ADAPTER: files} if lora else {})) as record:
+                for line, result in _answer(engine, adapter, defaults, job):
                     record(line, result, result.get("error"))
         return job.finish()
 
 
-def _answer(engine: LLMEngine, defaults: dict[str, Any], job: FileJob) -> Iterator[tuple[Line, dict[str, Any]]]:
+def _answer(
+    engine: LLMEngine, adapter: Adapter | None, defaults: dict[str, Any], job: FileJob
+) -> Iterator[tuple[Line, dict[str, Any]]]:
     """Yields results as they finish."""
     lines = job.pending_lines()
     running: dict[str, tuple[Line, Any]] = {}
@@ -60,7 +73,7 @@ def _answer(engine: LLMEngine, defaults: dict[str, Any], job: FileJob) -> Iterat
             try:
                 fields = line.parse()
                 custom_id = fields.pop("custom_id", None)
-                _add_request(engine, str(line.number), {"seed": job.seed_for(line), **defaults, **fields})
+                _add_request(engine, adapter, str(line.number), {"seed": job.seed_for(line), **defaults, **fields})
                 running[str(line.number)] = line, custom_id
             except InvalidRequestError as error:
                 yield line, {"custom_id": custom_id, "error": str(error)}
@@ -71,7 +84,7 @@ def _answer(engine: LLMEngine, defaults: dict[str, Any], job: FileJob) -> Iterat
             yield line, {"custom_id": custom_id, **_describe(output)}
 
 
-def _add_request(engine: LLMEngine, request_id: str, fields: dict[str, Any]) -> None:
+def _add_request(engine: LLMEngine, adapter: Adapter | None, request_id: str, fields: dict[str, Any]) -> None:
     if "url" in fields and "body" in fields:
         raise InvalidRequestError("the line is in OpenAI's Batch format, which is for `treadle run-batch`")
     if ("prompt" in fields) == ("messages" in fields):
@@ -81,7 +94,7 @@ def _add_request(engine: LLMEngine, request_id: str, fields: dict[str, Any]) -> 
     params = params_from_flags(engine, {**fields, "output_kind": RequestOutputKind.FINAL_ONLY})
     if prompt is None:
         prompt = chat_prompt(engine, messages, params, **chat_options)
-    engine.add_request(request_id, prompt, params)
+    engine.core.submit(engine.front_end.make_request(request_id, prompt, params).with_adapter(adapter))
 
 
 def _describe(output: RequestOutput) -> dict[str, Any]:

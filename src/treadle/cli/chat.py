@@ -11,6 +11,7 @@ import typer
 
 from treadle.api.llm_engine import LLMEngine
 from treadle.cli.default_speculation import with_default_speculation
+from treadle.cli.lora_flag import LoraFlag, require_adapter_files, with_lora
 from treadle.cli.model_kind import require_generator
 from treadle.cli.streaming import chat_prompt, params_from_flags, print_answer, print_summary, refuse_logprobs
 from treadle.config import EngineArgs
@@ -21,13 +22,17 @@ def chat(
     args: EngineArgs,
     sampling: dict[str, Any],
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    lora: LoraFlag = None,
 ) -> None:
     """Talk with a model. Ctrl-C ends an answer, /clear forgets the conversation, and Ctrl-D leaves."""
     refuse_logprobs(sampling)
     if sampling.get("echo"):
         raise InvalidRequestError("--echo cannot be used in a chat")
     require_generator(args)
-    engine = LLMEngine(with_default_speculation(args))
+    args, lora_request = with_lora(with_default_speculation(args), lora)
+    require_adapter_files(args, [lora_request])
+    engine = LLMEngine(args)
+    adapter = engine.front_end.adapters.resolve(lora_request)
     params = params_from_flags(engine, sampling)
     opening = [{"role": "system", "content": system}] if system else []
     # A model that cannot chat should say so before the user has typed anything.
@@ -40,7 +45,7 @@ def chat(
         asked = [*messages, {"role": "user", "content": line}]
         try:
             with _catching_ctrl_c() as interrupted:
-                result = print_answer(engine, chat_prompt(engine, asked, params), params, interrupted)
+                result = print_answer(engine, chat_prompt(engine, asked, params), params, adapter, interrupted)
         except InvalidRequestError as error:
             print(f"error: {error} (/clear starts a new conversation)", file=sys.stderr)
             continue

@@ -7,13 +7,14 @@ to read later get a second digest, which follows the first in pooling models and
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from treadle.api.llm_engine import LLMEngine
 from treadle.checkpoint import open_checkpoint, repository_of, tokenizer_repository_of
 from treadle.checkpoint.hub.small_files import is_read
 from treadle.checkpoint.sentence_transformers.modules import settings_files
-from treadle.checkpoint.versions import content_hash
+from treadle.checkpoint.versions import FileVersion, content_hash
 from treadle.cli.results_file import ADDITION, digest
 from treadle.config import EngineArgs
 from treadle.executor.parameters import parameters_by_name
@@ -47,6 +48,15 @@ def digest_on_disk(args: EngineArgs) -> str:
     model = build_model(hf_config, pooling=recipe)
     _, files = checkpoint.open_tensors(parameters_by_name(Stage(model, range(len(model.layers)))))
     return _digest(args, [content_hash(file) for file in files], pools=recipe is not None)
+
+
+def with_adapters(checkpoint: str, files_by_name: Mapping[str, list[FileVersion]]) -> str:
+    """Adapters go into the first digest, since that one always has to match."""
+    if not files_by_name:
+        return checkpoint
+    first, separator, later = checkpoint.partition(ADDITION)
+    hashes = {name: sorted(map(content_hash, files)) for name, files in files_by_name.items()}
+    return digest(json.dumps([first, hashes], sort_keys=True)) + separator + later
 
 
 def _digest(args: EngineArgs, weight_file_hashes: list[str], pools: bool = False) -> str:

@@ -13,6 +13,7 @@ from treadle.cli.embedder import Embedder, Result
 from treadle.cli.embedding_file import JsonLinesWriter, Writer, check_output, writing
 from treadle.cli.job_progress import job_progress
 from treadle.cli.kept_vectors import KeptVectors, keeping_vectors, kept_vectors_path
+from treadle.cli.lora_flag import LoraFlag, require_adapter_files, with_lora
 from treadle.cli.model_kind import require_embedder
 from treadle.cli.results_lock import locked
 from treadle.cli.sigterm import exit_on_sigterm
@@ -46,10 +47,12 @@ def embed(
         bool | None,
         typer.Option("--normalize/--no-normalize", help="Give vectors a length of 1. By default the model decides."),
     ] = None,
+    lora: LoraFlag = None,
 ) -> None:
     """Turn texts, or a file of them, into vectors."""
     if bool(texts) == bool(input):
         raise InvalidRequestError("give either TEXTS or --input")
+    args, lora_request = with_lora(args, lora)
     params = PoolingParams(
         dimensions=dimensions,
         prompt_name=prompt_name,
@@ -63,8 +66,9 @@ def embed(
             check_output(path, input, overwrite)
             stack.enter_context(locked(path))
         require_embedder(args)
+        require_adapter_files(args, [lora_request])
         source = stack.enter_context(open_texts(input, input_format)) if input else given_texts(texts or [])
-        embedder = Embedder(LLMEngine(args), params)
+        embedder = Embedder(LLMEngine(args), params, lora_request)
         tally = _to_file(embedder, source, path, overwrite) if path else _to_standard_output(embedder, source)
     raise typer.Exit(1 if tally.num_bad else 0)
 

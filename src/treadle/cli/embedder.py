@@ -12,6 +12,7 @@ from treadle.api.llm_engine import LLMEngine
 from treadle.cli.kept_vectors import Embedding, KeptVectors
 from treadle.cli.text_file import Text
 from treadle.errors import InvalidRequestError
+from treadle.lora.request import LoRARequest
 from treadle.pooling_params import PoolingParams
 from treadle.request import Request
 
@@ -33,8 +34,9 @@ class Result(NamedTuple):
 class Embedder:
     """A loaded model, and what is asked of it for every text."""
 
-    def __init__(self, engine: LLMEngine, params: PoolingParams) -> None:
+    def __init__(self, engine: LLMEngine, params: PoolingParams, lora_request: LoRARequest | None = None) -> None:
         self._engine = engine
+        self._adapter = engine.front_end.adapters.resolve(lora_request)
         self._front_end = front_end = engine.front_end.pooling
         # A wrong flag is refused once, here, and not for every line.
         self._params = params = front_end.check(params, "embed")
@@ -44,7 +46,10 @@ class Embedder:
     def fingerprint(self) -> str:
         """Of all that a vector depends on. A rerun may newly let texts be cut to the model's length."""
         params = self._params
-        return self._engine.fingerprint(self.width, self.max_tokens, params.prompt_name, params.use_activation)
+        adapters = [self._adapter.digest.hex()] if self._adapter else []
+        return self._engine.fingerprint(
+            self.width, self.max_tokens, params.prompt_name, params.use_activation, *adapters
+        )
 
     def run(self, texts: Iterable[Text], kept: KeptVectors | None) -> Generator[Result]:
         """The results are in the order of the texts."""
@@ -79,7 +84,8 @@ class Embedder:
         for index, text in enumerate(texts):
             if results[index] is None:
                 try:
-                    yield replace(self._front_end.make_request(str(index), text.content, self._params), client=client)
+                    request = self._front_end.make_request(str(index), text.content, self._params)
+                    yield replace(request.with_adapter(self._adapter), client=client)
                 except InvalidRequestError as error:
                     results[index] = Result(text._replace(problem=str(error)), None)
 

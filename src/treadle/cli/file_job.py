@@ -3,12 +3,13 @@
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from treadle.cli.checkpoint_digest import digest_on_disk
+from treadle.checkpoint.versions import note_versions
+from treadle.cli.checkpoint_digest import digest_on_disk, with_adapters
 from treadle.cli.job_progress import job_progress
 from treadle.cli.request_file import Line, check_is_json_lines, read_lines
 from treadle.cli.results_file import ERROR, ResultFormat, ResultsFile, check_can_be_written, digest
@@ -50,17 +51,26 @@ class FileJob:
     """Checks the two files against each other, says which lines are left, and keeps their results.
 
     `defaults` are the command's own settings. A rerun has to agree on them, and on the engine's.
+    `adapters` has a path for each name, of which a rerun has to agree on the names and on what the files hold.
     """
 
     def __init__(
-        self, input_path: Path, output_path: Path, result_format: ResultFormat, args: EngineArgs, defaults: Any
+        self,
+        input_path: Path,
+        output_path: Path,
+        result_format: ResultFormat,
+        args: EngineArgs,
+        defaults: Any,
+        adapters: Mapping[str, str],
     ) -> None:
         # So many lines in flight keep the engine full.
         self.window = _WINDOW * args.max_num_seqs
         self._input_path = input_path
         self._format = result_format
         self._args = args
-        self.results = ResultsFile(output_path, result_format, _engine_settings(args) | {"defaults": defaults})
+        self._adapters = adapters
+        own_settings = {"defaults": defaults} | ({"adapters": sorted(adapters)} if adapters else {})
+        self.results = ResultsFile(output_path, result_format, _engine_settings(args) | own_settings)
         self._total = self._check_finished_lines()
         self._outcomes = Counter(line.outcome for line in self.results.finished.values())
 
@@ -107,9 +117,12 @@ class FileJob:
 
     def _check_checkpoint_on_disk(self) -> None:
         """Old answers must not pass for those of new weights. But a finished job does not need its model any more."""
+        from treadle.checkpoint.adapters import adapter_files
+
         if self.results.checkpoints:
             with contextlib.suppress(CheckpointError):
-                self.results.check_checkpoint(digest_on_disk(self._args))
+                files = {name: note_versions(adapter_files(path, self._args)) for name, path in self._adapters.items()}
+                self.results.check_checkpoint(with_adapters(digest_on_disk(self._args), files))
 
     def _check_finished_lines(self) -> int:
         """Returns the number of requests."""
@@ -128,13 +141,18 @@ class FileJob:
 
 @contextlib.contextmanager
 def open_job(
-    input_path: Path, output_path: Path, result_format: ResultFormat, args: EngineArgs, defaults: Any
+    input_path: Path,
+    output_path: Path,
+    result_format: ResultFormat,
+    args: EngineArgs,
+    defaults: Any,
+    adapters: Mapping[str, str],
 ) -> Iterator[FileJob]:
     """The output is locked from before it is read."""
     check_is_json_lines(input_path)
     check_can_be_written(output_path)
     with locked(output_path):
-        yield FileJob(input_path, output_path, result_format, args, defaults)
+        yield FileJob(input_path, output_path, result_format, args, defaults, adapters)
 
 
 def _engine_settings(args: EngineArgs) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import typer
 from treadle.api.llm_engine import LLMEngine
 from treadle.cli.bulk import run_bulk
 from treadle.cli.default_speculation import with_default_speculation
+from treadle.cli.lora_flag import LoraFlag, require_adapter_files, with_lora
 from treadle.cli.model_kind import require_generator
 from treadle.cli.streaming import chat_prompt, params_from_flags, print_answer, print_summary, refuse_logprobs
 from treadle.config import EngineArgs
@@ -21,18 +22,21 @@ def generate(
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
     input: Annotated[Path | None, typer.Option(help="Requests in bulk, as JSON Lines.")] = None,
     output: Annotated[Path | None, typer.Option(help="Where their results go. A rerun continues it.")] = None,
+    lora: LoraFlag = None,
 ) -> None:
     """Continue one prompt, or run a file of requests."""
-    args = with_default_speculation(args)
+    args, lora_request = with_lora(with_default_speculation(args), lora)
     if input and output and prompt is None and not chat:
-        raise typer.Exit(run_bulk(args, sampling, input, output))
+        raise typer.Exit(run_bulk(args, sampling, input, output, lora_request))
     if input or output or prompt is None:
         raise InvalidRequestError("give either a PROMPT (with --chat if you like), or both --input and --output")
     if not prompt:
         raise InvalidRequestError("the prompt is empty")
     refuse_logprobs(sampling)
     require_generator(args)
+    require_adapter_files(args, [lora_request])
     engine = LLMEngine(args)
+    adapter = engine.front_end.adapters.resolve(lora_request)
     params = params_from_flags(engine, sampling)
     given = chat_prompt(engine, [{"role": "user", "content": prompt}], params) if chat else prompt
-    print_summary(print_answer(engine, given, params))
+    print_summary(print_answer(engine, given, params, adapter))

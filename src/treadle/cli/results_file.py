@@ -126,8 +126,8 @@ class ResultsFile:
     def check_checkpoint(self, checkpoint: str) -> None:
         if self.checkpoints - {checkpoint, checkpoint.partition(ADDITION)[0]}:
             raise ConfigError(
-                f"the model's weights, configuration or tokenizer have changed since {self._path} was begun;"
-                " restore them, or choose another --output"
+                f"the model's weights, configuration or tokenizer have changed since {self._path} was begun, or those"
+                " of an adapter; restore them, or choose another --output"
             )
 
     def open(self) -> TextIO:

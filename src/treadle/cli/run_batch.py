@@ -11,8 +11,9 @@ import typer
 
 from treadle.api.async_llm import AsyncLLM
 from treadle.cli.batch_format import BatchFormat
-from treadle.cli.checkpoint_digest import digest_as_loaded
+from treadle.cli.checkpoint_digest import digest_as_loaded, with_adapters
 from treadle.cli.file_job import FileJob, open_job
+from treadle.cli.lora_flag import require_adapter_files
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError
 from treadle.server.settings import MAX_SEQUENCES, ServerSettings
@@ -40,9 +41,11 @@ def run_batch(
 ) -> None:
     """Answer a file in OpenAI's Batch format, as the server would."""
     input_path, output_path = _local_path("--input-file", input_file), _local_path("--output-file", output_file)
-    with open_job(input_path, output_path, BatchFormat(), args, _changed(settings)) as job:
+    adapters = {each.name: each.path for each in settings.lora_modules}
+    with open_job(input_path, output_path, BatchFormat(), args, _changed(settings), adapters) as job:
         if job.has_pending_lines:
-            _answer(job, args, settings)
+            require_adapter_files(args, settings.lora_modules)
+            _answer(job, settings.engine_args(args), settings)
         status = job.finish()
         # vLLM's results are in the order of its input, and some readers count on that.
         job.results.sort()
@@ -59,7 +62,7 @@ def _changed(settings: ServerSettings) -> dict[str, Any]:
     """Those at their defaults are left out, so that a release with more settings continues an older one's files."""
     defaults = asdict(ServerSettings([]))
     changed = {name: value for name, value in asdict(settings).items() if value != defaults[name]}
-    return {name: value for name, value in changed.items() if name not in _LIMITS}
+    return {name: value for name, value in changed.items() if name not in (*_LIMITS, "lora_modules")}
 
 
 def _answer(job: FileJob, args: EngineArgs, settings: ServerSettings) -> None:
@@ -75,8 +78,10 @@ def _answer(job: FileJob, args: EngineArgs, settings: ServerSettings) -> None:
     try:
         # Before the service starts on its fingerprint, or both would read the weights' files.
         checkpoint = digest_as_loaded(llm.llm_engine)
-        client = BatchClient(Service(llm, settings), job)
-        with job.recording(checkpoint) as record:
+        service = Service(llm, settings)
+        client = BatchClient(service, job)
+        adapter_files = {name: each.files for name, each in service.adapters.all().items()}
+        with job.recording(with_adapters(checkpoint, adapter_files)) as record:
             asyncio.run(client.run(record))
     finally:
         llm.shutdown()

@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.api.llm_engine import LLMEngine
 from treadle.errors import InvalidRequestError
+from treadle.executor.adapters import Adapter
 from treadle.inputs import PromptType
 from treadle.outputs import GenerationStatus, RequestOutput
 from treadle.sampling_params import SamplingParams
@@ -28,10 +29,14 @@ def refuse_logprobs(sampling: dict[str, Any]) -> None:
 
 
 def print_answer(
-    engine: LLMEngine, prompt: PromptType, params: SamplingParams, interrupted: threading.Event | None = None
+    engine: LLMEngine,
+    prompt: PromptType,
+    params: SamplingParams,
+    adapter: Adapter | None,
+    interrupted: threading.Event | None = None,
 ) -> RequestOutput:
     """Streams the first sequence, and prints any others when they are whole."""
-    handle = engine.add_request("answer", prompt, params)
+    handle = engine.core.submit(engine.front_end.make_request("answer", prompt, params).with_adapter(adapter))
     while handle.status is GenerationStatus.RUNNING:
         # Short steps let an interruption take effect soon.
         engine.core.step(paced=interrupted is not None)

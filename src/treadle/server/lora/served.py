@@ -1,4 +1,4 @@
-"""The adapters of one base, by name. A name stands for what its files held when it was loaded, whatever they hold now."""
+"""The adapters of one base, by name. A name stands for what its files held when it was loaded."""
 
 import itertools
 import logging
