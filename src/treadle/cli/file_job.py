@@ -61,14 +61,14 @@ class FileJob:
         result_format: ResultFormat,
         args: EngineArgs,
         defaults: Any,
-        adapters: Mapping[str, str],
+        adapters: Mapping[str, str] | None = None,
     ) -> None:
         # So many lines in flight keep the engine full.
         self.window = _WINDOW * args.max_num_seqs
         self._input_path = input_path
         self._format = result_format
         self._args = args
-        self._adapters = adapters
+        self._adapters = adapters or {}
         own_settings = {"defaults": defaults} | ({"adapters": sorted(adapters)} if adapters else {})
         self.results = ResultsFile(output_path, result_format, _engine_settings(args) | own_settings)
         self._total = self._check_finished_lines()
