@@ -102,6 +102,8 @@ BatchArrays read_batch(nb::handle inputs, int block_size) {
 SamplingArrays read_sampling(nb::handle sampling) {
   return {
       .vocab_size = nb::cast<int>(sampling.attr("vocab_size")),
+      .reports_logits = nb::cast<bool>(sampling.attr("reports_logits")),
+      .reports_processed = nb::cast<bool>(sampling.attr("reports_processed")),
       .forced_ids = copy_field<int>(sampling, "forced_ids"),
       .top_k = copy_field<int>(sampling, "top_k"),
       .num_top = copy_field<int>(sampling, "num_top"),

@@ -237,6 +237,8 @@ struct SampleArgs {
   const int* history;
   float repetition_penalty, frequency_penalty, presence_penalty;
   int num_top, num_candidates;
+  // What `logprob` and `rank` are of: logits in place of log-probabilities; those drawn from in place of the model's.
+  bool reports_logits, reports_processed;
   ScoredToken *chosen, *top, *candidates;
 };
 // Scratch floats that sampling needs for each logit of a padded row.

@@ -66,6 +66,8 @@ Sampling::Sampling(SamplingArrays arrays, size_t num_rows, int width) : Sampling
         .presence_penalty = presence_penalty[row],
         .num_top = num_top[row],
         .num_candidates = num_candidates[row],
+        .reports_logits = reports_logits,
+        .reports_processed = reports_processed,
         .chosen = &chosen[row],
         .top = next_top,
         .candidates = next_candidate,

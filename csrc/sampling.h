@@ -10,6 +10,7 @@ namespace treadle {
 // Private copies of the fields of treadle.ops.SamplingInputs, which describes them.
 struct SamplingArrays {
   int vocab_size;
+  bool reports_logits, reports_processed;
   std::vector<int> forced_ids, top_k, num_top, num_candidates, mask_rows, prompt_lengths;
   std::vector<float> temperature, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
   std::vector<uint64_t> noise_keys;

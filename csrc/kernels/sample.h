@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "math.h"
 
@@ -160,10 +161,15 @@ inline int noisy_argmax(Logits logits, float floor, uint64_t key) {
   return best.id;
 }
 
-// Returns -1 if no token is allowed.
-inline int draw(const SampleArgs& args, Logits logits, Entry* entries) {
-  if (select_best(logits, 1, entries) == 0) return -1;
-  if (args.temperature == 0 || args.top_k == 1) return entries[0].id;
+struct Draw {
+  int id;                    // -1 if no token is allowed
+  float floor = -kInfinity;  // min-p and top-k kept the logits greater than this
+};
+
+// Unless it only has to pick the best, it leaves the logits divided by the temperature, with the best at 0.
+inline Draw draw(const SampleArgs& args, Logits logits, Entry* entries) {
+  if (select_best(logits, 1, entries) == 0) return {-1};
+  if (args.temperature == 0 || args.top_k == 1) return {entries[0].id};
 
   const float top = entries[0].value, temperature = args.temperature;
   for (int index = 0; index < logits.size; index += kLanes)
@@ -175,13 +181,79 @@ inline int draw(const SampleArgs& args, Logits logits, Entry* entries) {
 
   const uint64_t key = mix(args.noise_key);
   int id = noisy_argmax(logits, floor, key);
-  if (args.top_p >= 1) return id;
+  if (args.top_p >= 1) return {id, floor};
   // If the drawn token lies outside the top-p nucleus, so do all less likely ones. The draw is then repeated among the
   // likelier tokens, with the same noise. That ends in a few passes, and needs no sort.
   const float nucleus = args.top_p * logits.mass_above(floor);
   while (logits.values[id] < 0 && logits.mass_above(logits.values[id]) >= nucleus)
     id = noisy_argmax(logits, logits.values[id], key);
-  return id;
+  return {id, floor};
+}
+
+// The lowest logit that `draw` finds inside the top-p nucleus. Its sums grow with every term, even as they are rounded,
+// so a bisection over the bits of a float agrees with it on every token. `masses` is scratch for a row.
+inline float lowest_in_nucleus(Logits logits, float floor, float top_p, float* masses) {
+  for (int index = 0; index < logits.size; index += kLanes) store(masses + index, exp(logits.at(index)));
+  const auto mass_above = [&](float value) {
+    return ordered_sum(logits.size, [&](int index) TREADLE_LAMBDA {
+      return logits.at(index) > value ? load(masses + index) : Floats{};
+    });
+  };
+  const float nucleus = top_p * mass_above(floor);
+  uint32_t inside = 0, outside = std::bit_cast<uint32_t>(kInfinity);
+  while (outside - inside > 1) {
+    const uint32_t middle = inside + (outside - inside) / 2;
+    (mass_above(-std::bit_cast<float>(middle)) < nucleus ? inside : outside) = middle;
+  }
+  return -std::bit_cast<float>(inside);
+}
+
+// After `draw`, removes from its logits those that it could not have taken. `unscaled` has them as they were before.
+inline void keep_drawable(const SampleArgs& args, Draw drawn, Logits logits, Logits unscaled, float* scratch) {
+  if (drawn.id < 0 || args.temperature == 0) return;
+  if (args.top_k == 1) {
+    std::fill_n(logits.values, logits.size, -kInfinity);
+    logits.values[drawn.id] = args.reports_logits ? unscaled.values[drawn.id] / args.temperature : 0;
+    return;
+  }
+  const float lowest = args.top_p < 1 ? lowest_in_nucleus(logits, drawn.floor, args.top_p, scratch) : -kInfinity;
+  for (int index = 0; index < logits.size; index += kLanes) {
+    const Ints is_kept = (logits.at(index) > drawn.floor) & (logits.at(index) >= lowest);
+    const Floats kept = args.reports_logits ? unscaled.at(index) / args.temperature : logits.at(index);
+    store(logits.values + index, is_kept ? kept : splat(-kInfinity));
+  }
+}
+
+// Turns a row's logits into log-probabilities. One that is made without a row leaves them as they are.
+struct Normaliser {
+  float top = 0, log_total = 0;
+
+  Normaliser() = default;
+  explicit Normaliser(Logits logits)
+      : top(max(logits.top(), -kMaxLogit)), log_total(log(max(1.0f, logits.mass_above(-kInfinity, top)))) {}
+
+  template <class T>
+  TREADLE_INLINE T operator()(T logit) const {
+    return logit - top - log_total;
+  }
+};
+
+constexpr ScoredToken kNoToken{-1, -kInfinity, 0, -kInfinity};
+
+// Gives the chosen token and the candidates their values and ranks among these logits, and lists the best of those.
+inline void report(const SampleArgs& args, Logits logits, Normaliser logprob, int chosen, int num_candidates,
+                   Entry* entries, int* scratch) {
+  if (args.reports_logits) logprob = {};
+  const float* values = logits.values;
+  *args.chosen =
+      chosen < 0 ? kNoToken : ScoredToken{chosen, logprob(values[chosen]), 1 + logits.count_above(values[chosen]), 0};
+  const int num_top = select_best(logits, args.num_top, entries);
+  for (int index = 0; index < args.num_top; ++index)
+    args.top[index] =
+        index < num_top ? ScoredToken{entries[index].id, logprob(entries[index].value), index + 1, 0} : kNoToken;
+  for (int index = 0; index < num_candidates; ++index)
+    args.candidates[index].logprob = logprob(values[args.candidates[index].id]);
+  rank_all(logits, args.candidates, num_candidates, entries, scratch);
 }
 
 inline void sample(const SampleArgs& args, float* row, int width, float* scratch) {
@@ -192,21 +264,9 @@ inline void sample(const SampleArgs& args, float* row, int width, float* scratch
   auto* seen = reinterpret_cast<int*>(scratch + 3 * size);
 
   raw.clean(width);
-  const float top = max(raw.top(), -kMaxLogit), log_total = log(max(1.0f, raw.mass_above(-kInfinity, top)));
-  const auto logprob = [&](auto logit) { return logit - top - log_total; };
-  constexpr ScoredToken kNoToken{-1, -kInfinity, 0, -kInfinity};
-  const auto scored = [&](int id) {
-    return id < 0 ? kNoToken : ScoredToken{id, logprob(row[id]), 1 + raw.count_above(row[id]), 0};
-  };
-
-  const int num_top = select_best(raw, args.num_top, entries);
-  for (int index = 0; index < args.num_top; ++index)
-    args.top[index] =
-        index < num_top ? ScoredToken{entries[index].id, logprob(entries[index].value), index + 1, 0} : kNoToken;
-  if (args.forced_id >= 0) {
-    *args.chosen = scored(args.forced_id);
-    return;
-  }
+  const Normaliser logprob(raw);
+  // A token that was given went through no rules.
+  if (args.forced_id >= 0) return report(args, raw, logprob, args.forced_id, 0, entries, seen);
 
   // Beam search applies its rules to log-probabilities, as transformers does.
   for (int index = 0; index < size; index += kLanes)
@@ -215,9 +275,16 @@ inline void sample(const SampleArgs& args, float* row, int width, float* scratch
   const int num_candidates = select_best(processed, args.num_candidates, entries);
   std::fill_n(args.candidates, args.num_candidates, kNoToken);
   for (int index = 0; index < num_candidates; ++index)
-    args.candidates[index] = {entries[index].id, logprob(row[entries[index].id]), 0, entries[index].value};
-  rank_all(raw, args.candidates, num_candidates, entries, seen);
-  *args.chosen = scored(draw(args, processed, entries));
+    args.candidates[index] = {entries[index].id, 0, 0, entries[index].value};
+  if (!args.reports_processed)
+    return report(args, raw, logprob, draw(args, processed, entries).id, num_candidates, entries, seen);
+
+  // The model's own logits are of no more use.
+  const Logits unscaled = raw;
+  std::copy_n(processed.values, size, unscaled.values);
+  const Draw drawn = draw(args, processed, entries);
+  keep_drawable(args, drawn, processed, unscaled, scratch + size);
+  report(args, processed, Normaliser(processed), drawn.id, num_candidates, entries, seen);
 }
 
 }  // namespace treadle::TREADLE_ISA

@@ -349,7 +349,7 @@ class SamplingInputs:
     min_p: Floats
     # Each seeds the noise with which its row's token is drawn.
     noise_keys: NDArray[np.uint64]
-    # How many of the model's likeliest tokens to report, before any mask, bias or penalty.
+    # How many of the likeliest tokens to report.
     num_top: Ints
     # How many candidates to report for beam search: the best tokens after the mask, the biases and the penalties.
     num_candidates: Ints
@@ -367,6 +367,10 @@ class SamplingInputs:
     prompt_lengths: Ints
     history_offsets: Ints
     history_ids: Ints
+    # What `logprob`, `rank` and the likeliest tokens are of. Logits take the place of log-probabilities; and, except
+    # for a forced id, the values that were drawn from take the place of the model's own.
+    reports_logits: bool = False
+    reports_processed: bool = False
 
 
 # The axes of a text model's positions: time, row and column. A still image has one position in time.
@@ -427,8 +431,8 @@ class ModelInputs:
     adapter_slots: Ints | None = None
 
 
-# `id` is -1 where no token qualifies. `logprob` and `rank` are the model's own. `score` is only for candidates: the
-# log-probability after the row's mask, biases and penalties.
+# `id` is -1 where no token qualifies. `logprob` and `rank` are by default the model's own. `score` is only for
+# candidates: the log-probability after the row's mask, biases and penalties.
 SCORED_TOKEN = np.dtype([("id", np.int32), ("logprob", np.float32), ("rank", np.int32), ("score", np.float32)])
 
 

@@ -21,6 +21,8 @@ def sampling_for(count, vocab_size, biases=None, history=(), **fields):
     }
     return SamplingInputs(
         vocab_size=vocab_size,
+        reports_logits=fields.get("reports_logits", False),
+        reports_processed=fields.get("reports_processed", False),
         noise_keys=np.arange(count, dtype=np.uint64),
         masks=fields.get("masks", np.zeros((0, -(-vocab_size // 32)), np.uint32)),
         bias_offsets=ints(np.arange(count + 1) * len(biases)),
@@ -156,3 +158,32 @@ def test_the_callers_float_mode_changes_nothing():
         assert set(sample(ISAS[-1], logits, 8, min_p=1).chosen["id"]) == {logits.argmax()}
     finally:
         torch.set_flush_denormal(False)
+
+
+@every_isa_and_device
+@pytest.mark.parametrize("settings", [*SETTINGS, {"top_k": 1}, {"top_p": 1e-9}, {"temperature": 1e-5}])
+def test_processed_logprobs_are_those_of_the_draws(isa, settings):
+    logits = normal(45)
+    raw = sample(isa, logits, 200, **settings)
+    processed = sample(isa, logits, 200, num_top=45, reports_processed=True, **settings)
+    assert processed.chosen["id"].tolist() == raw.chosen["id"].tolist()
+    expected, top = intended_distribution(logits, **settings), processed.top[:45]
+    listed = top[top["id"] >= 0]
+    np.testing.assert_allclose(np.exp(listed["logprob"]), expected[listed["id"]], atol=1e-6)
+    np.testing.assert_allclose(np.exp(processed.chosen["logprob"]), expected[raw.chosen["id"]], atol=1e-6)
+    assert expected[listed["id"]].sum() == pytest.approx(1)
+
+
+@every_isa_and_device
+def test_the_reported_nucleus_is_the_drawn_one_when_top_p_falls_on_its_edge(isa):
+    # Rounding makes ties, and at each edge the rounding of a sum decides.
+    logits = np.round(normal(20) / 2, 1)
+    for edge in np.cumsum(np.sort(np.exp(log_softmax(logits)))[::-1])[:-1].astype(np.float32):
+        result = sample(isa, logits, 1500, num_top=20, top_p=edge, reports_processed=True)
+        assert set(result.top["id"].tolist()) - {-1} == set(result.chosen["id"].tolist())
+
+
+@pytest.mark.parametrize("reports_logits", [False, True])
+def test_every_isa_reports_the_same_processed_values(reports_logits):
+    fields = {"num_top": 30, "reports_processed": True, "reports_logits": reports_logits, **SETTINGS[-1]}
+    assert len({sample(isa, 3 * normal(1237), 5, **fields).top.tobytes() for isa in ISAS}) == 1

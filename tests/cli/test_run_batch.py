@@ -184,7 +184,12 @@ def test_a_rerun_refuses_what_would_mix_results_or_destroy_a_file(batch, tmp_pat
     flags = "--chat-template", template
     batch.run([line("a"), line("b")], *flags)
     before = batch.output.read_bytes()
-    for other in [("--seed", 1), ("--generation-config", "vllm"), ("--trust-special-tokens",)]:
+    for other in [
+        ("--seed", 1),
+        ("--generation-config", "vllm"),
+        ("--trust-special-tokens",),
+        ("--logprobs-mode", "raw_logits"),
+    ]:
         assert "other defaults" in batch.run(None, *flags, *other).stderr
     assert "line 2 of" in batch.run([line("a"), line("c")], *flags).stderr
     assert "2 from an earlier run" in batch.run([line("a"), line("b")], *flags, "--max-num-seqs", 3).stderr

@@ -13,7 +13,7 @@ from treadle.config import EngineArgs
 from treadle.engine.handle import GenerationHandle
 from treadle.errors import InvalidRequestError
 from treadle.inputs import PromptType
-from treadle.outputs import BeamSearchOutput, BeamSearchSequence, GenerationStatus, RequestOutput
+from treadle.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, GenerationStatus, RequestOutput
 from treadle.progress import progress_bar
 from treadle.sampling_params import BeamSearchParams, SamplingParams
 from treadle.text.tokenizer import Conversation, Tokenizer, is_batch
@@ -163,7 +163,14 @@ class LLM(PoolingCalls):
                 text=prompt + beam.text,
                 finish_reason=beam.finish_reason,
                 stop_reason=beam.stop_reason,
-                score=beam.cumulative_logprob / max(1, len(beam.token_ids)) ** params.length_penalty,
+                score=_score_of(beam, params),
             )
             for beam in result.outputs
         ]
+
+
+def _score_of(beam: CompletionOutput, params: BeamSearchParams) -> float:
+    """A width of 1 is no search, and leaves no score."""
+    if beam.score is not None:
+        return beam.score
+    return float(beam.cumulative_logprob / max(1, len(beam.token_ids)) ** params.length_penalty)

@@ -86,6 +86,8 @@ class LoadedModel:
             settings["images"] = [self.args.mm_processor_kwargs, self.sight.replacements]
         if self.traits.suppressed_ids:
             settings["suppressed_ids"] = self.traits.suppressed_ids
+        if self.args.logprobs_mode != EngineArgs.logprobs_mode:
+            settings["logprobs_mode"] = self.args.logprobs_mode
         if self.pooling:
             settings["pooling"] = repr((self.pooling, self.args.pooler()))
         # Keys are not sorted, since a template may write a variable's keys in their order.
@@ -127,7 +129,7 @@ def load(args: EngineArgs) -> LoadedModel:
         executor=executor,
         processor=processor,
         sight=Sight(args, request, executor, tokenizer),
-        traits=ModelTraits(tokenizer, vocab_size, eos_ids, args.max_logprobs, suppressed_ids),
+        traits=ModelTraits(tokenizer, vocab_size, eos_ids, args.max_logprobs, suppressed_ids, args.logprobs_mode),
         sampling_defaults=defaults,
         drafter=drafter,
         pooling=pooling,

@@ -36,6 +36,7 @@ _RARE_SETTINGS = (
     "calibration",
     "device",
     "generation_config",
+    "logprobs_mode",
     "reasoning_parser",
     "tensor_parallel_size",
     "trust_special_tokens",

@@ -18,6 +18,7 @@ from treadle.config.parts import (
     DiskCacheConfig,
     DistConfig,
     ExecutorName,
+    LogprobsMode,
     PoolerConfig,
     Quantization,
     SchedulerConfig,
@@ -120,6 +121,7 @@ class EngineArgs:
     max_total_image_bytes: int | str = _option("512M", "The most bytes in the files of a prompt's images.")
     max_total_image_pixels: int | str = _option("1g", "The most pixels in a prompt's images.")
     max_image_fetch_seconds: float = _option(30.0, "The time in which all of a prompt's images have to be fetched.")
+    logprobs_mode: LogprobsMode = _option("raw_logprobs", "processed is the distribution that a token was drawn from.")
     enable_lora: bool = _option(False, "Let each request choose a LoRA adapter.")
     max_loras: int = _option(LoraConfig.max_loras, "The most adapters in one step.")
     max_lora_rank: int = _option(LoraConfig.max_lora_rank, "The greatest rank that an adapter may have.")

@@ -11,6 +11,7 @@ from treadle.errors import ConfigError
 WeightFormat = Literal["f32", "f16", "bf16", "q8", "q6", "q5", "q4"]
 Quantization = Literal["q8", "q6", "q5", "q4", None]
 CacheFormat = Literal["f32", "f16", "q8", "q8r"]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 CacheType = Literal["paged", "static"]
 BackendName = Literal["auto", "native", "torch"]
 # vLLM's "mp" and "uni" mean what None does: every rank is on this host.

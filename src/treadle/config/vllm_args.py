@@ -19,6 +19,7 @@ _IGNORED_VLLM_ARGS = {
     "enable_mixed_moe_lora_format": bool,
     "enable_mm_embeds": bool,
     "enable_mm_processor_stats": bool,
+    "enable_sleep_mode": bool,
     "enforce_eager": bool,
     "fully_sharded_loras": bool,
     "interleave_mm_strings": bool,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.config import LogprobsMode
 from treadle.decoding.masks import allowed_mask
 from treadle.decoding.rules import banned_ids, has_penalties, mask_words
 from treadle.ops import SCORED_TOKEN, Floats, Ints, SampledTokens, SamplingInputs
@@ -71,8 +72,9 @@ _DTYPES["noise_keys"] = np.uint64
 class RowRequests:
     """Collects the rows of a step that need logits. A row may be asked for several times."""
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, vocab_size: int, logprobs_mode: LogprobsMode = "raw_logprobs") -> None:
         self._vocab_size = vocab_size
+        self._logprobs_mode = logprobs_mode
         self._batch_rows: list[int] = []
         self._rows: list[_Row] = []
         self._pooled_starts: list[int] = []
@@ -128,6 +130,8 @@ class RowRequests:
             bias_values=np.frombuffer(self._bias_values, np.float32),
             history_offsets=np.array(self._history_offsets, np.int32),
             history_ids=np.frombuffer(self._history, np.int32),
+            reports_logits=self._logprobs_mode.endswith("logits"),
+            reports_processed=self._logprobs_mode.startswith("processed"),
             **arrays,
         )
         return np.array(self._batch_rows, np.int32), sampling

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.config import LogprobsMode
 from treadle.errors import InvalidRequestError
 from treadle.ops import Ints, TokenIds
 from treadle.request import Request
@@ -31,6 +32,7 @@ class ModelTraits:
     max_logprobs: int
     # The ids that the model's makers say it must never write.
     suppressed_ids: tuple[int, ...] = ()
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     def check_ids(self, name: str, token_ids: Iterable[int]) -> None:
         for token_id in token_ids:

@@ -14,6 +14,7 @@ import numpy as np
 from treadle.cache.evicting import EvictingTable
 from treadle.cache.sequence_cache import SequenceCache
 from treadle.cache.table import BlockCopy
+from treadle.config import LogprobsMode
 from treadle.decoding.rows import RowRequests, RowResult, row_results
 from treadle.engine.image_rows import ImageRows
 from treadle.executor.infer_engine import InferEngine
@@ -25,8 +26,8 @@ from treadle.sequence import Sequence as TokenSequence
 class Batch:
     """The rows of one step, one for each token, and what is asked of their logits."""
 
-    def __init__(self, vocab_size: int) -> None:
-        self.logit_rows = RowRequests(vocab_size)
+    def __init__(self, vocab_size: int, logprobs_mode: LogprobsMode = "raw_logprobs") -> None:
+        self.logit_rows = RowRequests(vocab_size, logprobs_mode)
         # For each row.
         self._token_ids: list[int] = []
         self._positions: list[int] = []

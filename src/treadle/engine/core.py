@@ -365,7 +365,7 @@ class EngineCore:
 
     def _make_batch(self, schedule: SchedulerOutput[Task]) -> tuple[Batch, list[slice]]:
         """Also returns where each scheduled task's results will be, among those of all logit rows."""
-        batch = new_batch(self.executor, self._model.vocab_size)
+        batch = new_batch(self.executor, self._model)
         result_slices = []
         for task, sequences, starts in schedule.groups:
             first_result = len(batch.logit_rows)

@@ -5,6 +5,7 @@ from typing import cast
 
 from treadle.cache.table import BlockCopy
 from treadle.decoding.rows import RowResult, pooled_results
+from treadle.decoding.rules import ModelTraits
 from treadle.engine.batch import Batch, copy_blocks
 from treadle.executor.infer_engine import InferEngine
 from treadle.executor.whole_texts import whole_text_inputs
@@ -52,9 +53,9 @@ class UncachedBatch(PoolingBatch):
         return inputs
 
 
-def new_batch(executor: InferEngine, vocab_size: int) -> Batch:
+def new_batch(executor: InferEngine, traits: ModelTraits) -> Batch:
     """Of the kind that the model takes."""
     whole = executor.plan.whole
     if not whole.has_cache:
         return UncachedBatch(whole.model)
-    return PoolingBatch(vocab_size) if whole.model.pooler else Batch(vocab_size)
+    return PoolingBatch(traits.vocab_size) if whole.model.pooler else Batch(traits.vocab_size, traits.logprobs_mode)

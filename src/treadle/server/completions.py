@@ -66,6 +66,8 @@ class CompletionReply(Reply[CompletionRequest]):
             raise InvalidRequestError(f"best_of must be an integer from n to {MAX_SAMPLES}", "best_of")
         if self.is_streamed:
             raise InvalidRequestError("best_of cannot be streamed, since the best is known only at the end", "best_of")
+        if (mode := self.service.engine.args.logprobs_mode).endswith("logits"):
+            raise InvalidRequestError(f"best_of ranks by log-probability, and logprobs_mode is {mode}", "best_of")
 
     def _best_of(self, output: RequestOutput) -> RequestOutput:
         num_echoed = len(output.prompt_token_ids) if self.request.echo else 0

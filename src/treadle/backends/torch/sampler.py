@@ -79,8 +79,16 @@ class RowSampler:
         # Beam search applies its rules to log-probabilities, as transformers does.
         processed = self._apply_rules(torch.where(self._column("num_candidates") > 0, logprobs, raw))
         forced = self._column("forced_ids")
-        chosen = torch.where(forced >= 0, forced, self._draw(processed))
-        top = _best(raw, int(num_top.max()))
+        drawn, drawable = self._draw(processed)
+        chosen = torch.where(forced >= 0, forced, drawn)
+        reported = raw
+        if self._host.reports_processed:
+            # A token that was given went through no rules.
+            reported = torch.where(forced >= 0, raw, self._drawn_from(processed, drawn, drawable))
+            logprobs = _cleaned(reported.log_softmax(1))
+        if self._host.reports_logits:
+            logprobs = reported
+        top = _best(reported, int(num_top.max()))
         candidates = _best(processed, int(num_candidates.max()))
 
         # The three lie side by side, so that they reach the host in one transfer.
@@ -89,7 +97,7 @@ class RowSampler:
         is_missing = ids < 0
         columns = ids.clamp(min=0)
         logprob = logprobs.gather(1, columns).masked_fill(is_missing, -math.inf)
-        rank = _token_ranks(raw, chosen, top, candidates).masked_fill(is_missing, 0)
+        rank = _token_ranks(reported, chosen, top, candidates).masked_fill(is_missing, 0)
         score = processed.gather(1, columns)
         # Only candidates have a score.
         score[:, :first_candidate] = 0
@@ -152,16 +160,28 @@ class RowSampler:
         penalised = torch.where(before > 0, before / repetition, before * repetition)
         logits[seen] = penalised - (frequency * counts + presence * counts.clamp(max=1))
 
-    def _draw(self, logits: torch.Tensor) -> torch.Tensor:
-        """The greatest of the logits plus Gumbel noise is a draw from their softmax."""
+    def _draw(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The greatest of the logits plus Gumbel noise is a draw from their softmax.
+
+        It also returns what the noise was added to, which means nothing in a row that only picks its best.
+        """
         greedy = _best(logits, 1)
         if not self._host.temperature[self._rows].any():
-            return greedy
+            return greedy, logits
         temperature = self._column("temperature")
         scaled = _cleaned((logits - logits.amax(1, keepdim=True)) / temperature)
-        noisy = scaled + _gumbel_noise(self._tensors["noise_keys"][self._rows], logits.shape[1])
-        drawn = _best(noisy.masked_fill_(scaled < self._lowest_kept(scaled), -math.inf), 1)
-        return torch.where((temperature == 0) | (self._column("top_k") == 1), greedy, drawn)
+        scaled.masked_fill_(scaled < self._lowest_kept(scaled), -math.inf)
+        drawn = _best(scaled + _gumbel_noise(self._tensors["noise_keys"][self._rows], logits.shape[1]), 1)
+        return torch.where((temperature == 0) | (self._column("top_k") == 1), greedy, drawn), scaled
+
+    def _drawn_from(self, logits: torch.Tensor, drawn: torch.Tensor, drawable: torch.Tensor) -> torch.Tensor:
+        """The logits after the temperature, min-p, top-k and top-p, none of which applies to a greedy row."""
+        temperature = self._column("temperature")
+        is_another = torch.arange(logits.shape[1], device=logits.device) != drawn
+        is_removed = (drawable == -math.inf) | ((self._column("top_k") == 1) & is_another)
+        # Log-probabilities come from the shifted logits, which a low temperature costs no precision.
+        kept = logits / temperature if self._host.reports_logits else drawable
+        return torch.where(temperature == 0, logits, kept.masked_fill(is_removed, -math.inf))
 
     def _lowest_kept(self, scaled: torch.Tensor) -> torch.Tensor:
         """For each row, the lowest logit that passes min-p, top-k and top-p. Each row's best logit must be 0."""
@@ -181,14 +201,16 @@ class RowSampler:
         return torch.where(top_p < 1, torch.maximum(lowest, descending.gather(1, last_in_nucleus)), lowest)
 
 
-def _token_ranks(raw: torch.Tensor, chosen: torch.Tensor, top: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
-    """The ranks of the three kinds of token among the model's own logits, side by side. The best has rank 1."""
-    num_better = (raw > raw.gather(1, chosen.clamp(min=0))).sum(1, keepdim=True)
+def _token_ranks(
+    logits: torch.Tensor, chosen: torch.Tensor, top: torch.Tensor, candidates: torch.Tensor
+) -> torch.Tensor:
+    """The ranks of the three kinds of token among these logits, side by side. The best has rank 1."""
+    num_better = (logits > logits.gather(1, chosen.clamp(min=0))).sum(1, keepdim=True)
     ranks = [num_better + 1, torch.ones_like(top).cumsum(1)]
     if candidates.numel():
         # Negated, since the search needs ascending values.
-        ascending = (-raw).sort(1).values
-        ranks.append(torch.searchsorted(ascending, -raw.gather(1, candidates.clamp(min=0))) + 1)
+        ascending = (-logits).sort(1).values
+        ranks.append(torch.searchsorted(ascending, -logits.gather(1, candidates.clamp(min=0))) + 1)
     return torch.cat(ranks, 1)
 
 

@@ -78,7 +78,7 @@ def _mixed(keys: NDArray[np.uint64]) -> Ints:
 
 
 def _sampling_arrays(sampling: SamplingInputs) -> dict[str, Any]:
-    arrays = {each.name: getattr(sampling, each.name) for each in fields(sampling) if each.name != "vocab_size"}
+    arrays = {each.name: getattr(sampling, each.name) for each in fields(sampling) if each.type not in (int, bool)}
     for name in _FLOAT_FIELDS:
         arrays[name] = np.asarray(arrays[name], np.float32)
     arrays["noise_keys"] = _mixed(sampling.noise_keys)
