@@ -12,6 +12,8 @@ from treadle.api.engine_thread import EngineThread
 from treadle.api.llm_engine import LLMEngine
 from treadle.api.tokenization_kwargs import with_tokenization_kwargs
 from treadle.config import EngineArgs
+from treadle.engine.sleep import PauseMode
+from treadle.executor.new_weights import NamedTensors
 from treadle.inputs import PromptType
 from treadle.lora.request import LoRARequest
 from treadle.outputs import RequestOutput, VectorOutput
@@ -19,6 +21,8 @@ from treadle.pooling_params import PoolingParams
 from treadle.request import Request
 from treadle.sampling_params import SamplingParams
 from treadle.text.tokenizer import Tokenizer
+
+_SECONDS_BETWEEN_LOOKS = 0.005
 
 
 class AsyncLLM:
@@ -80,6 +84,41 @@ class AsyncLLM:
         for each in [request_id] if isinstance(request_id, str) else request_id:
             if handle := self.llm_engine.core.find(each):
                 handle.stop()
+
+    async def pause_generation(
+        self, *, mode: PauseMode = "abort", wait_for_inflight_requests: bool = False, clear_cache: bool = True
+    ) -> None:
+        """Unfinished requests are aborted, waited for or kept, and new ones queue until `resume_generation`."""
+        await self._sleep(0, "wait" if wait_for_inflight_requests else mode, clear_cache)
+
+    async def resume_generation(self) -> None:
+        await asyncio.to_thread(self.llm_engine.sleeper.resume)
+
+    async def is_paused(self) -> bool:
+        return self.llm_engine.is_sleeping()
+
+    async def load_weights(self, weights: NamedTensors) -> None:
+        """A generator runs on another thread. Unfinished requests must have been kept by a pause."""
+        await asyncio.to_thread(self.llm_engine.load_weights, weights)
+
+    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        return await asyncio.to_thread(self.llm_engine.reset_prefix_cache, reset_running_requests, reset_connector)
+
+    async def sleep(self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True) -> None:
+        await self._sleep(level, mode, clear_cache=False)
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> bool:
+        return await asyncio.to_thread(self.llm_engine.wake_up, tags)
+
+    async def is_sleeping(self) -> bool:
+        return self.llm_engine.is_sleeping()
+
+    async def _sleep(self, level: int, mode: PauseMode, clear_cache: bool) -> None:
+        sleeper = self.llm_engine.sleeper
+        is_draining = sleeper.begin(level, mode)
+        while is_draining():
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+        await asyncio.to_thread(sleeper.finish, level, clear_cache)
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         return await asyncio.to_thread(self.llm_engine.add_lora, lora_request)

@@ -43,7 +43,7 @@ def run_in_order(core: EngineCore, requests: Iterator[Request]) -> Generator[Vec
 
 def _first_output(core: EngineCore, submitted: deque[GenerationHandle]) -> VectorOutput:
     while submitted[0].status is GenerationStatus.RUNNING:
-        core.step()
+        core.step_for(submitted[0])
     return submitted.popleft().pooled_output()
 
 

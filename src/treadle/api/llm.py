@@ -11,7 +11,9 @@ from treadle.api.pooling_calls import PoolingCalls
 from treadle.api.tokenization_kwargs import with_tokenization_kwargs
 from treadle.config import EngineArgs
 from treadle.engine.handle import GenerationHandle
+from treadle.engine.sleep import PauseMode
 from treadle.errors import InvalidRequestError
+from treadle.executor.new_weights import NamedTensors
 from treadle.inputs import PromptType
 from treadle.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, GenerationStatus, RequestOutput
 from treadle.progress import progress_bar
@@ -121,8 +123,17 @@ class LLM(PoolingCalls):
     def get_default_sampling_params(self) -> SamplingParams:
         return self.llm_engine.get_default_sampling_params()
 
-    def load_weights(self, weights: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> None:
+    def load_weights(self, weights: NamedTensors) -> None:
         self.llm_engine.load_weights(weights)
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True) -> None:
+        self.llm_engine.sleep(level, mode)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> bool:
+        return self.llm_engine.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self.llm_engine.is_sleeping()
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         return self.llm_engine.reset_prefix_cache(reset_running_requests, reset_connector)
@@ -149,7 +160,7 @@ class LLM(PoolingCalls):
         with progress_bar("Generating", len(handles), shown=bool(use_tqdm)) as show:
             for handle in handles:
                 while handle.status is GenerationStatus.RUNNING:
-                    news = self.llm_engine.core.step() or ()
+                    news = self.llm_engine.core.step_for(handle)
                     unfinished -= {each.request for each in news if each.status is not GenerationStatus.RUNNING}
                     show(len(handles) - len(unfinished))
 

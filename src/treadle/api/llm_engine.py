@@ -1,17 +1,21 @@
 """The engine with its tokenizer, stepped by the caller."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Self
 
 from treadle.api.cut_off import warn_if_cut_off
 from treadle.api.loading import DRAW_DEFAULTS, load
+from treadle.api.replacing import replace_weights
 from treadle.config import CacheConfig, EngineArgs
 from treadle.engine.core import EngineCore
 from treadle.engine.handle import GenerationHandle
 from treadle.engine.observer import EngineStats
+from treadle.engine.sleep import PauseMode, Sleep
+from treadle.engine.speculation.draft_model import ModelDrafter
 from treadle.errors import EngineStateError
+from treadle.executor.new_weights import NamedTensors
 from treadle.frontend.front_end import FrontEnd
 from treadle.inputs import PromptType
 from treadle.lora.request import LoRARequest
@@ -43,6 +47,8 @@ class LLMEngine:
             model.sight,
             args.max_loras,
         )
+        draft_models = [model.drafter.executor] if isinstance(model.drafter, ModelDrafter) else []
+        self.sleeper = Sleep(self.core, [model.executor, *draft_models])
         logger.info("%s: %s", args.model, self.infer_engine.describe())
 
     @classmethod
@@ -124,14 +130,30 @@ class LLMEngine:
         """
         return self._model.fingerprint(*extras)
 
-    def load_weights(self, weights: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> None:
-        """Replaces tensors by their checkpoint names, and clears the prefix cache."""
-        with self.core.idle("load weights"):
-            for name, tensor in weights.items() if isinstance(weights, Mapping) else weights:
-                if not self.infer_engine.has_param(name) and self._model.sight.has_param(name):
-                    self._model.sight.load_param(name, tensor)
-                else:
-                    self.infer_engine.load_param(name, tensor)
+    def load_weights(self, weights: NamedTensors) -> None:
+        """Replaces tensors by their checkpoint names, all or none, and clears the prefix cache.
+
+        Unfinished requests must have been kept by `sleep`. They compute their tokens again with the new weights.
+        """
+        replace_weights(self.core, self._model.sight, weights)
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True) -> None:
+        """Level 0 stops the steps, 1 also frees the KV cache, and 2 the weights too. New requests queue.
+
+        Unfinished ones are aborted, are run to their ends within this call, or are kept. `reset_connector` has no
+        effect, since the prefix cache on disk knows which weights its files are of.
+        """
+        is_draining = self.sleeper.begin(level, mode)
+        while is_draining():
+            self.core.step()
+        self.sleeper.finish(level, clear_cache=False)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> bool:
+        """Takes back "weights", "kv_cache" or, by default, both. Returns whether the engine is serving again."""
+        return self.sleeper.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self.sleeper.is_asleep
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Reads and checks an adapter now, which its first request would otherwise wait for."""
@@ -157,7 +179,7 @@ class LLMEngine:
             self.infer_engine.reset_cache(config)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
-        """Returns False and does nothing while requests are unfinished.
+        """Returns False and does nothing while requests are unfinished, unless `sleep` has kept them.
 
         With `reset_running_requests`, vLLM would compute those again. That could not change their answers here.
         With `reset_connector`, the files in `prefix_cache_dir` are deleted too, whichever model they are of.

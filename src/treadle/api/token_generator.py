@@ -40,7 +40,7 @@ class TokenGenerator:
             while handle.status is GenerationStatus.RUNNING or handle.can_read():
                 handle.resume()
                 while handle.status is GenerationStatus.RUNNING and not handle.can_read():
-                    self.llm_engine.core.step()
+                    self.llm_engine.core.step_for(handle)
                 # Otherwise another generator's steps would carry this one along.
                 handle.pause()
                 for delta in handle.read().values():

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.checkpoint.safetensors import StoredTensor, names_answered_by, tensors_in
 from treadle.checkpoint.versions import FileVersion
@@ -82,7 +83,7 @@ def _check(inventory: Inventory) -> None:
     for name in unread:
         part = _part_of(name)
         is_loaded = part in loaded_parts or is_read(f"{part}.weight")
-        if not is_loaded or _HARMLESS.search(name) or _is_for_a_shared_cache(name, is_read):
+        if not is_loaded or needs_no_reading(name, is_read):
             continue
         # Some quantisers give every projection a bias of zeros.
         if not (name.endswith(".bias") and inventory.is_zero(name)):
@@ -90,6 +91,17 @@ def _check(inventory: Inventory) -> None:
                 f"the checkpoint has the tensor {name!r:.99}, which can change the arithmetic, but for which the"
                 " model's configuration has no place"
             )
+
+
+def needs_no_reading(name: str, is_read: Callable[[str], bool]) -> bool:
+    """Whether a tensor that nothing reads is known to leave the answers as they are."""
+    return bool(_HARMLESS.search(name)) or _is_for_a_shared_cache(name, is_read)
+
+
+def are_copies(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Judged by some of the rows of two tensors of one shape, which may have been rounded to different types."""
+    rows = np.linspace(0, len(first) - 1, _NUM_COMPARED_ROWS).astype(int)
+    return np.allclose(to_floats(first[rows]), to_floats(second[rows]), rtol=2**-7, atol=1e-6, equal_nan=True)
 
 
 def _part_of(name: str) -> str:
@@ -117,10 +129,7 @@ def _check_tied_head(stored: Mapping[str, StoredTensor], wanted: Mapping[str, ob
     ]
     if len(alike) != 2 or alike[0].shape != alike[1].shape or len(alike[0].shape) != 2:
         return
-    rows = np.linspace(0, alike[0].shape[0] - 1, _NUM_COMPARED_ROWS).astype(int)
-    first, second = (to_floats(tensor.map()[rows]) for tensor in alike)
-    # The two may have been rounded to different types.
-    if not np.allclose(first, second, rtol=2**-7, atol=1e-6, equal_nan=True):
+    if not are_copies(alike[0].map(), alike[1].map()):
         raise CheckpointError(
             f"the model's configuration has tie_word_embeddings, but {alike[0].name} differs from {alike[1].name};"
             " to use both, set tie_word_embeddings to false in hf_overrides"

@@ -69,6 +69,10 @@ class AdapterSlots:
         """Gives up the adapter's slot and returns it, unless a request needs it."""
         return None if self.tasks_with(adapter) else self._slots.pop(adapter.digest, None)
 
+    def clear(self) -> None:
+        """The back end has lost them all."""
+        self._slots.clear()
+
     def slots_of_rows(self, schedule: SchedulerOutput[Task], inputs: ModelInputs) -> Ints | None:
         digests = [task.request.cache_scope.adapter for task, sequences, _ in schedule.groups for _ in sequences]
         if not any(digests):

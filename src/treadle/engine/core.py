@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from treadle.decoding.rows import RowResult
 from treadle.decoding.rules import ModelTraits
 from treadle.engine.adapter_slots import AdapterSlots
 from treadle.engine.batch import Batch
+from treadle.engine.gate import Gate
 from treadle.engine.handle import GenerationHandle
 from treadle.engine.image_feed import ImageFeed
 from treadle.engine.masks import Masks
@@ -71,6 +72,7 @@ class EngineCore:
         self.executor = executor
         self.drafter = drafter
         self.stats = EngineStats()
+        self.gate = Gate()
         self.observer: Observer | None = None
         # Tells the thread that steps the engine, if there is one, that it may have work.
         self.wake: Callable[[], None] = lambda: None
@@ -108,10 +110,13 @@ class EngineCore:
     def num_unfinished(self) -> int:
         return len(self._tasks)
 
+    def served_tasks(self) -> list[Task]:
+        """The unfinished ones that are not waiting at the gate."""
+        return [task for task in self._tasks.values() if task not in self.gate.queued]
+
     def submit(self, request: Request) -> GenerationHandle:
         with self.lock:
-            if self._is_closed:
-                raise EngineStateError("the engine is closed")
+            self.require_open()
             if request.request_id in self._tasks:
                 raise InvalidRequestError(f"the request id {request.request_id!r} is already in use", "request_id")
             task = start_task(request, self.scheduler.cache_manager, self._vocabulary)
@@ -119,6 +124,7 @@ class EngineCore:
             self._adapters.add(task)
             if request.images:
                 self._image_feed().add(task)
+            self.gate.add(task)
             self._tasks[request.request_id] = task
             self._enqueue(task)
         self._announce_change()
@@ -154,6 +160,8 @@ class EngineCore:
         self._announce_change()
 
     def _enqueue(self, task: Task) -> None:
+        if task in self.gate.queued:
+            return
         if self._disk:
             self._disk.add(task)
         self.scheduler.add(task)
@@ -182,12 +190,27 @@ class EngineCore:
                 return []
         return news
 
+    def step_for(self, handle: GenerationHandle) -> list[GenerationHandle]:
+        """For a caller that blocks until this request has news. It may be the only one that could end a pause."""
+        if self._tasks.get(handle.request_id) in self.gate.queued:
+            self.executor.residence.require_nothing_lost()
+            raise EngineStateError("the engine is asleep; call wake_up first")
+        news = self.step()
+        # Another thread has paused the engine, and has kept the request.
+        if news is None and self.gate.is_frozen:
+            time.sleep(_SECONDS_STALLED)
+        return news or []
+
     def _is_anyone_stalled(self) -> bool:
         with self.lock:
+            if self.gate.is_frozen:
+                return False
             return self._masks.is_anyone_stalled or bool(self._images and self._images.is_anyone_waiting)
 
     def _step_now(self, paced: bool) -> list[GenerationHandle] | None:
         with self._step_lock:
+            if self.gate.is_frozen:
+                return self.take_news() or None
             try:
                 if shares_cores := self._images is not None:
                     self._turns.take()
@@ -215,19 +238,41 @@ class EngineCore:
             self._news.clear()
         return news
 
+    def require_open(self) -> None:
+        if self._is_closed:
+            raise EngineStateError("the engine is closed")
+
+    def require_idle(self, action: str) -> None:
+        with self.lock:
+            if (tasks := self.served_tasks()) and not self.gate.is_frozen:
+                raise EngineStateError(f"cannot {action} while {len(tasks)} requests are unfinished")
+
+    def between_steps(self) -> AbstractContextManager[object]:
+        return self._step_lock
+
     @contextmanager
     def idle(self, action: str) -> Iterator[None]:
-        """For changes to the weights or the cache, after which nothing cached is valid."""
-        with self._step_lock, self.lock:
-            if self._tasks:
-                raise EngineStateError(f"cannot {action} while {len(self._tasks)} requests are unfinished")
+        """For changes to the weights or the cache, after which nothing cached is valid. Requests may come meanwhile."""
+        with self._step_lock:
+            self.require_idle(action)
             self.finish_writes()
             try:
                 yield
             finally:
                 if self._images is not None:
-                    self._images.forget()
+                    with self.lock:
+                        self._images.forget()
                 self._reset_scheduler()
+
+    def resume(self) -> None:
+        with self.lock:
+            for task in self.gate.open():
+                self._enqueue(task)
+        self._announce_change()
+
+    def empty_adapter_slots(self) -> None:
+        with self.lock:
+            self._adapters.clear()
 
     def close(self) -> None:
         self._is_closed = True
@@ -436,6 +481,7 @@ class EngineCore:
         task.metrics.finished_time = time.time()
         task.metrics.num_generation_tokens = sum(sequence.num_generated for sequence in task.results)
         self.scheduler.remove(task)
+        self.gate.remove(task)
         self._masks.remove(task)
         self._adapters.remove(task)
         if self._images:

@@ -35,6 +35,18 @@ class WeightsIdentity:
         """After every write of a tensor, even one that failed part of the way."""
         self._replacements[name] = _Replacement()
 
+    @property
+    def replaced_names(self) -> list[str]:
+        return list(self._replacements)
+
+    def forget_replacements(self) -> None:
+        """The weights will be read from their files again."""
+        self._replacements = {}
+
+    def are_files_the_same(self) -> bool:
+        """After they have been read again."""
+        return self._ranks.call(RankWorker.loaded_files) == self._files_by_rank
+
     def file_hashes(self) -> list[str]:
         if self._file_hashes is None:
             self._file_hashes = hash_files(self._ranks, self._files_by_rank)

@@ -31,6 +31,7 @@ from treadle.executor.plan import LoadOptions
 from treadle.executor.pooling_choice import choose_recipe
 from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks import settle_backend
+from treadle.executor.residence import Residence
 from treadle.models import family_source_hash, with_overrides
 from treadle.models.model import Stage
 from treadle.ops import SCORED_TOKEN, AttentionScores, Bytes, Floats, ModelInputs, SampledTokens
@@ -91,6 +92,7 @@ class InferEngine:
         except BaseException:
             self.close()
             raise
+        self.residence = Residence(self._loader, self._identity)
         self.plan = result.plan
         self.model_config = replace(model_config, weight_format=self.plan.formats.default)
         self.cache_config = self.plan.cache_config
@@ -99,7 +101,7 @@ class InferEngine:
         self._family_source_hash = family_source_hash(request.hf_config)
         self._backend_name = result.backend_name
         self._weight_bytes_by_rank = result.weight_bytes_by_rank
-        self._parameters = parameters_by_name(self.plan.whole)
+        self.parameters = parameters_by_name(self.plan.whole)
         self._names_by_rank = [parameters_by_name(rank.stage) for rank in self.plan.ranks]
         # It grows whenever a weight or the cache is replaced, after which nothing that was cached is valid.
         self.revision = 0
@@ -154,6 +156,7 @@ class InferEngine:
 
         The first call on files that are not from the Hub reads them whole. It may run beside steps, on another thread.
         """
+        self.residence.require_nothing_lost()
         digest = hashlib.sha256(repr(self._settings_of_logits()).encode()).hexdigest()
         return f"treadle-{__version__}-{self._format_names}-{self.plan.cache.kv_format}-{digest[:FINGERPRINT_DIGITS]}"
 
@@ -195,25 +198,36 @@ class InferEngine:
         """The SHA-256 of each file that the weights came from, as it was at the load. It may read them whole."""
         return self._identity.file_hashes()
 
-    def has_param(self, name: str) -> bool:
-        return name in self._parameters
-
     def load_param(self, name: str, tensor: Any) -> None:
         """Takes a whole NumPy or torch tensor under its checkpoint name. A wrong name or shape changes nothing."""
         array = to_numpy(name, tensor)
-        parameter = self._parameters.get(name)
+        parameter = self.parameters.get(name)
         if parameter is None:
             raise CheckpointError(f"the model has no tensor {name}")
         check_shape(name, array.shape, parameter.weight.shape_of(parameter.source))
+        self.residence.require_weights()
         self.revision += 1
         try:
             self._ranks.call(RankWorker.load_param, name, array, only=self._ranks_with(name))
         finally:
             self._identity.note_replaced(parameter.source.name)
+        self.residence.note_given(parameter.source.name)
+
+    def sleep(self, discard_weights: bool) -> None:
+        """Frees the cache, and moves the weights off a GPU or discards them. No step can run until both are awake."""
+        self.revision += 1
+        self.residence.sleep(self.plan, discard_weights)
+
+    def wake_up(self, weights: bool, cache: bool) -> None:
+        """Discarded weights are read from the checkpoint again, and the adapters' slots are then empty."""
+        if weights:
+            self.residence.wake_weights(self.plan)
+        if cache:
+            self.residence.wake_cache(self.plan)
 
     def match_adapter(self, stored: StoredAdapter, max_rank: int) -> Adapter:
         """Raises `CheckpointError` if it does not fit the model. It may run beside steps."""
-        return match_adapter(stored, self._parameters, max_rank)
+        return match_adapter(stored, self.parameters, max_rank)
 
     def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
         """Fills or empties one of the slots that `ModelInputs.adapter_slots` names."""
@@ -227,6 +241,7 @@ class InferEngine:
 
     def reset_cache(self, config: CacheConfig) -> None:
         """Replaces the KV cache with an empty one. The weights stay."""
+        self.residence.require_ready()
         config = replace(config, kv_format=config.kv_format or self.plan.cache.kv_format)
         self.revision += 1
         self._entry_bytes_by_rank = {}
@@ -271,6 +286,7 @@ class InferEngine:
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats:
         """Returns sampled tokens or, if `inputs.sampling` is None, whole logits or a pooler's vectors."""
+        self.residence.require_ready()
         if inputs.for_predictor and not self.plan.whole.model.predictor:
             raise ValueError("the step is for_predictor, but no layer for multi-token prediction is loaded")
         whole = self.plan.whole
@@ -319,6 +335,7 @@ class InferEngine:
         return [index for index, names in enumerate(self._names_by_rank) if name in names]
 
     def _read_from_rank(self, index: int, name: str) -> Floats:
+        self.residence.require_weights()
         return self._ranks.call(RankWorker.read_param, name, only=[index])[0]
 
     def _read_from_all_ranks(self, name: str) -> list[Floats]:

@@ -66,6 +66,9 @@ class Loader:
         self._whole = Stage(model, range(len(model.layers)))
         self._stages = split_model(model, request.options.dist)
         self._stored_types: Mapping[str, str] = {}
+        # The checkpoint as the ranks read it.
+        self._opened: Checkpoint | None = None
+        self._calibration: Calibration | None = None
         self._claim = ledger.Claim(request.engine)
         self.ranks = start_ranks(self._stages, request.options.dist, request.device)
 
@@ -77,7 +80,7 @@ class Loader:
         with self._planned(self._request.options, resources) as plan:
             report_conversions(self._whole.weights, self._stored_types, plan.formats)
             reports = self.ranks.call(RankWorker.load, plan.formats, [rank.num_threads for rank in plan.ranks])
-            calibration = self._fill_weights(plan)
+            self._calibration = calibration = self._fill_weights(plan)
             self.ranks.call(RankWorker.allocate_cache, plan.cache_config)
         return LoadResult(
             plan=plan,
@@ -91,6 +94,22 @@ class Loader:
         with self._planned(replace(self._request.options, cache=config), resources, current) as plan:
             self.ranks.call(RankWorker.allocate_cache, plan.cache_config)
         return plan
+
+    def load_again(self, plan: LoadPlan) -> bool:
+        """Makes new back ends without a cache. Returns False, and leaves zeros, if the checkpoint's files are gone."""
+        self.ranks.call(RankWorker.discard_backend)
+        self.ranks.call(RankWorker.load, plan.formats, [rank.num_threads for rank in plan.ranks])
+        if self._opened is None:
+            return True
+        if not all(self.ranks.call(RankWorker.has_its_files)):
+            return False
+        self.ranks.download(RankWorker.open_checkpoint, self._opened)
+        fill_weights(self.ranks, plan, self._request.hf_config, self._calibration, self._request.weight_cache_bytes)
+        self.ranks.call(RankWorker.release_cache)
+        return True
+
+    def claim(self, plan: LoadPlan, with_weights: bool, with_cache: bool) -> None:
+        self._claim.hold(plan.ram_by_host(with_weights, with_cache))
 
     def close(self) -> None:
         try:
@@ -107,6 +126,7 @@ class Loader:
             plan_load(self._whole, self._stages, types, self._request.options, MemoryBudget(tuple(resources)))
             if method:
                 checkpoint = QuantisedModel(checkpoint, method)
+        self._opened = checkpoint
         return dict(ChainMap(*self.ranks.download(RankWorker.open_checkpoint, checkpoint)))
 
     def _fill_weights(self, plan: LoadPlan) -> Calibration | None:

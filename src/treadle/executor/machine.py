@@ -95,6 +95,12 @@ def stop_new_malloc_arenas() -> None:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
+def release_free_memory() -> None:
+    """glibc keeps what was freed within its heaps, where it counts as used."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def yield_to_other_threads() -> None:
     """Gives the calling thread, and those that it starts, the lowest priority."""
     # Other systems would lower that of the whole process.

@@ -1,5 +1,6 @@
 """Matches a checkpoint's tensors with the weights that a model declares."""
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -125,12 +126,22 @@ def match_tensors(named: Mapping[str, Parameter], find: TensorFinder) -> dict[Pa
 
 
 def to_numpy(name: str, tensor: Any) -> NDArray[Any]:
-    """Takes a NumPy array or a torch tensor, without importing torch."""
-    if hasattr(tensor, "detach"):
-        tensor = tensor.detach().cpu().float().numpy()
-    array = np.asarray(tensor)
+    """Takes a NumPy array or a torch tensor, without importing torch. It shares their memory where it can."""
+    try:
+        array = _from_torch(tensor) if hasattr(tensor, "detach") else np.asarray(tensor)
+    # Such as for a tensor on the meta device, or one that is sharded.
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CheckpointError(f"the values of {name} cannot be read: {str(error).splitlines()[0]}") from None
     if array.dtype.name == "bfloat16":
-        return array.view(BFLOAT16)
-    if array.dtype.kind != "f":
+        array = array.view(BFLOAT16)
+    if array.dtype.kind != "f" and array.dtype != BFLOAT16:
         raise CheckpointError(f"{name} must hold floating-point numbers, not {array.dtype}")
-    return array
+    return array if array.flags.aligned else array.copy()
+
+
+def _from_torch(tensor: Any) -> NDArray[Any]:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy()).view(BFLOAT16)
+    return np.asarray((tensor if tensor.dtype in (torch.float16, torch.float64) else tensor.float()).numpy())

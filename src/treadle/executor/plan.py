@@ -50,12 +50,13 @@ class LoadPlan:
     def cache_bytes_of(self, rank: RankFootprint) -> int:
         return cache_bytes([rank.stage], self.cache, capabilities_of(self.dist_config))
 
-    def ram_by_host(self) -> dict[str, int]:
+    def ram_by_host(self, with_weights: bool = True, with_cache: bool = True) -> dict[str, int]:
         """What the model takes once its cache is full. The interpreter and its libraries are not part of that."""
         totals: Counter[str] = Counter()
         for rank in self.ranks:
             if rank.resources.uses_ram:
-                totals[rank.resources.host] += rank.weight_bytes + self.cache_bytes_of(rank) + rank.activation_bytes
+                totals[rank.resources.host] += rank.weight_bytes + rank.activation_bytes if with_weights else 0
+                totals[rank.resources.host] += self.cache_bytes_of(rank) if with_cache else 0
         return dict(totals)
 
 

@@ -31,6 +31,7 @@ from treadle.weights import Weight
 
 if TYPE_CHECKING:
     from treadle.backends.peers import Peers
+    from treadle.backends.torch.backend import TorchBackend
 
 # Which of a checkpoint's tensors to read.
 Selection = Literal["all", "all but matrices", "calibrated"]
@@ -174,7 +175,7 @@ class RankWorker:
         previous = self._cache_config
         if previous and machine.address_space():
             # The plan gave the old cache's address space to the new one, so the old one has to go first.
-            self.backend.allocate_cache(replace(previous, num_blocks=1, num_window_blocks=1, num_state_slots=2))
+            self.backend.allocate_cache(_least(previous))
         try:
             self.backend.allocate_cache(config)
         except MemoryError:
@@ -182,6 +183,29 @@ class RankWorker:
                 self.backend.allocate_cache(previous)
             raise
         self._cache_config = config
+
+    def release_cache(self) -> None:
+        """Until `allocate_cache`."""
+        if self._cache_config:
+            self.backend.allocate_cache(_least(self._cache_config))
+            self._cache_config = None
+        machine.release_free_memory()
+
+    def offload_weights(self, is_offloaded: bool) -> None:
+        """Moves them from a GPU to the RAM, or back."""
+        if not isinstance(self.backend, CpuBackend):
+            cast("TorchBackend", self.backend).offload_weights(is_offloaded)
+
+    def discard_backend(self) -> None:
+        """Until `load`. The cache and the adapters go with the weights."""
+        self.close()
+        self._cache_config = None
+        self._tensors = {}
+        machine.release_free_memory()
+
+    def has_its_files(self) -> bool:
+        """Whether they are still as they were when they were opened."""
+        return all(confirm_version(file).stamp for file in self._files)
 
     def load_param(self, name: str, values: NDArray[Any]) -> None:
         self._finish_saving()
@@ -235,8 +259,8 @@ class RankWorker:
 
     def close(self) -> None:
         self._finish_saving()
-        if hasattr(self, "backend"):
-            self.backend.close()
+        if backend := vars(self).pop("backend", None):
+            backend.close()
 
     @property
     def _packed(self) -> PackedWeights:
@@ -261,6 +285,10 @@ class RankWorker:
             if self.is_abandoned:
                 raise EngineStateError("the engine is closed")
             self.backend.weights.write(parameter.weight, first_row, rows)
+
+
+def _least(config: CacheConfig) -> CacheConfig:
+    return replace(config, num_blocks=1, num_window_blocks=1, num_state_slots=2)
 
 
 def _mapped_now(table: Tensor, num_rows: int) -> Tensor:

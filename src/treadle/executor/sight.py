@@ -10,7 +10,7 @@ from treadle.config import EngineArgs
 from treadle.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine
 from treadle.executor.loader import LoadRequest
-from treadle.executor.parameters import named_parameters, to_numpy
+from treadle.executor.parameters import Parameter, named_parameters, to_numpy
 from treadle.forks import hold_across_forks
 from treadle.images.picture import Picture
 from treadle.images.spans import Tile
@@ -114,12 +114,15 @@ class Sight:
             self._require_open()
             return encoder.encode(pixels, pause_unless_closed)
 
-    def has_param(self, name: str) -> bool:
-        """Whether it is the name of a tensor of the encoder, if that is in the model's own checkpoint."""
+    def find_param(self, name: str) -> Parameter | None:
+        """For a tensor of an encoder that is in the model's own checkpoint. The encoder is then ready to take it."""
         if not self._request.hf_config.get("vision_config") or self.why_blind():
-            return False
+            return None
         tower = self._require().tower
-        return name in named_parameters(tower.weights, tower.other_prefixes)
+        parameter = named_parameters(tower.weights, tower.other_prefixes).get(name)
+        if parameter:
+            self._load()
+        return parameter
 
     def load_param(self, name: str, tensor: Any) -> None:
         """As `InferEngine.load_param`. It loads the encoder if need be, since that has to keep the values."""

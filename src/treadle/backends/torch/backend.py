@@ -141,6 +141,10 @@ class TorchBackend:
                 network.run_head(ops, rows)
         return _joined(ops.results)
 
+    def offload_weights(self, is_offloaded: bool) -> None:
+        self.weights.move_to(torch.device("cpu") if is_offloaded else self._device)
+        release_memory(self._device)
+
     def close(self) -> None:
         del self.weights, self._adapters, self._caches, self._remembered_drafts, self.mapped
         release_memory(self._device)

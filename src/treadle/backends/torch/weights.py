@@ -27,6 +27,10 @@ class TensorWeights:
     def __getitem__(self, weight: Weight) -> torch.Tensor:
         return self._tensors[weight]
 
+    def move_to(self, device: torch.device) -> None:
+        for weight, tensor in self._tensors.items():
+            self._tensors[weight] = tensor.to(device)
+
     def write(self, weight: Weight, first_row: int, values: Values) -> None:
         # A copy, since torch does not take the read-only pages of a checkpoint.
         if isinstance(values, np.ndarray) and values.dtype == BFLOAT16:

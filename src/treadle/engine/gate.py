@@ -1,0 +1,31 @@
+"""Whether the engine as a whole is serving. `sleep.py` opens and closes this gate, and `EngineCore` obeys it."""
+
+from treadle.tasks.task import Task
+
+
+class Gate:
+    """It only keeps accounts, under the engine's lock."""
+
+    def __init__(self) -> None:
+        # New requests wait outside the scheduler.
+        self.is_closed = False
+        # No step runs either.
+        self.is_frozen = False
+        # Those that came since it closed, as an ordered set.
+        self.queued: dict[Task, None] = {}
+
+    def add(self, task: Task) -> None:
+        if self.is_closed:
+            self.queued[task] = None
+
+    def remove(self, task: Task) -> None:
+        self.queued.pop(task, None)
+
+    def freeze(self) -> None:
+        self.is_closed = self.is_frozen = True
+
+    def open(self) -> list[Task]:
+        """Returns those that waited, in the order of their arrival."""
+        waiting, self.queued = list(self.queued), {}
+        self.is_closed = self.is_frozen = False
+        return waiting
