@@ -11,6 +11,7 @@ import tokenizers
 from PIL import Image
 
 from tests.support import TINY_BOS, TINY_CONFIGS, TINY_EOS, TINY_VOCAB, edit_json, save_tiny_tokenizer
+from treadle.images.picture import Picture, Size
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VOCAB_SIZE = 320
@@ -232,3 +233,14 @@ def _processor(folder, config, settings):
             images.max_soft_tokens = budget
             return transformers.Gemma4Processor(None, images, tokenizer, None)
         return transformers.Qwen3VLProcessor(images, tokenizer, None)
+
+
+def image_vectors(llm, image, **mm_processor_kwargs):
+    """What Treadle's encoder makes of all of an image's tiles."""
+    sight = llm.llm_engine._model.sight
+    tiles = sight.tiles_of(Picture(b"", Size(*image.size), lambda: image), sight.processor(mm_processor_kwargs))
+    return np.concatenate([sight.encode(sight.pixels_of(tile), lambda: None) for tile in tiles])
+
+
+def cosines(first, second):
+    return (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)

@@ -34,7 +34,7 @@ HARMLESS_IN_ONE = {
     "mistral3": {"tie_word_embeddings"},
 }
 FOR_SIGHT_AND_HEARING = ("image", "video", "vision", "audio", "projector", "mm_", "boi", "eoi", "boa", "eoa")
-FOR_SIGHT_AND_HEARING += ("spatial_merge_size", "downsample_factor")
+FOR_SIGHT_AND_HEARING += ("spatial_merge_size", "downsample_factor", "scale_factor")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
@@ -138,7 +138,7 @@ def test_a_nested_setting_is_refused_by_name(model_type, changes, name):
         ("qwen3_moe", {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0}),
         ("phi3", {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False, "mlp_bias": False}),
         ("gemma3_text", {"attn_logit_softcapping": None, "cache_implementation": "hybrid", "hidden_act": "gelu"}),
-        ("gemma4_text", {"use_bidirectional_attention": "vision", "expert_intermediate_size": None}),
+        ("gemma4_text", {"use_bidirectional_attention": False, "expert_intermediate_size": None}),
         ("gpt_oss", {"experts_per_token": 2, "initial_context_length": 4096, "swiglu_limit": 7.0}),
         ("lfm2", {"block_use_swiglu": True, "use_pos_enc": True, "block_mlp_init_scale": 1.0, "conv_dim": 64}),
         ("qwen3_5_text", {"attn_output_gate": True, "output_gate_type": "swish", "mamba_ssm_dtype": "float32"}),
