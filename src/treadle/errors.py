@@ -30,5 +30,9 @@ class ContextOverflowError(InvalidRequestError):
         self.num_tokens = num_tokens
 
 
+class TooManyImagesError(InvalidRequestError):
+    """A conversation has more images than `limit_mm_per_prompt` allows."""
+
+
 class EngineStateError(TreadleError, RuntimeError):
     """The engine cannot do this now: it is closed, it has failed, or it has unfinished requests."""

@@ -53,10 +53,11 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput]:
         """Leaving the iterator aborts the request. A reader that falls behind gets its news in fewer, larger pieces."""
         make = functools.partial(self.llm_engine.front_end.make_request, request_id, prompt, sampling_params, priority)
-        # Compiling a grammar must not hold up the caller's other streams. Other requests are made here and now, so
-        # that they arrive in the order of the calls.
+        # Compiling a grammar or reading an image must not hold up the caller's other streams. Other requests are made
+        # here and now, so that they arrive in the order of the calls.
         has_grammar = getattr(sampling_params, "structured_outputs", None)
-        request = await asyncio.to_thread(make) if has_grammar else make()
+        has_images = isinstance(prompt, Mapping) and prompt.get("multi_modal_data")
+        request = await asyncio.to_thread(make) if has_grammar or has_images else make()
         request = await self._with_adapter(request, lora_request)
         async with contextlib.aclosing(self.engine_thread.stream([request])) as outputs:
             async for output in outputs:

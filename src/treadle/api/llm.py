@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 from treadle.api.arguments import LoraRequests, adapters_for_each, as_batch, one_each
 from treadle.api.cut_off import warn_if_cut_off
 from treadle.api.llm_engine import LLMEngine
+from treadle.api.omissions import warn_of_omissions
 from treadle.api.pooling_calls import PoolingCalls
 from treadle.api.tokenization_kwargs import with_tokenization_kwargs
 from treadle.config import EngineArgs
@@ -14,6 +15,7 @@ from treadle.engine.handle import GenerationHandle
 from treadle.engine.sleep import PauseMode
 from treadle.errors import InvalidRequestError
 from treadle.executor.new_weights import NamedTensors
+from treadle.frontend.conversation.pictures import KnownPictures
 from treadle.inputs import PromptType
 from treadle.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, GenerationStatus, RequestOutput
 from treadle.progress import progress_bar
@@ -75,11 +77,13 @@ class LLM(PoolingCalls):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         lora_request: LoraRequests = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list."""
         front_end = self.llm_engine.front_end
         front_end.require_generation()
+        known_pictures: KnownPictures = {}
         chats = [
             front_end.chat.render(
                 conversation,
@@ -88,9 +92,13 @@ class LLM(PoolingCalls):
                 chat_template_kwargs=chat_template_kwargs,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
+                mm_processor_kwargs=mm_processor_kwargs,
+                known_pictures=known_pictures,
             )
             for conversation in cast(list[Conversation], messages if is_batch(messages) else [messages])
         ]
+        for chat in chats:
+            warn_of_omissions(chat)
         all_params = self._params_for_each(sampling_params, tokenization_kwargs, len(chats))
         prompts = [
             front_end.tokenise_chat(chat, will_truncate=bool(getattr(params, "truncate_prompt_tokens", None)))

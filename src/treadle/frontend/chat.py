@@ -5,6 +5,10 @@ from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.errors import InvalidRequestError
+from treadle.frontend.conversation.pictures import ANY_TAG, KnownPictures, take_out_images
+from treadle.frontend.images import ImageFrontEnd
+from treadle.images.picture import Picture
+from treadle.images.spans import PromptImages
 from treadle.text.answers.calls import HERMES
 from treadle.text.answers.dialects import turn_after
 from treadle.text.answers.tools import ToolUse
@@ -25,6 +29,15 @@ _MAX_PROBED = 32
 _RESERVED_VARIABLES = frozenset({"conversation", "tokenize", "return_tensors", "return_dict", "self", "chat_template"})
 
 
+class ChatImages(NamedTuple):
+    """The images of a conversation, whose text has a placeholder for each."""
+
+    pictures: list[Picture]
+    placeholder: str
+    # The request's `mm_processor_kwargs`.
+    overrides: Mapping[str, Any] | None
+
+
 class RenderedChat(NamedTuple):
     """A conversation as text. Its template has written any special tokens, such as BOS, into that."""
 
@@ -33,6 +46,13 @@ class RenderedChat(NamedTuple):
     turn: Turn
     # The text with `MARK` inside each control token that is only text. None if there is no such token.
     marked_text: str | None = None
+    images: ChatImages | None = None
+    # Why images in tools' results have become notes, though the model can see.
+    omissions: Sequence[str] = ()
+
+    @property
+    def text_to_tokenise(self) -> str:
+        return self.text if self.marked_text is None else self.marked_text
 
 
 class TemplateIgnoresToolsError(InvalidRequestError):
@@ -42,8 +62,15 @@ class TemplateIgnoresToolsError(InvalidRequestError):
 class ChatRenderer:
     """Adapts messages and tools to what chat templates expect, and runs the template."""
 
-    def __init__(self, processor: Processor, reasoning_parser: str | None, trust_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        processor: Processor,
+        reasoning_parser: str | None,
+        trust_special_tokens: bool,
+        images: ImageFrontEnd | None = None,
+    ) -> None:
         self._processor = processor
+        self._images = images
         self._reasoning_parser = reasoning_parser
         self._trusts_tokens = trust_special_tokens
         self._plain_text_for = lru_cache(_MAX_PROBED)(self._make_plain_text)
@@ -68,8 +95,13 @@ class ChatRenderer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        known_pictures: KnownPictures | None = None,
     ) -> RenderedChat:
-        """`tool_use` is for a caller that reads calls out of the answer. Without it, the answer is left as text."""
+        """`tool_use` is for a caller that reads calls out of the answer. Without it, the answer is left as text.
+
+        Images are read here, which may take as long as fetching them does.
+        """
         _check_variables(chat_template_kwargs)
         template = self._processor.get_tokenizer().get_chat_template(chat_template, tools)
         variables = {
@@ -85,18 +117,36 @@ class ChatRenderer:
         model_chooses = tool_use is None or tool_use.choice == "auto"
         probed = self._probed(template, bool(tools), chat_template)
         try:
-            marked_text = probed.render(messages, tools, variables, turn_for("").calls or HERMES, model_chooses)
+            known = {} if known_pictures is None else known_pictures
+            messages, pictures, omissions = take_out_images(messages, self._images, known)
+            sees_with = self._images.sight.processor(mm_processor_kwargs) if pictures and self._images else None
+            marked_text = probed.render(
+                messages, tools, variables, turn_for("").calls or HERMES, model_chooses, sees_with
+            )
         except RecursionError:
             raise InvalidRequestError("the messages or the tools are nested too deeply", "messages") from None
         if marked_text is None:
             raise TemplateIgnoresToolsError(
                 "the chat template ignores tools; give one that does not, or leave them out", "tools"
             )
+        images = None
+        if sees_with:
+            images = ChatImages(_in_order_of_tags(pictures, marked_text), sees_with.placeholder, mm_processor_kwargs)
+            marked_text = images.placeholder.join(ANY_TAG.split(marked_text)[::2])
         text = marked_text.replace(MARK, "")
-        return RenderedChat(text, turn_for(marked_text), marked_text if self._hides_tokens(marked_text, text) else None)
+        # A placeholder that was typed must keep its mark, even if the vocabulary has no token for it.
+        needs_marks = text != marked_text if images else self._hides_tokens(marked_text, text)
+        return RenderedChat(text, turn_for(marked_text), marked_text if needs_marks else None, images, omissions)
 
     def tokenise(self, chat: RenderedChat) -> list[int]:
-        return self._encode(chat.text) if chat.marked_text is None else self.tokenise_marked(chat.marked_text)
+        return self.tokenise_end(chat, chat.text_to_tokenise)[0]
+
+    def tokenise_end(self, chat: RenderedChat, end: str) -> tuple[list[int], PromptImages | None]:
+        """`end` is all of `text_to_tokenise`, or its end. The images before that are left out."""
+        encode = self._encode if chat.marked_text is None else self.tokenise_marked
+        if not (self._images and chat.images and (count := end.count(chat.images.placeholder))):
+            return encode(end), None
+        return self._images.tokenise(end, chat.images.pictures[-count:], chat.images.overrides, encode, encode)
 
     def as_plain_text(self, text: str, template: str) -> str:
         """Marks the control tokens in a user's text, for a caller that runs this template itself."""
@@ -136,6 +186,13 @@ def _probe(
     from treadle.frontend.conversation.template import ProbedTemplate
 
     return ProbedTemplate(processor, source, chat_template, has_tools, trust_special_tokens)
+
+
+def _in_order_of_tags(pictures: list[Picture], prompt: str) -> list[Picture]:
+    numbers = list(map(int, ANY_TAG.findall(prompt)))
+    if len(set(numbers)) < len(pictures):
+        raise InvalidRequestError("the chat template leaves out a message that has an image", "messages")
+    return [pictures[number] for number in numbers]
 
 
 def _check_variables(variables: Mapping[str, Any] | None) -> None:

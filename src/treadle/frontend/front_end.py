@@ -63,7 +63,7 @@ class FrontEnd:
         self.vocabulary = Vocabulary(model.tokenizer)
         self.images = ImageFrontEnd(args, sight, model, executor.plan.whole)
         self.adapters = AdapterLibrary(args, executor)
-        self.chat = ChatRenderer(processor, args.reasoning_parser, args.trust_special_tokens)
+        self.chat = ChatRenderer(processor, args.reasoning_parser, args.trust_special_tokens, self.images)
         self._args = args
         self._executor = executor
         self._prompts = PromptReader(processor, self.images)
@@ -102,12 +102,9 @@ class FrontEnd:
         return self._prompts.encode(text, add_special_tokens, self._executor.max_model_len, will_truncate)
 
     def tokenise_chat(self, chat: RenderedChat, will_truncate: bool = False) -> TokensPrompt:
-        context = self._executor.max_model_len
-        if chat.marked_text is None:
-            needed = chat._replace(text=self._prompts.needed_part(chat.text, context, will_truncate))
-        else:
-            needed = chat._replace(marked_text=self._prompts.needed_part(chat.marked_text, context, will_truncate))
-        return cast(TokensPrompt, ChatPrompt(chat.text, self.chat.tokenise(needed), chat.turn))
+        needed = self._prompts.needed_part(chat.text_to_tokenise, self._executor.max_model_len, will_truncate)
+        token_ids, images = self.chat.tokenise_end(chat, needed)
+        return cast(TokensPrompt, ChatPrompt(chat.text, token_ids, chat.turn, images))
 
     def make_request(
         self,

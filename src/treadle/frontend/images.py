@@ -25,6 +25,7 @@ _PARAMETER = "multi_modal_data"
 class ImageFrontEnd:
     def __init__(self, args: EngineArgs, sight: Sight, model: ModelTraits, text_model: Stage) -> None:
         self.sight = sight
+        self.max_images = args.max_images
         self._args = args
         self._model = model
         self._text_model = text_model

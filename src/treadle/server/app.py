@@ -11,12 +11,12 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from treadle.errors import TreadleError
 from treadle.server.chat import ChatReply
 from treadle.server.completions import CompletionReply
-from treadle.server.conversation import ChatInput
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.exchange import Exchange
 from treadle.server.fields import settle
@@ -124,11 +124,11 @@ def create_app(service: Service) -> FastAPI:
         return Exchange(MessagesReply(service, settle(request, report), report))
 
     @app.post("/v1/messages/count_tokens", dependencies=generating)
-    def count_tokens(request: MessagesRequest, report: RequestReport) -> dict[str, int]:
+    async def count_tokens(request: MessagesRequest, report: RequestReport, http: Request) -> dict[str, int]:
         """The size of the prompt that such a request would have."""
-        find_model(service, request.model)
-        chat = settle(request, report).translate(report)
-        return {"input_tokens": len(tokenize_chat(service, ChatInput(service, chat, report).render(chat.messages)))}
+        await run_in_threadpool(find_model, service, request.model)
+        chat = await run_in_threadpool(lambda: settle(request, report).translate(report))
+        return {"input_tokens": len(await tokenize_chat(service, chat, chat.messages, report, http.scope))}
 
     app.include_router(pooling_routes(service))
     app.include_router(tokenizer_routes(service))
@@ -163,7 +163,9 @@ def create_app(service: Service) -> FastAPI:
     for kind in (ApiError, TreadleError, RequestValidationError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, answer_with_error)
     app.add_middleware(LargeBodies)
-    app.add_middleware(Guard, api_key=settings.api_key, max_body_values=settings.max_body_values)
+    app.add_middleware(
+        Guard, api_key=settings.api_key, max_body_values=settings.max_body_values, held_bodies=service.held_bodies
+    )
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,

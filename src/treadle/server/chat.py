@@ -6,7 +6,7 @@ from treadle.errors import InvalidRequestError
 from treadle.outputs import CompletionOutput, Logprob, PositionLogprobs
 from treadle.request import Request
 from treadle.server.answer import Answer, Change, Item
-from treadle.server.conversation import ChatInput
+from treadle.server.conversation import ChatInput, carries_images
 from treadle.server.fields import Json
 from treadle.server.protocol import ChatRequest
 from treadle.server.reply import Reply, finite
@@ -33,7 +33,8 @@ class ChatReply(Reply[ChatRequest]):
         """`may_be_cut` lets `max_tokens` reach past the context."""
         super().__init__(service, request, report)
         self._may_be_cut = may_be_cut
-        self._input = ChatInput(service, request, report)
+        self.input = ChatInput(service, request, report)
+        self.has_images = carries_images(request.messages)
         self._turn = Turn()
         self._answers: dict[int, Answer] = {}
         self._num_calls: Counter[int] = Counter()
@@ -49,7 +50,7 @@ class ChatReply(Reply[ChatRequest]):
         logprobs = (request.top_logprobs or 0) if request.logprobs else None
         defaults = {"max_tokens": None, "thinking_token_budget": 0 if request.reasoning_effort == "none" else None}
         params = self.service.sampling_params(request, {**defaults, **request.sampling_fields(), "logprobs": logprobs})
-        chat = self._input.render(request.messages)
+        chat = self.input.render(request.messages)
         prompt = self.service.engine.front_end.tokenise_chat(chat, will_truncate=bool(params.truncate_prompt_tokens))
         if request.cache_salt is not None:
             prompt["cache_salt"] = request.cache_salt
@@ -59,7 +60,7 @@ class ChatReply(Reply[ChatRequest]):
 
     def answer_of(self, index: int) -> Answer:
         if index not in self._answers:
-            self._answers[index] = Answer(self._turn, self._input.tools)
+            self._answers[index] = Answer(self._turn, self.input.tools)
         return self._answers[index]
 
     def opening_choices(self, count: int) -> list[Json]:

@@ -2,12 +2,18 @@
 
 from treadle.errors import InvalidRequestError
 from treadle.frontend.chat import RenderedChat, TemplateIgnoresToolsError
+from treadle.frontend.conversation.pictures import KnownPictures, has_images
 from treadle.server.fields import Json
 from treadle.server.protocol import ChatOptions, Message
 from treadle.server.report import Report
 from treadle.server.service import Service
 from treadle.server.tools import OfferedTools
 from treadle.text.answers.tools import ToolUse
+
+
+def carries_images(messages: list[Message]) -> bool:
+    """Rendering them may then wait for a fetch, or for the encoder to load."""
+    return has_images([{"role": each.role, "content": each.content, **(each.model_extra or {})} for each in messages])
 
 
 class ChatInput:
@@ -17,6 +23,7 @@ class ChatInput:
         self._service = service
         self._options = options
         self._report = report
+        self._known_pictures: KnownPictures = {}
         self.tools = OfferedTools(options.functions if options.uses_functions else options.tools, report)
         choice = options.function_call if options.uses_functions else options.tool_choice
         is_parallel = options.parallel_tool_calls is not False and not options.uses_functions
@@ -45,7 +52,7 @@ class ChatInput:
         variables = settings.chat_template_kwargs | _effort_variables(options) | (options.chat_template_kwargs or {})
         is_continued = bool(options.continue_final_message)
         opens_a_turn = not is_continued if options.add_generation_prompt is None else options.add_generation_prompt
-        return self._service.engine.front_end.chat.render(
+        chat = self._service.engine.front_end.chat.render(
             conversation,
             tools=tools,
             tool_use=tool_use,
@@ -54,7 +61,12 @@ class ChatInput:
             chat_template_kwargs=variables,
             add_generation_prompt=opens_a_turn,
             continue_final_message=is_continued,
+            mm_processor_kwargs=options.mm_processor_kwargs,
+            known_pictures=self._known_pictures,
         )
+        if chat.omissions:
+            self._report.note("tool_result.image")
+        return chat
 
 
 def _effort_variables(options: ChatOptions) -> Json:

@@ -15,7 +15,6 @@ from starlette.types import Receive, Scope, Send
 from treadle.outputs import RequestOutput
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.fields import Json
-from treadle.server.large_bodies import let_next_in
 from treadle.server.reply import Reply
 from treadle.server.report import CLIENT_LEFT, Report
 from treadle.server.service import Service
@@ -148,9 +147,7 @@ class Exchange(BaseExchange):
             await self._end_stream([self._reply.failure_chunk(failure)])
 
     async def _answer(self, scope: Scope) -> None:
-        # This pool has many more threads than asyncio's, so a few slow grammars do not hold up other requests.
-        requests = await run_in_threadpool(self._reply.prepare)
-        let_next_in(scope)
+        requests = await self._service.preparer.run(self._reply.prepare, self._reply.has_images, scope)
         async with contextlib.aclosing(self._service.llm.engine_thread.stream(requests)) as outputs:
             await (self._send_stream(outputs) if self._reply.is_streamed else self._send_whole(outputs))
 

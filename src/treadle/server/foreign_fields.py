@@ -116,10 +116,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     # Other weights, and input that would be lost.
     "adapter_id": (),
     "documents": ([],),
+    "image_data": ([],),
     "images": ([],),
     "lora": ([],),
     "lora_path": (),
     "lora_request": (),
+    "multi_modal_data": ({},),
     "prompt_embeds": (),
     "system_prompt": ("",),
     # Ours, on a route that does not have them.

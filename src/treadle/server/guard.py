@@ -11,28 +11,41 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treadle.server.errors import ApiError
+from treadle.server.held_bodies import HeldBodies, Hold
 from treadle.server.json_body import read_json_body
 
 _OPEN_PATHS = ("/health", "/")
+_CONVERSATION_PATHS = (
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/tokenize",
+)
 
 
 class Guard:
     """Refuses a wrong key, and a body that is too large or is not JSON. The routes get the body that it has read."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, max_body_values: int) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, max_body_values: int, held_bodies: HeldBodies) -> None:
         self._app = app
         self._api_key = api_key
         self._max_body_values = max_body_values
+        self._held_bodies = held_bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        with self._held_bodies.holding(scope) as hold:
+            return await self._serve(scope, receive, send, hold if scope["path"] in _CONVERSATION_PATHS else None)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, hold: Hold | None) -> None:
         body = b""
         try:
             if scope["path"] not in _OPEN_PATHS:
                 self._check_key(Headers(scope=scope))
                 if _has_route(scope):
-                    body = await read_json_body(Request(scope, receive), self._max_body_values)
+                    body = await read_json_body(Request(scope, receive), self._max_body_values, hold)
         except ApiError as error:
             return await error.response(scope)(scope, receive, send)
         except ClientDisconnect:

@@ -2,12 +2,15 @@
 
 import codecs
 import re
+import string
 
 import pydantic_core
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from treadle.server.errors import ApiError
-from treadle.server.settings import MAX_BODY_BYTES
+from treadle.server.held_bodies import Hold
+from treadle.server.settings import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
 
 _HIGH_SURROGATE = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
 _LOW_SURROGATE = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -15,6 +18,12 @@ _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE = re.compile(
     rb"%b(?!%b)|(?<!%b)%b" % (_HIGH_SURROGATE, _LOW_SURROGATE, _HIGH_SURROGATE, _LOW_SURROGATE)
 )
+# In either alphabet, and with the escapes that some encoders write, such as \/.
+_BASE64 = (string.ascii_letters + string.digits + "+/=-_\\").encode()
+# What a data URL has before its base64 is shorter than this.
+_URL_START_BYTES = 256
+# Images are looked for only among this many quotation marks, since a list of many more would fill the memory.
+_MAX_QUOTES = 1 << 21
 
 
 def _without_lone_surrogates(body: bytes) -> bytes:
@@ -35,16 +44,35 @@ def _has_more_values(body: bytes, limit: int) -> bool:
     return num_strings + outside_strings.count(b"[") + outside_strings.count(b"{") > limit
 
 
-async def read_json_body(request: Request, max_values: int) -> bytes:
-    too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+def _bytes_of_images(body: bytes) -> int:
+    """Of long strings in base64, which cost far less to parse and to render than text does."""
+    ends = (piece[_URL_START_BYTES:] for piece in body.split(b'"', _MAX_QUOTES) if len(piece) > _URL_START_BYTES)
+    return sum(len(end) for end in ends if not end.translate(None, _BASE64))
+
+
+async def read_json_body(request: Request, max_values: int, hold: Hold | None) -> bytes:
+    """`hold` is given for a conversation, which may have images."""
+    limit = MAX_BODY_BYTES_WITH_IMAGES if hold else MAX_BODY_BYTES
+    too_large = ApiError(413, f"the body is larger than {limit >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     received = bytearray()
     async for chunk in request.stream():
         received += chunk
-        if len(received) > MAX_BODY_BYTES:
+        if len(received) > limit:
             raise too_large
-    body = _without_lone_surrogates(bytes(received.removeprefix(codecs.BOM_UTF8)))
+        if hold:
+            hold.add(len(chunk))
+    if len(received) > MAX_BODY_BYTES:
+        return await run_in_threadpool(_checked, received, max_values)
+    return _checked(received, max_values)
+
+
+def _checked(received: bytearray, max_values: int) -> bytes:
+    body = bytes(received.removeprefix(codecs.BOM_UTF8))
+    if len(body) > MAX_BODY_BYTES and len(body) - _bytes_of_images(body) > MAX_BODY_BYTES:
+        raise ApiError(413, f"apart from its images, the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    body = _without_lone_surrogates(body)
     if _has_more_values(body, max_values):
         raise ApiError(
             413, f"the body has more strings, arrays and objects than --max-body-values, which is {max_values}"

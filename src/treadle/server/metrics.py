@@ -16,6 +16,7 @@ _SECONDS = [0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 
 _TOTALS = {
     "num_preemptions": ("num_preemptions", "Times that a request gave up blocks."),
     "num_restored_tokens": ("external_prefix_cache_hits", "Tokens found in the prefix cache on disk."),
+    "num_encoded_tiles": ("encoded_image_tiles", "Tiles of images that the vision encoder has computed."),
     "num_drafts": ("spec_decode_num_drafts", "Times that a sequence had drafts in a step."),
     "num_draft_tokens": ("spec_decode_num_draft_tokens", "Draft tokens checked."),
     "num_accepted_tokens": ("spec_decode_num_accepted_tokens", "Draft tokens accepted."),

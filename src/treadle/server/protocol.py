@@ -181,7 +181,7 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: str
-    content: str | Objects | None = None
+    content: str | Objects | None = Field(default=None, description="A text, or parts such as text and image_url.")
 
     @field_validator("content", mode="before")
     @classmethod
@@ -205,6 +205,9 @@ class ChatOptions(Body):
     )
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = Field(default=None, description="Variables for the chat template.")
+    mm_processor_kwargs: Json | None = Field(
+        default=None, description="For images: values that replace those of preprocessor_config.json."
+    )
     tools: Objects | None = None
     tool_choice: str | Json | None = Field(
         default=None, description="required, or a named tool, is enforced by grammar."
@@ -225,7 +228,9 @@ class ChatRequest(GenerationRequest, ChatOptions):
     messages: Messages
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    modalities: Annotated[Any, only(["text"])] = Field(default=None, description="Only text is supported.")
+    modalities: Annotated[Any, only(["text"])] = Field(
+        default=None, description="Of the answer. Only text is supported."
+    )
 
 
 class TokenizeRequest(ChatOptions):

@@ -57,6 +57,7 @@ class Reply(ABC, Generic[RequestBody]):
     chunk_object: ClassVar[str]
     # The last bytes of a stream.
     end_of_stream = b"data: [DONE]\n\n"
+    has_images = False
 
     def __init__(self, service: Service, request: RequestBody, report: Report) -> None:
         self.model = find_model(service, request.model)

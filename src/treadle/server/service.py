@@ -13,6 +13,8 @@ from treadle.sampling_params import RequestOutputKind, SamplingParams
 from treadle.server.errors import ApiError
 from treadle.server.fingerprint import ServerFingerprint
 from treadle.server.lora.served import ServedAdapters
+from treadle.server.held_bodies import HeldBodies
+from treadle.server.preparing import Preparer
 from treadle.server.protocol import GenerationRequest
 from treadle.server.reply_size import ReplySize
 from treadle.server.report import CLIENT_LEFT, Report
@@ -33,6 +35,8 @@ class Service:
         if self.engine.front_end.generates:
             self.fingerprint = ServerFingerprint(self.engine, settings)
             self.engine.front_end.chat.prepare(settings.chat_template)
+        self.preparer = Preparer()
+        self.held_bodies = HeldBodies(settings.max_held_body_bytes)
         self.is_draining = False
         # Set when a shutdown can wait no longer for the answers in progress.
         self.out_of_time = asyncio.Event()

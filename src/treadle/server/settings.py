@@ -10,6 +10,8 @@ from treadle.server.lora.modules import MAX_ADAPTERS, LoraModule
 from treadle.text.answers.dialects import check_parser_names
 
 MAX_BODY_BYTES = 16 << 20
+# Of a conversation's body, whose images do not count against the limit above. It is twice what Anthropic takes.
+MAX_BODY_BYTES_WITH_IMAGES = 64 << 20
 # Prompts times n (or beams), in one request.
 MAX_SEQUENCES = 4096
 # Texts or documents in one request. OpenAI takes 2,048 texts, and Cohere this many documents.
@@ -45,6 +47,8 @@ class ServerSettings:
     max_body_values: int = 1 << 19
     lora_modules: list[LoraModule] = field(default_factory=list)
     allow_runtime_lora_updating: bool = False
+    # Of all the large conversations that are arriving, waiting or being answered.
+    max_held_body_bytes: int = 512 << 20
 
     def __post_init__(self) -> None:
         if self.api_key == "":

@@ -2,26 +2,34 @@
 
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import Response
 from pydantic_core import to_json
+from starlette.concurrency import run_in_threadpool
+from starlette.types import Scope
 
 from treadle.errors import InvalidRequestError
-from treadle.frontend.chat import RenderedChat
-from treadle.server.conversation import ChatInput
+from treadle.server.conversation import ChatInput, carries_images
 from treadle.server.fields import settle
-from treadle.server.protocol import DetokenizeRequest, TokenizeRequest
-from treadle.server.report import RequestReport
+from treadle.server.protocol import ChatOptions, DetokenizeRequest, Message, TokenizeRequest
+from treadle.server.report import Report, RequestReport
 from treadle.server.served_models import find_model
 from treadle.server.service import Service
 from treadle.server.settings import MAX_TOKENIZE_CHARACTERS
 
 
-def tokenize_chat(service: Service, chat: RenderedChat) -> list[int]:
-    """The text need not fit the context: that may be what the client wants to know."""
-    if len(chat.text) > MAX_TOKENIZE_CHARACTERS:
-        raise InvalidRequestError(f"the messages have more than {MAX_TOKENIZE_CHARACTERS} characters", "messages")
-    return service.engine.front_end.chat.tokenise(chat)
+async def tokenize_chat(
+    service: Service, options: ChatOptions, messages: list[Message], report: Report, scope: Scope
+) -> list[int]:
+    """The prompt need not fit the context: that may be what the client wants to know."""
+
+    def tokenize() -> list[int]:
+        chat = ChatInput(service, options, report).render(messages)
+        if len(chat.text) > MAX_TOKENIZE_CHARACTERS:
+            raise InvalidRequestError(f"the messages have more than {MAX_TOKENIZE_CHARACTERS} characters", "messages")
+        return service.engine.front_end.chat.tokenise(chat)
+
+    return await service.preparer.run(tokenize, await run_in_threadpool(carries_images, messages), scope)
 
 
 def tokenizer_routes(service: Service) -> APIRouter:
@@ -29,22 +37,27 @@ def tokenizer_routes(service: Service) -> APIRouter:
     engine = service.engine
     tokenizer = engine.get_tokenizer()
 
-    @router.post("/tokenize", name="tokenize")
-    def tokenize_route(request: TokenizeRequest, report: RequestReport) -> Response:
-        """The ids of a text, or of a conversation as the chat route would render it."""
-        request = settle(request, report)
-        find_model(service, request.model)
-        if request.messages is not None and request.prompt is None:
-            tokens = tokenize_chat(service, ChatInput(service, request, report).render(request.messages))
-        elif request.prompt is not None and request.messages is None:
-            encoding = engine.processor(request.prompt, add_special_tokens=request.add_special_tokens is not False)
-            tokens = list(encoding["input_ids"])
-        else:
-            raise InvalidRequestError("give either prompt or messages", "prompt")
+    def tokenize_text(request: TokenizeRequest, text: str) -> list[int]:
+        return list(engine.processor(text, add_special_tokens=request.add_special_tokens is not False)["input_ids"])
+
+    def reply_with(request: TokenizeRequest, tokens: list[int]) -> Response:
         pieces = tokenizer.convert_ids_to_tokens(tokens) if request.return_token_strs else None
         body = {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": pieces}
         # Given the body, FastAPI would go through each of its tokens on the event loop.
         return Response(to_json(body), media_type="application/json")
+
+    @router.post("/tokenize", name="tokenize")
+    async def tokenize_route(request: TokenizeRequest, report: RequestReport, http: Request) -> Response:
+        """The ids of a text, or of a conversation as the chat route would render it, with its images' tokens."""
+        request = await run_in_threadpool(settle, request, report)
+        await run_in_threadpool(find_model, service, request.model)
+        if request.messages is not None and request.prompt is None:
+            tokens = await tokenize_chat(service, request, request.messages, report, http.scope)
+        elif request.prompt is not None and request.messages is None:
+            tokens = await run_in_threadpool(tokenize_text, request, request.prompt)
+        else:
+            raise InvalidRequestError("give either prompt or messages", "prompt")
+        return await run_in_threadpool(reply_with, request, tokens)
 
     @router.post("/detokenize")
     def detokenize(request: DetokenizeRequest, report: RequestReport) -> dict[str, str]:

@@ -20,6 +20,9 @@ class TranslatedRequest(SamplingRequest):
     """The fields that mean the same as in a chat request."""
 
     chat_template_kwargs: Json | None = Field(default=None, description="Variables for the chat template.")
+    mm_processor_kwargs: Json | None = Field(
+        default=None, description="For images: values that replace those of preprocessor_config.json."
+    )
     reasoning_effort: str | None = None
 
     def as_chat(self, messages: list[Json], **fields: Any) -> ChatRequest:
@@ -42,6 +45,7 @@ class Translation(ABC):
         self.service = chat.service
         self.report = chat.report
         self.is_streamed = chat.is_streamed
+        self.has_images = chat.has_images
         self.model = chat.model.name
         self.num_generated = 0
         # These two are known once the answer has ended.

@@ -12,6 +12,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from treadle.errors import InvalidRequestError
+from treadle.text.image_parts import image_in
 
 Message = Mapping[str, Any]
 
@@ -86,6 +87,24 @@ class ArgumentsText(str):
     """A call's arguments that the template is to get as this very text, and not parsed."""
 
 
+class Parts(list[dict[str, str]]):
+    """A message's content that the template is to get as parts, and not as one text."""
+
+    def __str__(self) -> NoReturn:
+        _raise_exception("it takes only text, and has no place for an image")
+
+
+def _as_parts(content: Any) -> Parts:
+    return Parts({"type": "image"} if image_in(part) else {"type": "text", "text": text_of([part])} for part in content)
+
+
+def _has_image(message: Any) -> bool:
+    match message:
+        case {"content": [*parts]}:
+            return any(map(image_in, parts))
+    return False
+
+
 def _with_parsed_arguments(call: Any) -> Any:
     """Clients replay a call's arguments as a JSON string, and templates would encode that again."""
     match call:
@@ -109,23 +128,33 @@ def check_message(message: Any) -> None:
         raise InvalidRequestError(f"a message of the role {message['role'][:40]!r} has no content", "messages")
 
 
-def _normalise(message: Any) -> dict[str, Any]:
+def _normalise(message: Any, has_images: bool) -> dict[str, Any]:
     check_message(message)
-    normal = {**message, "content": text_of(message.get("content"))}
+    content = message.get("content")
+    keeps_parts = isinstance(content, Parts) or (has_images and isinstance(content, list | tuple) and bool(content))
+    normal = {**message, "content": _as_parts(content) if keeps_parts else text_of(content)}
     if isinstance(calls := normal.pop("tool_calls", None), list) and calls:
         normal["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
     return normal
 
 
+def _with_end_mark(content: str | Parts) -> str | Parts:
+    if isinstance(content, str):
+        return content + _END_MARK
+    text = content.pop()["text"] if content[-1]["type"] == "text" else ""
+    return Parts([*content, {"type": "text", "text": text + _END_MARK}])
+
+
 def render_chat(source: str, conversation: Sequence[Message], continue_final_message: bool, variables: Message) -> str:
     check_conversation(conversation)
-    messages = [_normalise(message) for message in conversation]
+    has_images = any(map(_has_image, conversation))
+    messages = [_normalise(message, has_images) for message in conversation]
     if continue_final_message:
         if variables.get("add_generation_prompt"):
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt=False", "continue_final_message"
             )
-        messages[-1]["content"] += _END_MARK
+        messages[-1]["content"] = _with_end_mark(messages[-1]["content"])
     try:
         text = _compile(source).render({**variables, "messages": messages})
     except jinja2.TemplateSyntaxError as error:

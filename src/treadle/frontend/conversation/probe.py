@@ -26,7 +26,7 @@ TOOL = {
 }
 # The texts that a prompt has to show. They are numbered in their order.
 _TEXT = "TEXT{}X"
-_ANY_TEXT = re.compile(_TEXT.format(r"\d+"))
+ANY_TEXT = re.compile(_TEXT.format(r"\d+"))
 
 
 def history(outline: str, *, ids: str | None = "call0000{}", are_named: bool = True) -> list[Message]:
@@ -126,7 +126,7 @@ class Prober:
         if not self._holds(fit, history("user answer user")):
             # This template is not for conversations, or picks from them on purpose. It still gets to see calls.
             prompt = self.render(fit, history("call"))
-            drops_calls = prompt is not None and not _ANY_TEXT.search(prompt)
+            drops_calls = prompt is not None and not ANY_TEXT.search(prompt)
             return fit.with_need(Need.CALLS_AS_TEXT) if drops_calls else fit
 
         fit = replace(fit, call_opening=self._call_opening())
@@ -155,8 +155,8 @@ class Prober:
         prompt = self.render(fit, messages)
         if prompt is None or (Need.CONTENT_INSERTED in fit.needs and not fit.call_opening):
             return False
-        expected = sorted(set(_ANY_TEXT.findall(str(messages))), key=lambda text: (len(text), text))
-        shown = list(dict.fromkeys(_ANY_TEXT.findall(prompt)))
+        expected = sorted(set(ANY_TEXT.findall(str(messages))), key=lambda text: (len(text), text))
+        shown = list(dict.fromkeys(ANY_TEXT.findall(prompt)))
         if messages[0]["role"] == "system" and expected[0] in shown:
             # It is the template's choice where the opening system text goes.
             shown.remove(expected.pop(0))

@@ -2,21 +2,26 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InvalidRequestError
-from treadle.frontend.conversation.fit import Fit
+from treadle.frontend.conversation.fit import Fit, RunTemplate
 from treadle.frontend.conversation.messages import ROLES, Message, read_messages
 from treadle.frontend.conversation.needs import Need
+from treadle.frontend.conversation.placeholders import Placeholders
 from treadle.frontend.conversation.plain_text import NO_MARKERS, PlainText, markers_of, turn_markers_of
-from treadle.frontend.conversation.probe import TOOL, TOOL_NAME, Prober, history
+from treadle.frontend.conversation.probe import ANY_TEXT, TOOL, TOOL_NAME, Prober, history
 from treadle.frontend.conversation.tools import Tool, hidden_names, read_tools, repair_tool, with_names_marked
 from treadle.text.answers.calls import HERMES, CallFormat
 from treadle.text.answers.dialects import turn_after
 from treadle.text.answers.tools import ToolUse
-from treadle.text.control_tokens import MARK
+from treadle.text.chat_template import Parts
+from treadle.text.control_tokens import MARK, Markers
 from treadle.text.processor import Processor
+
+if TYPE_CHECKING:
+    from treadle.images.processor import ImageProcessor
 
 # For a history that a template refuses for a reason that no probe has met: only users and answers, in turn.
 _LAST_RESORT = (
@@ -41,13 +46,20 @@ class ProbedTemplate:
         self._processor = processor
         self._chat_template = chat_template
         tokenizer = processor.get_tokenizer()
+        # Some templates of models that see, such as SmolVLM2's, pass over a text that is not in a part.
+        self._needs_parts = False
+        if not self._shows_a_question():
+            self._needs_parts = True
+            self._needs_parts = self._shows_a_question()
         # Some templates that are meant for tools fail on None.
         self._no_tools: list[Tool] | None = None if self._prompt_with_tools(None) is not None else []
         tools = [TOOL] if has_tools else self._no_tools
         turn = turn_after("", source, None, None, ToolUse())
 
-        self._prober = Prober(partial(self._run_probe, tools=tools), turn.calls or HERMES)
+        run_probe = partial(self._run_probe, tools=tools)
+        self._prober = Prober(run_probe, turn.calls or HERMES)
         self._fit = self._prober.find_fit()
+        self._placeholders_for = cache(partial(self._make_placeholders, run_probe))
         self._shows_tools = has_tools and TOOL_NAME in (self._prompt_with(TOOL) or "")
         self._hidden_names = hidden_names(self._prompt_with) if self._shows_tools else set()
 
@@ -63,14 +75,24 @@ class ProbedTemplate:
         variables: Mapping[str, Any],
         call_format: CallFormat,
         must_show_tools: bool,
+        sees_with: "ImageProcessor | None" = None,
     ) -> str | None:
-        """The prompt, with `MARK` in each marker that is only text. None if it does not show tools that it must."""
+        """The prompt, with `MARK` in each marker that is only text. None if it does not show tools that it must.
+
+        `sees_with` is for a conversation with the tags of images. The prompt has those tags too.
+        """
         messages = self._with_known_roles([self._plain_text.message(each) for each in read_messages(conversation)])
         given_tools = self._no_tools if tools is None else self._read_tools(tools)
         variables = self._plain_text.variables(variables)
+        placeholders = self._placeholders_for(sees_with.placeholder, sees_with.image_token) if sees_with else None
+        if placeholders:
+            messages = list(map(placeholders.message, messages))
+            given_tools, variables = placeholders.data(given_tools), placeholders.variables(variables)
 
         def render_with(fit: Fit, tools: Any) -> str:
-            run_template = partial(self._run, tools=tools, variables=variables)
+            run_template: RunTemplate = partial(self._run, tools=tools, variables=variables)
+            if placeholders:
+                run_template = partial(placeholders.run, run_template)
             return fit.render(messages, run_template, bool(variables["continue_final_message"]))
 
         refusals = []
@@ -87,6 +109,13 @@ class ProbedTemplate:
         if tools and must_show_tools and not self._shows_tools and prompt == render_with(fit, self._no_tools):
             return None
         return prompt
+
+    def _make_placeholders(self, run_probe: RunTemplate, placeholder: str, image_token: str) -> Placeholders:
+        tokens_within = self._processor.get_tokenizer().control_tokens.pattern.findall(placeholder)
+        return Placeholders(placeholder, Markers({placeholder, image_token, *tokens_within}), self._fit, run_probe)
+
+    def _shows_a_question(self) -> bool:
+        return any(ANY_TEXT.search(self._prompt_with_tools(tools) or "") for tools in (None, []))
 
     def _read_tools(self, tools: Any) -> Any:
         tools = self._plain_text.data(read_tools(tools))
@@ -112,6 +141,8 @@ class ProbedTemplate:
         ]
 
     def _run(self, messages: list[Message], tools: Any, variables: Mapping[str, Any]) -> str:
+        if self._needs_parts:
+            messages = [each | {"content": _in_parts(each["content"])} for each in messages]
         options = {"tools": tools, "chat_template": self._chat_template, **variables}
         return str(self._processor.apply_chat_template(messages, tokenize=False, **options))
 
@@ -133,3 +164,7 @@ class ProbedTemplate:
 
     def _prompt_for(self, outline: str) -> str:
         return self._prober.render(self._fit, history(outline)) or ""
+
+
+def _in_parts(content: str | Parts) -> Parts:
+    return Parts([{"type": "text", "text": content}]) if isinstance(content, str) else content

@@ -5,9 +5,10 @@ import secrets
 import time
 from typing import Any, ClassVar
 
+from treadle.request import Request
 from treadle.server.answer import Item
 from treadle.server.chat import ChatReply
-from treadle.server.errors import ApiError
+from treadle.server.errors import ApiError, under_names
 from treadle.server.fields import Json
 from treadle.server.report import Report
 from treadle.server.responses.request import ResponsesRequest
@@ -40,13 +41,19 @@ class ResponsesReply(Translation):
     def __init__(self, service: Service, request: ResponsesRequest, report: Report, store: ResponseStore) -> None:
         self._input_items = request.input_items(store)
         chat = request.translate(self._input_items, report)
-        super().__init__(ChatReply(service, truncated(service, chat) if request.truncation == "auto" else chat, report))
+        super().__init__(ChatReply(service, chat, report))
         self._request = request
         self._store = store
         # Whoever knows it can read the conversation.
         self._id = f"resp_{secrets.token_hex(16)}"
         self._created = int(time.time())
         self._event_numbers = itertools.count()
+
+    def prepare(self) -> list[Request]:
+        if self._request.truncation == "auto":
+            with under_names(self.own_names):
+                self.chat.request = truncated(self.service, self.chat.request, self.chat.input)
+        return super().prepare()
 
     def body(self) -> Json:
         request = self._request

@@ -14,6 +14,7 @@ from treadle.server.settings import MAX_MESSAGES
 from treadle.server.tools import CUSTOM_ARGUMENT, function_name
 from treadle.server.translation import TranslatedRequest
 from treadle.text.chat_template import text_of
+from treadle.text.image_parts import image_in
 
 # An item of one of these types is refused if it cannot be read. One of another type is left out and reported.
 _NEEDED_ITEMS = ("message", "function_call", "custom_tool_call", "agent_message", "configuration_update")
@@ -133,7 +134,7 @@ def _add_item(history: History, item: Json, report: Report) -> None:
             history.add_call(call_id, function_name(name, item.get("namespace")), {CUSTOM_ARGUMENT: text})
         case {"type": "function_call_output" | "custom_tool_call_output"}:
             output = item.get("output", "")
-            history.add_result(call_id, output if isinstance(output, list) else json_text(output))
+            history.add_result(call_id, output if isinstance(output, list) else _result_of(output))
         case {"type": "current_time_reminder", "current_time": str(time)}:
             history.add_message("system", f"The time is {time}.")
         case {"type": "additional_tools"}:
@@ -144,6 +145,10 @@ def _add_item(history: History, item: Json, report: Report) -> None:
             raise InvalidRequestError(
                 f"input has an item of the type {str(item['type'])[:40]!r} that is incomplete or not supported", "input"
             )
+
+
+def _result_of(output: Any) -> str | list[Json]:
+    return [output] if image_in(output, is_result=True) else json_text(output)
 
 
 def _part_from_agent(part: Any) -> Any:
@@ -159,7 +164,8 @@ def _add_item_of_built_in_tool(history: History, item: Json, call_id: Any, repor
     kind = item["type"]
     fields = {name: value for name, value in item.items() if name not in _BOOKKEEPING}
     if kind == "computer_call_output":
-        history.add_result(call_id, [{"type": "input_image"}])
+        screenshot = item.get("output")
+        history.add_result(call_id, [screenshot if image_in(screenshot, is_result=True) else {"type": "input_image"}])
     elif kind.endswith("_output"):
         history.add_result(call_id, json_text(fields.get("output", fields)))
     elif kind.endswith("_call") and kind != "image_generation_call":

@@ -1,10 +1,11 @@
 """The routes that make, read and delete responses."""
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter, Depends, Request
 from fastapi.responses import Response
 
 from treadle.server.exchange import Exchange
 from treadle.server.fields import Json, settle
+from treadle.server.held_bodies import hold_of
 from treadle.server.report import RequestReport
 from treadle.server.responses.reply import ResponsesReply
 from treadle.server.responses.request import ResponsesRequest
@@ -17,9 +18,12 @@ def responses_routes(service: Service) -> APIRouter:
     store = ResponseStore(service.settings.response_store_bytes)
 
     @router.post("/v1/responses", dependencies=[Depends(service.require_generation)])
-    def responses(request: ResponsesRequest, report: RequestReport) -> Response:
+    def responses(request: ResponsesRequest, report: RequestReport, http: Request) -> Response:
         """OpenAI's Responses."""
-        return Exchange(ResponsesReply(service, settle(request, report), report, store))
+        request = settle(request, report)
+        # A small body may stand for a conversation with many images.
+        hold_of(http.scope).add(store.conversation_bytes(str(request.previous_response_id)))
+        return Exchange(ResponsesReply(service, request, report, store))
 
     @router.get("/v1/responses/{response_id}")
     def stored_response(response_id: str) -> Json:

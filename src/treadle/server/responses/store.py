@@ -1,8 +1,9 @@
 """Keeps the latest responses in memory, so that a request can refer to them."""
 
+import re
 import sys
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import Any, Literal
 
 import pydantic_core
@@ -15,6 +16,8 @@ from treadle.server.fields import Json
 _Kind = Literal["body", "conversation", "item"]
 # About what a key and its place in the dictionary take.
 _BYTES_PER_KEY = 300
+# Each response of a chain has all the images before it, so they are cut out of the JSON and kept once.
+_DATA_URL = re.compile(rb'("data:[^"]{1024,})')
 
 
 class ResponseStore:
@@ -23,7 +26,10 @@ class ResponseStore:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._num_bytes = 0
-        self._entries: OrderedDict[tuple[_Kind, str], bytes] = OrderedDict()
+        # The pieces of each entry's JSON. Every second one is an image.
+        self._entries: OrderedDict[tuple[_Kind, str], list[bytes]] = OrderedDict()
+        self._images: dict[bytes, bytes] = {}
+        self._num_uses: Counter[bytes] = Counter()
         self._lock = threading.Lock()
 
     def save(self, body: Json, input_items: list[Json]) -> None:
@@ -46,6 +52,10 @@ class ResponseStore:
             raise ApiError(400, message, "previous_response_id", code="previous_response_not_found")
         return items
 
+    def conversation_bytes(self, response_id: str) -> int:
+        with self._lock:
+            return sum(map(len, self._entries.get(("conversation", response_id), ())))
+
     def item(self, item_id: str) -> Json:
         item: Json | None = self._get("item", item_id)
         if item is None:
@@ -61,30 +71,43 @@ class ResponseStore:
                 self._drop(("item", item_id))
 
     def _put(self, kind: _Kind, name: str, value: Any) -> None:
-        data = pydantic_core.to_json(value)
-        if _size_of(data) > self._max_bytes:
+        pieces = _DATA_URL.split(pydantic_core.to_json(value))
+        if _size_of(pieces) > self._max_bytes:
             return
         with self._lock:
-            self._entries[kind, name] = data
-            self._num_bytes += _size_of(data)
+            pieces[1::2] = map(self._share, pieces[1::2])
+            self._entries[kind, name] = pieces
+            self._num_bytes += _size_of(pieces[::2])
             while self._num_bytes > self._max_bytes:
                 self._drop(next(iter(self._entries)))
 
     def _get(self, kind: _Kind, name: str) -> Any:
         with self._lock:
-            data = self._entries.get((kind, name))
-            if data is None:
+            pieces = self._entries.get((kind, name))
+            if pieces is None:
                 return None
             self._entries.move_to_end((kind, name))
-        return pydantic_core.from_json(data)
+        return pydantic_core.from_json(b"".join(pieces))
+
+    def _share(self, image: bytes) -> bytes:
+        if image not in self._images:
+            self._images[image] = image
+            self._num_bytes += _size_of([image])
+        self._num_uses[image] += 1
+        return self._images[image]
 
     def _drop(self, key: tuple[_Kind, str]) -> None:
-        if (data := self._entries.pop(key, None)) is not None:
-            self._num_bytes -= _size_of(data)
+        pieces = self._entries.pop(key, [])
+        self._num_bytes -= _size_of(pieces[::2])
+        for image in pieces[1::2]:
+            self._num_uses[image] -= 1
+            if not self._num_uses[image]:
+                del self._images[image], self._num_uses[image]
+                self._num_bytes -= _size_of([image])
 
 
-def _size_of(data: bytes) -> int:
-    return sys.getsizeof(data) + _BYTES_PER_KEY
+def _size_of(pieces: list[bytes]) -> int:
+    return sum(sys.getsizeof(piece) + _BYTES_PER_KEY for piece in pieces)
 
 
 def _not_found(noun: str, name: str) -> str:

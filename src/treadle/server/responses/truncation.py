@@ -2,21 +2,18 @@
 
 from bisect import bisect_left
 
-from treadle.errors import ContextOverflowError
+from treadle.errors import ContextOverflowError, TooManyImagesError
 from treadle.server.conversation import ChatInput
 from treadle.server.protocol import ChatRequest, Message
-from treadle.server.report import Report
 from treadle.server.service import Service
 
 
-def truncated(service: Service, request: ChatRequest) -> ChatRequest:
+def truncated(service: Service, request: ChatRequest, chat_input: ChatInput) -> ChatRequest:
     """System messages stay, and so does all from the user's last message on, even if that is still too long."""
     messages = request.messages
     # Under `cap_max_tokens` the answer gives way before the history does.
     least_answer = 1 if service.settings.cap_max_tokens else max(1, request.max_tokens or 0)
     room = service.engine.max_model_len - least_answer
-    # The request is rendered again afterwards, and reports then.
-    chat_input = ChatInput(service, request, Report(service.settings.strict_requests))
 
     def kept_from(start: int) -> list[Message]:
         return [each for each in messages[:start] if each.role in ("system", "developer")] + messages[start:]
@@ -24,7 +21,7 @@ def truncated(service: Service, request: ChatRequest) -> ChatRequest:
     def fits(start: int) -> bool:
         try:
             prompt = service.engine.front_end.tokenise_chat(chat_input.render(kept_from(start)))
-        except ContextOverflowError:
+        except (ContextOverflowError, TooManyImagesError):
             return False
         return len(prompt["prompt_token_ids"]) <= room
 

@@ -1,0 +1,145 @@
+"""Takes the images out of a conversation and reads them. Each leaves a tag in its message's text, or else a note."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from treadle.errors import InvalidRequestError, TooManyImagesError
+from treadle.frontend.images import ImageFrontEnd
+from treadle.images.picture import Picture
+from treadle.text.control_tokens import MARK
+from treadle.text.image_parts import ImagePart, as_url, image_in
+
+# Stands for an image while the conversation is adapted, with its number. Nobody can type it.
+TAG = MARK + "picture{}:"
+ANY_TAG = re.compile(TAG.format(r"(\d+)"))
+_RESULT_ROLES = ("tool", "function")
+
+# What has come of each URL. A caller that renders more than once keeps this, so that nothing is fetched twice.
+KnownPictures = dict[str, Picture | InvalidRequestError]
+# Gives the text for an image, and is told whether a tool returned it.
+_StandIn = Callable[[ImagePart, bool], str]
+
+
+class TaggedConversation(NamedTuple):
+    conversation: Any
+    # By the numbers in their tags.
+    pictures: list[Picture]
+    # Why images in tools' results have become notes, though the model can see.
+    omissions: list[str]
+
+
+def has_images(conversation: Any) -> bool:
+    return bool(_images_of(conversation))
+
+
+def take_out_images(conversation: Any, images: ImageFrontEnd | None, known: KnownPictures) -> TaggedConversation:
+    """A client cannot choose what a tool returns, so only the other messages' images are ever refused."""
+    found = _images_of(conversation)
+    if not found:
+        return TaggedConversation(conversation, [], [])
+    chosen = [part for part, is_result in found if not is_result]
+    why_blind = images.sight.why_blind() if images else "this model takes only text"
+    if why_blind or not images:
+        if chosen:
+            raise InvalidRequestError(
+                f"messages has a part of the type {chosen[0].kind!r}, but {why_blind}", "messages"
+            )
+        # Reading the messages makes notes of whatever in a result is not text.
+        return TaggedConversation(conversation, [], [])
+    if len(chosen) > images.max_images:
+        raise TooManyImagesError(
+            f"messages has {len(chosen)} images, and limit_mm_per_prompt allows {images.max_images}", "messages"
+        )
+
+    pictures: list[Picture] = []
+    omissions: list[str] = []
+    num_surplus = len(found) - images.max_images
+
+    def stand_in(part: ImagePart, is_result: bool) -> str:
+        # The oldest results make room.
+        if is_result and len(omissions) < num_surplus:
+            reason = f"only {images.max_images} images fit in a conversation (limit_mm_per_prompt)"
+        elif isinstance(outcome := _read(part, images, known), Picture):
+            pictures.append(replace(outcome, is_low_detail=True) if part.is_low_detail else outcome)
+            return TAG.format(len(pictures) - 1)
+        elif is_result:
+            reason = str(outcome)
+        else:
+            number = len(pictures) + len(omissions) + 1
+            raise InvalidRequestError(f"image {number} in messages is refused: {outcome}", "messages")
+        omissions.append(reason)
+        return f"[The tool returned an image, which cannot be shown here: {reason}]"
+
+    return TaggedConversation([_with_stand_ins(message, stand_in) for message in conversation], pictures, omissions)
+
+
+def _read(part: ImagePart, images: ImageFrontEnd, known: KnownPictures) -> Picture | InvalidRequestError:
+    source = part.source
+    if source is None:
+        return InvalidRequestError(f"the {part.kind!r} part has no URL or data, and files' ids are not supported")
+    if isinstance(source, str) and source in known:
+        return known[source]
+    outcome: Picture | InvalidRequestError
+    try:
+        (outcome,) = images.read([source])
+    except InvalidRequestError as error:
+        # Without its traceback, which would keep the file's bytes.
+        outcome = InvalidRequestError(str(error))
+    if isinstance(source, str):
+        known[source] = outcome
+    return outcome
+
+
+def _images_of(conversation: Any) -> list[tuple[ImagePart, bool]]:
+    found = []
+
+    def note(part: ImagePart, is_result: bool) -> str:
+        found.append((part, is_result))
+        return ""
+
+    for message in conversation if isinstance(conversation, list | tuple) else ():
+        _with_stand_ins(message, note)
+    return found
+
+
+def _with_stand_ins(message: Any, stand_in: _StandIn) -> Any:
+    """Whatever is malformed is left for those who read the messages to refuse."""
+    if not isinstance(message, Mapping):
+        return message
+    is_result = message.get("role") in _RESULT_ROLES
+    content = message.get("content")
+    parts = content if isinstance(content, list | tuple) else [content]
+    # Ollama has them beside the text. An assistant's are those that another provider's model drew.
+    attached = message.get("images")
+    if attached and isinstance(attached, list | tuple) and message.get("role") != "assistant":
+        texts = [_text_part(part) if isinstance(part, str) else part for part in parts if part is not None]
+        parts = [*({"type": "image", "image": as_url(each)} for each in attached), *texts]
+        message = {name: value for name, value in message.items() if name != "images"}
+    changed = _parts_with_stand_ins(parts, is_result, stand_in)
+    return message if changed is None else {**message, "content": changed}
+
+
+def _parts_with_stand_ins(parts: Any, is_result: bool, stand_in: _StandIn) -> list[Any] | None:
+    """None if there is no image among them."""
+
+    def change(part: Any) -> list[Any] | None:
+        if image := image_in(part, is_result):
+            return [_text_part(stand_in(image, is_result))]
+        match part:
+            # One of Anthropic's documents, which is made of blocks.
+            case {"source": {"type": "content", "content": list(blocks)}}:
+                headings = [_text_part(str(part[name])) for name in ("title", "context") if part.get(name)]
+                changed = _parts_with_stand_ins(blocks, is_result, stand_in)
+                return changed and headings + changed
+        return None
+
+    changes = list(map(change, parts))
+    if not any(changes):
+        return None
+    return [each for part, changed in zip(parts, changes, strict=True) for each in changed or [part]]
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}

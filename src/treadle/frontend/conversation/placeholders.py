@@ -1,0 +1,98 @@
+"""Gets the tags of images through a template, so that each ends as the model's placeholder where the model expects it."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from treadle.errors import InvalidRequestError
+from treadle.frontend.conversation.fit import Fit, RunTemplate
+from treadle.frontend.conversation.messages import Message
+from treadle.frontend.conversation.pictures import ANY_TAG, TAG
+from treadle.frontend.conversation.plain_text import PlainText
+from treadle.frontend.conversation.probe import ANY_TEXT, history
+from treadle.text.chat_template import Parts
+from treadle.text.control_tokens import Markers
+
+# For each role, a history whose first message in that role is given an image.
+_OUTLINES = {
+    "system": "system user answer user",
+    "user": "user answer user",
+    "assistant": "user answer user",
+    "tool": "user call result",
+}
+_AFTER_IMAGE = "AFTERX"
+# A message's parts are joined by line breaks, and templates put none beside an image.
+_TAG_ON_OWN_LINE = re.compile(f"\n?({ANY_TAG.pattern})\n?")
+
+
+class Placeholders:
+    """How one template takes one family's images. It never changes, so any thread may use it.
+
+    In a role where the template writes the placeholder for an image part, it gets parts, as transformers would give
+    them. In any other role it gets a text, with what it writes for a user's image already in that.
+    """
+
+    def __init__(self, placeholder: str, tokens: Markers, fit: Fit, run_probe: RunTemplate) -> None:
+        """`tokens` are those of images, which are only text wherever someone has typed them."""
+        self._placeholder = placeholder
+        self._tokens = tokens
+        self._plain_text = PlainText(tokens, tokens)
+        prompts = {role: self._probe(role, fit, run_probe) for role in _OUTLINES}
+        self._roles_with_parts = {role for role, prompt in prompts.items() if prompt}
+        written = re.search(f"(?s){ANY_TEXT.pattern}(.*){_AFTER_IMAGE}", prompts["user"] or "")
+        before, is_found, after = (written[1] if written else "").partition(placeholder)
+        self._frame = (before, after) if is_found else ("", "")
+
+    def message(self, message: Message) -> Message:
+        message = self._plain_text.message(message)
+        return message | {"content": _TAG_ON_OWN_LINE.sub(r"\1", message["content"])}
+
+    def data(self, value: Any) -> Any:
+        return self._plain_text.data(value)
+
+    def variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        return self._plain_text.variables(variables)
+
+    def run(self, run_template: RunTemplate, messages: list[Message]) -> str:
+        """The result has the tags, and no placeholder."""
+        takes_parts = self._roles_with_parts.__contains__
+        tags = [tag[0] for each in messages if takes_parts(each["role"]) for tag in ANY_TAG.finditer(each["content"])]
+        first_text, *later_texts = run_template(self._prepared(messages, takes_parts)).split(self._placeholder)
+        if len(later_texts) == len(tags):
+            return first_text + "".join(tag + text for tag, text in zip(tags, later_texts, strict=True))
+        # The template has left a message out, or writes a placeholder of its own. Only tags can show which is which.
+        prompt = run_template(self._prepared(messages, lambda role: False))
+        return prompt.replace(self._placeholder, self._tokens.mark(self._placeholder))
+
+    def _prepared(self, messages: list[Message], takes_parts: Callable[[str], bool]) -> list[Message]:
+        def framed(message: Message) -> Message:
+            return message | {"content": ANY_TAG.sub(lambda tag: tag[0].join(self._frame), message["content"])}
+
+        return [_with_parts(each) if takes_parts(each["role"]) else framed(each) for each in messages]
+
+    def _probe(self, role: str, fit: Fit, run_probe: RunTemplate) -> str | None:
+        """The prompt, if it has the placeholder once, and all the texts in their order."""
+        messages = history(_OUTLINES[role])
+        texts = ANY_TEXT.findall(str(messages))
+        next(each for each in messages if each["role"] == role)["content"] += TAG.format(0) + _AFTER_IMAGE
+
+        def run(adapted: list[Message]) -> str:
+            return run_probe([_with_parts(each) if each["role"] == role else each for each in adapted])
+
+        try:
+            prompt = fit.render(messages, run)
+        except InvalidRequestError:
+            return None
+        has_texts = ANY_TEXT.findall(prompt) == texts and _AFTER_IMAGE in prompt
+        return prompt if has_texts and prompt.count(self._placeholder) == 1 else None
+
+
+def _with_parts(message: Message) -> Message:
+    # The pattern's group puts each tag's number between two texts.
+    first_text, *later_texts = ANY_TAG.split(message["content"])[::2]
+    if not later_texts:
+        return message
+    parts = [{"type": "text", "text": first_text}]
+    for text in later_texts:
+        parts += [{"type": "image"}, {"type": "text", "text": text}]
+    return message | {"content": Parts(part for part in parts if part.get("text") != "")}
