@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import httpx
 
 from treadle.cli.batch_format import GENERATION_ROUTES, CustomId, Json, body_of, custom_id_of, result_of, route_of
-from treadle.cli.file_job import FileJob, Recorder
+from treadle.cli.file_job import MOST_CHARACTERS_IN_FLIGHT, FileJob, Recorder
 from treadle.cli.request_file import Line
 from treadle.errors import EngineStateError, InvalidRequestError
 from treadle.server.app import create_app
@@ -43,6 +43,8 @@ class BatchClient:
         self._owners = {custom_id_of(line.parse()): line.number for line in job.finished_lines()}
         self._has_met_other_model = False
         self._large_lines = asyncio.Semaphore(_MOST_LARGE_LINES)
+        self._num_characters = 0
+        self._line_ended = asyncio.Condition()
 
     async def run(self, record: Recorder) -> None:
         lines = self._job.pending_lines()
@@ -50,11 +52,21 @@ class BatchClient:
 
     async def _work(self, lines: Iterator[Line], record: Recorder) -> None:
         """All workers draw on the one iterator, so each line is taken once, in the order of the file."""
-        for line in lines:
+        while line := await self._next_with_room(lines):
             result = await self._answer(line)
+            self._num_characters -= len(line.text)
+            async with self._line_ended:
+                self._line_ended.notify_all()
             if self._service.llm.errored:
                 raise EngineStateError("the engine failed; the same command continues from here")
             record(line, result, result["error"] and result["error"]["message"])
+
+    async def _next_with_room(self, lines: Iterator[Line]) -> Line | None:
+        async with self._line_ended:
+            await self._line_ended.wait_for(lambda: self._num_characters < MOST_CHARACTERS_IN_FLIGHT)
+            if line := next(lines, None):
+                self._num_characters += len(line.text)
+            return line
 
     async def _answer(self, line: Line) -> Json:
         custom_id = None

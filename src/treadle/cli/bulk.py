@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.api.llm_engine import LLMEngine
 from treadle.cli.checkpoint_digest import digest_as_loaded, with_adapters
-from treadle.cli.file_job import FileJob, open_job
+from treadle.cli.file_job import MOST_CHARACTERS_IN_FLIGHT, FileJob, open_job
 from treadle.cli.lora_flag import require_adapter_files
 from treadle.cli.model_kind import require_generator
 from treadle.cli.request_file import Line
@@ -20,7 +20,13 @@ from treadle.lora.request import LoRARequest
 from treadle.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from treadle.sampling_params import RequestOutputKind
 
-_CHAT_FIELDS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+_CHAT_FIELDS = (
+    "tools",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+    "mm_processor_kwargs",
+)
 
 # What the digests of a results file call the one adapter, wherever its files are.
 _ADAPTER = "lora"
@@ -67,20 +73,23 @@ def _answer(
     """Yields results as they finish."""
     lines = job.pending_lines()
     running: dict[str, tuple[Line, Any]] = {}
+    num_characters = 0
     while True:
-        while len(running) < job.window and (line := next(lines, None)):
+        while len(running) < job.window and num_characters < MOST_CHARACTERS_IN_FLIGHT and (line := next(lines, None)):
             custom_id = None
             try:
                 fields = line.parse()
                 custom_id = fields.pop("custom_id", None)
                 _add_request(engine, adapter, str(line.number), {"seed": job.seed_for(line), **defaults, **fields})
                 running[str(line.number)] = line, custom_id
+                num_characters += len(line.text)
             except InvalidRequestError as error:
                 yield line, {"custom_id": custom_id, "error": str(error)}
         if not running:
             return
         for output in engine.step():
             line, custom_id = running.pop(output.request_id)
+            num_characters -= len(line.text)
             yield line, {"custom_id": custom_id, **_describe(output)}
 
 

@@ -1,6 +1,8 @@
 """`treadle chat`"""
 
 import contextlib
+import os
+import shlex
 import signal
 import sys
 import threading
@@ -12,10 +14,12 @@ import typer
 from treadle.api.llm_engine import LLMEngine
 from treadle.cli.default_speculation import with_default_speculation
 from treadle.cli.lora_flag import LoraFlag, require_adapter_files, with_lora
+from treadle.cli.image_flag import ImageFlag, check_files_exist, read_images, user_message
 from treadle.cli.model_kind import require_generator
 from treadle.cli.streaming import chat_prompt, params_from_flags, print_answer, print_summary, refuse_logprobs
 from treadle.config import EngineArgs
 from treadle.errors import InvalidRequestError
+from treadle.images.picture import Picture
 
 
 def chat(
@@ -23,11 +27,16 @@ def chat(
     sampling: dict[str, Any],
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     lora: LoraFlag = None,
+    image: ImageFlag = None,
 ) -> None:
-    """Talk with a model. Ctrl-C ends an answer, /clear forgets the conversation, and Ctrl-D leaves."""
+    """Talk with a model. Ctrl-C ends an answer, /clear forgets the conversation, and Ctrl-D leaves.
+
+    /image PATH attaches an image to the next message, as --image does to the first.
+    """
     refuse_logprobs(sampling)
     if sampling.get("echo"):
         raise InvalidRequestError("--echo cannot be used in a chat")
+    check_files_exist(image or [])
     require_generator(args)
     args, lora_request = with_lora(with_default_speculation(args), lora)
     require_adapter_files(args, [lora_request])
@@ -38,11 +47,17 @@ def chat(
     # A model that cannot chat should say so before the user has typed anything.
     chat_prompt(engine, [*opening, {"role": "user", "content": "Hello"}], params)
     messages = opening
+    pictures = read_images(engine, image or [])
     for line in _user_lines():
         if line == "/clear":
-            messages = opening
+            messages, pictures = opening, []
             continue
-        asked = [*messages, {"role": "user", "content": line}]
+        command, _, address = line.partition(" ")
+        if command == "/image":
+            pictures += _attached(engine, address.strip())
+            continue
+        asked = [*messages, user_message(line, pictures)]
+        pictures = []
         try:
             with _catching_ctrl_c() as interrupted:
                 result = print_answer(engine, chat_prompt(engine, asked, params), params, adapter, interrupted)
@@ -51,6 +66,20 @@ def chat(
             continue
         print_summary(result)
         messages = [*asked, {"role": "assistant", "content": result.outputs[0].text}]
+
+
+def _attached(engine: LLMEngine, address: str) -> list[Picture]:
+    # A terminal quotes or escapes the name of a file that is dropped on it.
+    with contextlib.suppress(ValueError):
+        if not os.path.exists(address) and len(words := shlex.split(address)) == 1:
+            (address,) = words
+    try:
+        if not address:
+            raise InvalidRequestError("/image needs a path or a URL")
+        return read_images(engine, [address])
+    except InvalidRequestError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return []
 
 
 def _user_lines() -> Iterator[str]:

@@ -37,12 +37,15 @@ _RARE_SETTINGS = (
     "device",
     "generation_config",
     "logprobs_mode",
+    "mm_processor_kwargs",
     "reasoning_parser",
     "tensor_parallel_size",
     "trust_special_tokens",
 )
 # The window of input that is read ahead, as a multiple of max_num_seqs.
 _WINDOW = 2
+# A whole window of lines with images would fill the memory, so no more is read ahead than this.
+MOST_CHARACTERS_IN_FLIGHT = 256 << 20
 
 # Takes a line, its result and, if it failed, the reason.
 Recorder = Callable[[Line, dict[str, Any], str | None], None]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -73,7 +74,12 @@ def _answer(job: FileJob, args: EngineArgs, settings: ServerSettings) -> None:
     logging.getLogger("treadle.requests").setLevel(logging.WARNING)
     # The window bounds what is in flight, so no line may be turned away for a full queue. Nor can a line know
     # the id of another's response, so none is stored.
-    settings = replace(settings, max_pending_requests=job.window * MAX_SEQUENCES, response_store_bytes=0)
+    settings = replace(
+        settings,
+        max_pending_requests=job.window * MAX_SEQUENCES,
+        response_store_bytes=0,
+        max_held_body_bytes=sys.maxsize,
+    )
     llm = AsyncLLM(args)
     try:
         # Before the service starts on its fingerprint, or both would read the weights' files.

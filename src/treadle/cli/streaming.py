@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 from treadle.api.llm_engine import LLMEngine
+from treadle.api.omissions import warn_of_omissions
 from treadle.errors import InvalidRequestError
 from treadle.executor.adapters import Adapter
 from treadle.inputs import PromptType
@@ -20,6 +21,7 @@ def params_from_flags(engine: LLMEngine, sampling: dict[str, Any]) -> SamplingPa
 
 def chat_prompt(engine: LLMEngine, messages: Conversation, params: SamplingParams, **options: Any) -> PromptType:
     chat = engine.front_end.chat.render(messages, **options)
+    warn_of_omissions(chat)
     return engine.front_end.tokenise_chat(chat, will_truncate=bool(params.truncate_prompt_tokens))
 
 

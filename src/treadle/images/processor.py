@@ -65,6 +65,8 @@ class ImageProcessor(Processor, ABC):
 
     # What the chat template writes for an image.
     placeholder: ClassVar[str]
+    # What it writes before and after that.
+    frame: ClassVar[tuple[str, str]] = ("", "")
     # The token that stands at each position of a tile.
     image_token: ClassVar[str]
     settings_type: ClassVar[type[ImageSettings]]

@@ -30,7 +30,7 @@ class HeldBodies:
             with self._lock:
                 self._bytes_by_hold.pop(hold, None)
 
-    def _count(self, hold: "Hold", num_bytes: int) -> None:
+    def set_share(self, hold: "Hold", num_bytes: int) -> None:
         with self._lock:
             self._bytes_by_hold.pop(hold, None)
             # A request that is alone always has room, or it could never be answered.
@@ -50,7 +50,7 @@ class Hold:
     def add(self, num_bytes: int) -> None:
         self._num_bytes += num_bytes
         if self._num_bytes > _FREE_BYTES:
-            self._bodies._count(self, self._num_bytes - _FREE_BYTES)
+            self._bodies.set_share(self, self._num_bytes - _FREE_BYTES)
 
 
 def hold_of(scope: Scope) -> Hold:

@@ -22,8 +22,6 @@ _LONE_SURROGATE = re.compile(
 _BASE64 = (string.ascii_letters + string.digits + "+/=-_\\").encode()
 # What a data URL has before its base64 is shorter than this.
 _URL_START_BYTES = 256
-# Images are looked for only among this many quotation marks, since a list of many more would fill the memory.
-_MAX_QUOTES = 1 << 21
 
 
 def _without_lone_surrogates(body: bytes) -> bytes:
@@ -34,9 +32,13 @@ def _without_lone_surrogates(body: bytes) -> bytes:
     return _LONE_SURROGATE.sub(rb"\\ufffd", body.replace(rb"\\", rb"\u005c"))
 
 
+def _without_escaped_quotes(body: bytes) -> bytes:
+    return body.replace(rb"\\", b"").replace(rb"\"", b"")
+
+
 def _has_more_values(body: bytes, limit: int) -> bool:
     """Counts strings, arrays and objects. Parsing millions of them would stop the server for seconds."""
-    unescaped = body.replace(rb"\\", b"").replace(rb"\"", b"")
+    unescaped = _without_escaped_quotes(body)
     num_strings = unescaped.count(b'"') // 2
     if num_strings > limit:
         return True
@@ -46,7 +48,7 @@ def _has_more_values(body: bytes, limit: int) -> bool:
 
 def _bytes_of_images(body: bytes) -> int:
     """Of long strings in base64, which cost far less to parse and to render than text does."""
-    ends = (piece[_URL_START_BYTES:] for piece in body.split(b'"', _MAX_QUOTES) if len(piece) > _URL_START_BYTES)
+    ends = (text[_URL_START_BYTES:] for text in _without_escaped_quotes(body).split(b'"')[1::2])
     return sum(len(end) for end in ends if not end.translate(None, _BASE64))
 
 
@@ -70,13 +72,13 @@ async def read_json_body(request: Request, max_values: int, hold: Hold | None) -
 
 def _checked(received: bytearray, max_values: int) -> bytes:
     body = bytes(received.removeprefix(codecs.BOM_UTF8))
-    if len(body) > MAX_BODY_BYTES and len(body) - _bytes_of_images(body) > MAX_BODY_BYTES:
-        raise ApiError(413, f"apart from its images, the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    body = _without_lone_surrogates(body)
     if _has_more_values(body, max_values):
         raise ApiError(
             413, f"the body has more strings, arrays and objects than --max-body-values, which is {max_values}"
         )
+    if len(body) > MAX_BODY_BYTES and len(body) - _bytes_of_images(body) > MAX_BODY_BYTES:
+        raise ApiError(413, f"apart from its images, the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    body = _without_lone_surrogates(body)
     try:
         # Unlike the standard parser, this one bounds nesting and refuses NaN.
         pydantic_core.from_json(body or b"null", allow_inf_nan=False)

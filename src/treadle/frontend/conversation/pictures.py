@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from treadle.errors import InvalidRequestError, TooManyImagesError
 from treadle.frontend.images import ImageFrontEnd
-from treadle.images.picture import Picture
+from treadle.images.picture import Picture, UnreadableImageError
 from treadle.text.control_tokens import MARK
 from treadle.text.image_parts import ImagePart, as_url, image_in
 
@@ -17,9 +17,14 @@ ANY_TAG = re.compile(TAG.format(r"(\d+)"))
 _RESULT_ROLES = ("tool", "function")
 
 # What has come of each URL. A caller that renders more than once keeps this, so that nothing is fetched twice.
-KnownPictures = dict[str, Picture | InvalidRequestError]
+KnownPictures = dict[str, Picture | UnreadableImageError]
 # Gives the text for an image, and is told whether a tool returned it.
 _StandIn = Callable[[ImagePart, bool], str]
+
+
+class _Found(NamedTuple):
+    part: ImagePart
+    is_result: bool
 
 
 class TaggedConversation(NamedTuple):
@@ -53,50 +58,53 @@ def take_out_images(conversation: Any, images: ImageFrontEnd | None, known: Know
             f"messages has {len(chosen)} images, and limit_mm_per_prompt allows {images.max_images}", "messages"
         )
 
+    outcomes = iter(_read(found, images, known))
     pictures: list[Picture] = []
     omissions: list[str] = []
-    num_surplus = len(found) - images.max_images
 
     def stand_in(part: ImagePart, is_result: bool) -> str:
-        # The oldest results make room.
-        if is_result and len(omissions) < num_surplus:
-            reason = f"only {images.max_images} images fit in a conversation (limit_mm_per_prompt)"
-        elif isinstance(outcome := _read(part, images, known), Picture):
+        outcome = next(outcomes)
+        if isinstance(outcome, Picture):
             pictures.append(replace(outcome, is_low_detail=True) if part.is_low_detail else outcome)
             return TAG.format(len(pictures) - 1)
-        elif is_result:
-            reason = str(outcome)
-        else:
-            number = len(pictures) + len(omissions) + 1
-            raise InvalidRequestError(f"image {number} in messages is refused: {outcome}", "messages")
-        omissions.append(reason)
-        return f"[The tool returned an image, which cannot be shown here: {reason}]"
+        omissions.append(str(outcome))
+        return f"[The tool returned an image, which cannot be shown here: {outcome}]"
 
     return TaggedConversation([_with_stand_ins(message, stand_in) for message in conversation], pictures, omissions)
 
 
-def _read(part: ImagePart, images: ImageFrontEnd, known: KnownPictures) -> Picture | InvalidRequestError:
-    source = part.source
-    if source is None:
-        return InvalidRequestError(f"the {part.kind!r} part has no URL or data, and files' ids are not supported")
-    if isinstance(source, str) and source in known:
-        return known[source]
-    outcome: Picture | InvalidRequestError
-    try:
-        (outcome,) = images.read([source])
-    except InvalidRequestError as error:
-        # Without its traceback, which would keep the file's bytes.
-        outcome = InvalidRequestError(str(error))
-    if isinstance(source, str):
-        known[source] = outcome
-    return outcome
+def _read(found: list[_Found], images: ImageFrontEnd, known: KnownPictures) -> list[Picture | UnreadableImageError]:
+    """The oldest results make room for the rest."""
+    results = [index for index, each in enumerate(found) if each.is_result]
+    no_room = UnreadableImageError(f"limit_mm_per_prompt allows only {images.max_images}, and newer ones came")
+    outcomes: dict[int, Picture | UnreadableImageError]
+    outcomes = dict.fromkeys(results[: max(0, len(found) - images.max_images)], no_room)
+    to_read = {}
+    for index, (part, is_result) in enumerate(found):
+        if part.source is None:
+            raise InvalidRequestError(
+                f"messages has a part of the type {part.kind!r} without a URL or data; files' ids are not supported",
+                "messages",
+            )
+        earlier = known.get(part.source) if isinstance(part.source, str) else None
+        if is_result and isinstance(earlier, UnreadableImageError):
+            outcomes.setdefault(index, earlier)
+        if index not in outcomes:
+            to_read[index] = earlier if isinstance(earlier, Picture) else part.source
+
+    may_fail = {place for place, index in enumerate(to_read) if found[index].is_result}
+    for index, outcome in zip(to_read, images.read_leniently([*to_read.values()], may_fail, "messages"), strict=True):
+        outcomes[index] = outcome
+        if isinstance(to_read[index], str):
+            known[to_read[index]] = outcome
+    return [outcomes[index] for index in range(len(found))]
 
 
-def _images_of(conversation: Any) -> list[tuple[ImagePart, bool]]:
+def _images_of(conversation: Any) -> list[_Found]:
     found = []
 
     def note(part: ImagePart, is_result: bool) -> str:
-        found.append((part, is_result))
+        found.append(_Found(part, is_result))
         return ""
 
     for message in conversation if isinstance(conversation, list | tuple) else ():

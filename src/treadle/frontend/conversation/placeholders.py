@@ -1,8 +1,8 @@
-"""Gets the tags of images through a template, so that each ends as the model's placeholder where the model expects it."""
+"""Gets the tags of images through a template, so that each stands where the model expects its placeholder."""
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InvalidRequestError
 from treadle.frontend.conversation.fit import Fit, RunTemplate
@@ -12,6 +12,9 @@ from treadle.frontend.conversation.plain_text import PlainText
 from treadle.frontend.conversation.probe import ANY_TEXT, history
 from treadle.text.chat_template import Parts
 from treadle.text.control_tokens import Markers
+
+if TYPE_CHECKING:
+    from treadle.images.processor import ImageProcessor
 
 # For each role, a history whose first message in that role is given an image.
 _OUTLINES = {
@@ -29,19 +32,16 @@ class Placeholders:
     """How one template takes one family's images. It never changes, so any thread may use it.
 
     In a role where the template writes the placeholder for an image part, it gets parts, as transformers would give
-    them. In any other role it gets a text, with what it writes for a user's image already in that.
+    them. In any other role it gets a text, with the images' places already in that.
     """
 
-    def __init__(self, placeholder: str, tokens: Markers, fit: Fit, run_probe: RunTemplate) -> None:
-        """`tokens` are those of images, which are only text wherever someone has typed them."""
-        self._placeholder = placeholder
-        self._tokens = tokens
-        self._plain_text = PlainText(tokens, tokens)
-        prompts = {role: self._probe(role, fit, run_probe) for role in _OUTLINES}
-        self._roles_with_parts = {role for role, prompt in prompts.items() if prompt}
-        written = re.search(f"(?s){ANY_TEXT.pattern}(.*){_AFTER_IMAGE}", prompts["user"] or "")
-        before, is_found, after = (written[1] if written else "").partition(placeholder)
-        self._frame = (before, after) if is_found else ("", "")
+    def __init__(self, family: "type[ImageProcessor]", fit: Fit, run_probe: RunTemplate) -> None:
+        self._placeholder = family.placeholder
+        self._frame = family.frame
+        # These are only text wherever someone has typed them.
+        self._tokens = Markers(filter(None, (family.placeholder, family.image_token, *family.frame)))
+        self._plain_text = PlainText(self._tokens, self._tokens)
+        self._roles_with_parts = {role for role in _OUTLINES if self._takes_parts(role, fit, run_probe)}
 
     def message(self, message: Message) -> Message:
         message = self._plain_text.message(message)
@@ -70,8 +70,8 @@ class Placeholders:
 
         return [_with_parts(each) if takes_parts(each["role"]) else framed(each) for each in messages]
 
-    def _probe(self, role: str, fit: Fit, run_probe: RunTemplate) -> str | None:
-        """The prompt, if it has the placeholder once, and all the texts in their order."""
+    def _takes_parts(self, role: str, fit: Fit, run_probe: RunTemplate) -> bool:
+        """Whether the prompt then has the placeholder once, and all the texts in their order."""
         messages = history(_OUTLINES[role])
         texts = ANY_TEXT.findall(str(messages))
         next(each for each in messages if each["role"] == role)["content"] += TAG.format(0) + _AFTER_IMAGE
@@ -82,9 +82,9 @@ class Placeholders:
         try:
             prompt = fit.render(messages, run)
         except InvalidRequestError:
-            return None
+            return False
         has_texts = ANY_TEXT.findall(prompt) == texts and _AFTER_IMAGE in prompt
-        return prompt if has_texts and prompt.count(self._placeholder) == 1 else None
+        return has_texts and prompt.count(self._placeholder) == 1
 
 
 def _with_parts(message: Message) -> Message:

@@ -17,7 +17,7 @@ from treadle.text.answers.calls import HERMES, CallFormat
 from treadle.text.answers.dialects import turn_after
 from treadle.text.answers.tools import ToolUse
 from treadle.text.chat_template import Parts
-from treadle.text.control_tokens import MARK, Markers
+from treadle.text.control_tokens import MARK
 from treadle.text.processor import Processor
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class ProbedTemplate:
         run_probe = partial(self._run_probe, tools=tools)
         self._prober = Prober(run_probe, turn.calls or HERMES)
         self._fit = self._prober.find_fit()
-        self._placeholders_for = cache(partial(self._make_placeholders, run_probe))
+        self._placeholders_for = cache(partial(Placeholders, fit=self._fit, run_probe=run_probe))
         self._shows_tools = has_tools and TOOL_NAME in (self._prompt_with(TOOL) or "")
         self._hidden_names = hidden_names(self._prompt_with) if self._shows_tools else set()
 
@@ -84,7 +84,7 @@ class ProbedTemplate:
         messages = self._with_known_roles([self._plain_text.message(each) for each in read_messages(conversation)])
         given_tools = self._no_tools if tools is None else self._read_tools(tools)
         variables = self._plain_text.variables(variables)
-        placeholders = self._placeholders_for(sees_with.placeholder, sees_with.image_token) if sees_with else None
+        placeholders = self._placeholders_for(type(sees_with)) if sees_with else None
         if placeholders:
             messages = list(map(placeholders.message, messages))
             given_tools, variables = placeholders.data(given_tools), placeholders.variables(variables)
@@ -109,10 +109,6 @@ class ProbedTemplate:
         if tools and must_show_tools and not self._shows_tools and prompt == render_with(fit, self._no_tools):
             return None
         return prompt
-
-    def _make_placeholders(self, run_probe: RunTemplate, placeholder: str, image_token: str) -> Placeholders:
-        tokens_within = self._processor.get_tokenizer().control_tokens.pattern.findall(placeholder)
-        return Placeholders(placeholder, Markers({placeholder, image_token, *tokens_within}), self._fit, run_probe)
 
     def _shows_a_question(self) -> bool:
         return any(ANY_TEXT.search(self._prompt_with_tools(tools) or "") for tools in (None, []))
