@@ -255,7 +255,7 @@ def test_mistakes_come_in_each_protocols_own_shape(thinker):
         ({"previous_response_id": "resp_1"}, "response with id 'resp_1' was not found"),
         ({"conversation": "conv_1"}, "conversation is not supported"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "only its provider runs"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only content parts of type 'text'"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image', but this model takes"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item with id 'a' was not found"),
         ({"input": [{"type": "function_call", "name": "a"}]}, "'function_call' that is incomplete"),
         ({"reasoning": {"effort": "herculean"}}, "reasoning_effort is invalid"),

@@ -51,7 +51,7 @@ MISTAKES = [
     (CHAT, {"messages": []}, "at least one message"),
     (CHAT, {"messages": [{"role": "user", "content": "a"}] * 4097}, "at most 4096"),
     (CHAT, {"messages": [{"content": "hi"}]}, "messages.0.role"),
-    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "type 'text'"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "takes only text"),
     (CHAT, {"top_logprobs": 2}, "needs logprobs"),
     (COMPLETE, {"temperature": "hot"}, "temperature is invalid"),
     (COMPLETE, {"stop": ["a", 1]}, "stop.1 is invalid"),

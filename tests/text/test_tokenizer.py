@@ -93,7 +93,7 @@ def test_parts_null_content_and_replayed_tool_calls(both):
     [
         (HELLO, "{{ raise_exception('no users') }}", "no users"),
         (HELLO, "{{ messages.__class__.__mro__ }}", "unsafe"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], None, "type 'text'"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], None, "takes only text"),
         ([{"content": "hi"}], None, "role"),
         ([{"role": "user", "contnet": "hi"}], None, "no content"),
         ([], None, "at least one"),

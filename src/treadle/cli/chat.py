@@ -1,12 +1,12 @@
 """`treadle chat`"""
 
 import contextlib
-import os
 import shlex
 import signal
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -70,8 +70,8 @@ def chat(
 
 def _attached(engine: LLMEngine, address: str) -> list[Picture]:
     # A terminal quotes or escapes the name of a file that is dropped on it.
-    with contextlib.suppress(ValueError):
-        if not os.path.exists(address) and len(words := shlex.split(address)) == 1:
+    with contextlib.suppress(OSError, ValueError):
+        if not Path(address).exists() and len(words := shlex.split(address)) == 1:
             (address,) = words
     try:
         if not address:

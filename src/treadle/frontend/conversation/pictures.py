@@ -95,8 +95,8 @@ def _read(found: list[_Found], images: ImageFrontEnd, known: KnownPictures) -> l
     may_fail = {place for place, index in enumerate(to_read) if found[index].is_result}
     for index, outcome in zip(to_read, images.read_leniently([*to_read.values()], may_fail, "messages"), strict=True):
         outcomes[index] = outcome
-        if isinstance(to_read[index], str):
-            known[to_read[index]] = outcome
+        if isinstance(source := to_read[index], str):
+            known[source] = outcome
     return [outcomes[index] for index in range(len(found))]
 
 

@@ -111,7 +111,7 @@ class ProbedTemplate:
         return prompt
 
     def _shows_a_question(self) -> bool:
-        return any(ANY_TEXT.search(self._prompt_with_tools(tools) or "") for tools in (None, []))
+        return bool(ANY_TEXT.search(self._prompt_with_tools(None) or self._prompt_with_tools([]) or ""))
 
     def _read_tools(self, tools: Any) -> Any:
         tools = self._plain_text.data(read_tools(tools))
