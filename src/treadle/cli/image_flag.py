@@ -1,5 +1,6 @@
 """`--image`, whose paths and URLs the user has typed, so that they may lead anywhere."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +19,7 @@ _URL_STARTS = ("data:", "file:", "http:", "https:")
 def check_files_exist(addresses: list[str]) -> None:
     """For before the model is loaded. Nothing is read, since a pipe can be read only once."""
     for address in addresses:
-        path = Path(address).expanduser()
+        path = Path(os.path.expanduser(address))  # noqa: PTH111
         if not address.lower().startswith(_URL_STARTS) and (path.is_dir() or not path.exists()):
             raise InvalidRequestError(f"--image {address} is not a file")
 

@@ -27,6 +27,7 @@ class Qwen35Settings(ImageSettings):
 
 class Qwen35Processor(ImageProcessor):
     placeholder = image_token = "<|image_pad|>"
+    frame = ("<|vision_start|>", "<|vision_end|>")
     settings_type = Qwen35Settings
 
     def merged(self, stored: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, Any]:

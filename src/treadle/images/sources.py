@@ -42,7 +42,8 @@ class Sources:
     def _at_address(self, address: str) -> bytes:
         match = _SCHEME.match(address)
         if match is None and self._is_trusted:
-            return self._in_file(Path(address).expanduser())
+            # Path's own method raises for a name such as ~draft.png.
+            return self._in_file(Path(os.path.expanduser(address)))  # noqa: PTH111
         if match is None:
             raise UnreadableImageError(
                 f"{address!r:.40} is not a data, http, https or file URL; in Python, give a file as a pathlib.Path"
