@@ -39,6 +39,7 @@ PROSE = r"([A-Za-z]+,? ){4}[A-Za-z]+"
 PYTHON_PRINTS = {
     "README-0": rf" {PROSE}.*\n.*Paris.*",
     "structured-output-0": r'\{\s*"city":\s*"Paris"\s*\}',
+    "images-0": r"(?i:.*river.*)",
     "new-models-0": rf" {PROSE}.*weav.*",
     "python-0": rf"A loom is +{PROSE}.*\nThe capital of France is +Paris.*\n.*(?i:silk|cotton|wool).*",
     "python-1": rf" {PROSE}.*",

@@ -101,8 +101,8 @@ def test_a_user_may_leave_out_the_type_but_a_tools_record_is_not_an_image(load):
     assert ask(load(), [say("user", [{"image_url": URL}, QUESTION])]) == expected
     assert ask(load(), [say("user", "What is it?", images=[BASE64])]) == expected
     assert ask(load(), [say("user", [image_part(SECOND), QUESTION])])[1] != expected[1]
-    chat = render(load(), screenshots([{"image_url": "https://shop.example/a.png"}, {"type": "image", "stars": 5}]))
-    assert (chat.images, "shop.example" in chat.text, '"stars": 5' in chat.text) == (None, True, True)
+    chat = render(load(), screenshots([{"image_url": "shop/a.png"}, {"type": "image", "stars": 5}]))
+    assert (chat.images, "shop/a.png" in chat.text, '"stars": 5' in chat.text) == (None, True, True)
 
 
 def test_a_string_never_opens_a_file_but_a_path_does(load, tmp_path):
@@ -259,14 +259,14 @@ def test_a_model_that_cannot_see_refuses_a_users_image_and_is_told_of_a_tools(lo
     )
 
 
-def test_a_tools_bad_image_becomes_a_note_that_says_why(load, caplog):
+def test_a_tools_bad_image_becomes_a_note_that_says_why(load, caplog, tmp_path):
     cut_off = {"type": "image", "data": BASE64[:2000], "mimeType": "image/png"}
-    remote = {"type": "image_url", "image_url": "http://127.0.0.1:1/a.png"}
-    messages = screenshots([text_part("Two:"), cut_off, remote], [image_part(SECOND)])
+    forbidden = {"type": "image_url", "image_url": (tmp_path / "a.png").as_uri()}
+    messages = screenshots([text_part("Two:"), cut_off, forbidden], [image_part(SECOND)])
     chat = render(load(), messages)
     assert shown(chat) == pixels(SECOND)
     assert "Two:\n[The tool returned an image, which cannot be shown here: it" in chat.text
-    assert ("--allowed-media-domains" in chat.text, BASE64[:40] in chat.text) == (True, False)
+    assert ("--allowed-local-media-path" in chat.text, BASE64[:40] in chat.text) == (True, False)
     ask(load(), messages)
     assert caplog.text.count("has become a note") == 2
 

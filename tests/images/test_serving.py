@@ -189,7 +189,7 @@ def test_the_store_holds_an_image_once_however_many_responses_have_it():
 
 def test_only_images_may_take_a_body_past_16_mib(start):
     http = start().http
-    assert http.post(CHAT, json=chat_body(padded(FIRST, 40 << 20), QUESTION)).status_code == 200
+    assert http.post(CHAT, json=chat_body(padded(FIRST, 20 << 20), QUESTION)).status_code == 200
     refusals = {
         "apart from its images, the body is larger than 16 MiB": chat_body(text_part("a b " * (5 << 20))),
         "larger than 64 MiB": chat_body(padded(FIRST, 64 << 20)),

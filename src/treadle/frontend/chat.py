@@ -132,7 +132,7 @@ class ChatRenderer:
         images = None
         if sees_with:
             images = ChatImages(_in_order_of_tags(pictures, marked_text), sees_with.placeholder, mm_processor_kwargs)
-            marked_text = images.placeholder.join(ANY_TAG.split(marked_text)[::2])
+            marked_text = ANY_TAG.sub(sees_with.placeholder.join(sees_with.frame), marked_text)
         text = marked_text.replace(MARK, "")
         # A placeholder that was typed must keep its mark, even if the vocabulary has no token for it.
         needs_marks = text != marked_text if images else self._hides_tokens(marked_text, text)

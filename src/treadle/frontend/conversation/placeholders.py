@@ -1,7 +1,7 @@
 """Gets the tags of images through a template, so that each stands where the model expects its placeholder."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InvalidRequestError
@@ -37,7 +37,7 @@ class Placeholders:
 
     def __init__(self, family: "type[ImageProcessor]", fit: Fit, run_probe: RunTemplate) -> None:
         self._placeholder = family.placeholder
-        self._frame = family.frame
+        self._image_text = family.placeholder.join(family.frame)
         # These are only text wherever someone has typed them.
         self._tokens = Markers(filter(None, (family.placeholder, family.image_token, *family.frame)))
         self._plain_text = PlainText(self._tokens, self._tokens)
@@ -55,20 +55,16 @@ class Placeholders:
 
     def run(self, run_template: RunTemplate, messages: list[Message]) -> str:
         """The result has the tags, and no placeholder."""
-        takes_parts = self._roles_with_parts.__contains__
-        tags = [tag[0] for each in messages if takes_parts(each["role"]) for tag in ANY_TAG.finditer(each["content"])]
-        first_text, *later_texts = run_template(self._prepared(messages, takes_parts)).split(self._placeholder)
+        roles = self._roles_with_parts
+        tags = [tag[0] for each in messages if each["role"] in roles for tag in ANY_TAG.finditer(each["content"])]
+        prompt = run_template([_with_parts(each) if each["role"] in roles else each for each in messages])
+        first_text, *later_texts = prompt.split(self._image_text)
         if len(later_texts) == len(tags):
-            return first_text + "".join(tag + text for tag, text in zip(tags, later_texts, strict=True))
-        # The template has left a message out, or writes a placeholder of its own. Only tags can show which is which.
-        prompt = run_template(self._prepared(messages, lambda role: False))
+            prompt = first_text + "".join(tag + text for tag, text in zip(tags, later_texts, strict=True))
+        else:
+            # The template has left a message out, or writes a placeholder of its own. Only tags can show which.
+            prompt = run_template(messages)
         return prompt.replace(self._placeholder, self._tokens.mark(self._placeholder))
-
-    def _prepared(self, messages: list[Message], takes_parts: Callable[[str], bool]) -> list[Message]:
-        def framed(message: Message) -> Message:
-            return message | {"content": ANY_TAG.sub(lambda tag: tag[0].join(self._frame), message["content"])}
-
-        return [_with_parts(each) if takes_parts(each["role"]) else framed(each) for each in messages]
 
     def _takes_parts(self, role: str, fit: Fit, run_probe: RunTemplate) -> bool:
         """Whether the prompt then has the placeholder once, and all the texts in their order."""
@@ -84,7 +80,7 @@ class Placeholders:
         except InvalidRequestError:
             return False
         has_texts = ANY_TEXT.findall(prompt) == texts and _AFTER_IMAGE in prompt
-        return has_texts and prompt.count(self._placeholder) == 1
+        return has_texts and prompt.count(self._image_text) == 1
 
 
 def _with_parts(message: Message) -> Message:
