@@ -13,8 +13,8 @@ import typer
 
 from treadle.api.llm_engine import LLMEngine
 from treadle.cli.default_speculation import with_default_speculation
-from treadle.cli.lora_flag import LoraFlag, require_adapter_files, with_lora
 from treadle.cli.image_flag import ImageFlag, check_files_exist, read_images, user_message
+from treadle.cli.lora_flag import LoraFlag, require_adapter_files, with_lora
 from treadle.cli.model_kind import require_generator
 from treadle.cli.streaming import chat_prompt, params_from_flags, print_answer, print_summary, refuse_logprobs
 from treadle.config import EngineArgs

@@ -12,8 +12,8 @@ from treadle.request import Request
 from treadle.sampling_params import RequestOutputKind, SamplingParams
 from treadle.server.errors import ApiError
 from treadle.server.fingerprint import ServerFingerprint
-from treadle.server.lora.served import ServedAdapters
 from treadle.server.held_bodies import HeldBodies
+from treadle.server.lora.served import ServedAdapters
 from treadle.server.preparing import Preparer
 from treadle.server.protocol import GenerationRequest
 from treadle.server.reply_size import ReplySize
