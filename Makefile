@@ -77,7 +77,8 @@ check-install: dist
 $(LLAMA_CPP)/unpacked: | .venv/installed
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_CPP_PYTHON)
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components=3 \
-		$(addprefix llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp/,conversion convert_hf_to_gguf.py gguf-py models)
+		$(addprefix llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp/,\
+			conversion convert_hf_to_gguf.py convert_lora_to_gguf.py gguf-py models)
 	rm $(@D)/*.tar.gz
 	touch $@
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import runpy
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import pytest
 
 @contextmanager
 def converting():
-    """Gives a function from a model's folder to a GGUF file. All calls share one process, as its imports are slow."""
+    """Gives a function from a folder to a GGUF file. All calls share one process, as its imports are slow."""
     source = os.environ.get("TREADLE_LLAMA_CPP")
     if not source:
         pytest.skip("TREADLE_LLAMA_CPP does not name llama.cpp's source")
@@ -44,4 +45,8 @@ def _run_converter(source, arguments):
     for model_class in (conversion.qwen.Qwen3_5TextModel, conversion.qwen.Qwen3_5MoeTextModel):
         model_class.no_mtp = False
     sys.argv = ["convert_hf_to_gguf.py", *arguments]
-    convert_hf_to_gguf.main()
+    # Only the converter of adapters has this option.
+    if "--base" in arguments:
+        runpy.run_path(f"{source}/convert_lora_to_gguf.py", run_name="__main__")
+    else:
+        convert_hf_to_gguf.main()

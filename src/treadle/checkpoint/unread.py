@@ -95,7 +95,7 @@ def _check(inventory: Inventory) -> None:
 
 def needs_no_reading(name: str, is_read: Callable[[str], bool]) -> bool:
     """Whether a tensor that nothing reads is known to leave the answers as they are."""
-    return bool(_HARMLESS.search(name)) or _is_for_a_shared_cache(name, is_read)
+    return bool(_HARMLESS.search(name)) or is_for_a_shared_cache(name, is_read)
 
 
 def are_copies(first: NDArray[Any], second: NDArray[Any]) -> bool:
@@ -109,7 +109,7 @@ def _part_of(name: str) -> str:
     return part[0] if part else name.rpartition(".")[0]
 
 
-def _is_for_a_shared_cache(name: str, is_read: Callable[[str], bool]) -> bool:
+def is_for_a_shared_cache(name: str, is_read: Callable[[str], bool]) -> bool:
     found = _KEYS_AND_VALUES.match(name)
     if not found:
         return False

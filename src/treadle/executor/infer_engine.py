@@ -18,7 +18,8 @@ from treadle.checkpoint.tensors import check_shape
 from treadle.config import CacheConfig, DistConfig, EngineArgs, ModelConfig, WeightFormat
 from treadle.errors import CheckpointError, ConfigError
 from treadle.executor import weight_cache
-from treadle.executor.adapters import Adapter, match_adapter
+from treadle.executor.adapter_matching import AdapterMatcher
+from treadle.executor.adapters import Adapter
 from treadle.executor.calibration import calibration_source
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.demand import Demand
@@ -102,6 +103,7 @@ class InferEngine:
         self._backend_name = result.backend_name
         self._weight_bytes_by_rank = result.weight_bytes_by_rank
         self.parameters = parameters_by_name(self.plan.whole)
+        self._adapter_matcher = AdapterMatcher(self.plan.whole.model, self.parameters, request)
         self._names_by_rank = [parameters_by_name(rank.stage) for rank in self.plan.ranks]
         # It grows whenever a weight or the cache is replaced, after which nothing that was cached is valid.
         self.revision = 0
@@ -227,7 +229,7 @@ class InferEngine:
 
     def match_adapter(self, stored: StoredAdapter, max_rank: int) -> Adapter:
         """Raises `CheckpointError` if it does not fit the model. It may run beside steps."""
-        return match_adapter(stored, self.parameters, max_rank)
+        return self._adapter_matcher.match(stored, max_rank)
 
     def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
         """Fills or empties one of the slots that `ModelInputs.adapter_slots` names."""

@@ -145,6 +145,10 @@ def is_encoder(hf_config: Mapping[str, Any]) -> bool:
     return model_type in _ENCODERS and _FAMILIES[model_type] is _ENCODERS[model_type]
 
 
+def is_supported(hf_config: Mapping[str, Any]) -> bool:
+    return str(text_config(hf_config).get("model_type")) in _FAMILIES
+
+
 def is_own_family(hf_config: Mapping[str, Any]) -> bool:
     """False if the family was registered by a user, even in place of one of Treadle's."""
     model_type = str(text_config(hf_config).get("model_type"))

@@ -2,20 +2,14 @@
 
 from pathlib import Path
 
-from treadle.checkpoint.adapters import peft
+from treadle.checkpoint.adapters.finding import adapter_files
 from treadle.checkpoint.adapters.stored import StoredAdapter
-from treadle.config import EngineArgs
-from treadle.errors import CheckpointError
 
-
-def adapter_files(name: str, args: EngineArgs) -> list[Path]:
-    folder = Path(name).expanduser()
-    files = [folder / peft.CONFIG, folder / peft.WEIGHTS]
-    for path in files:
-        if not path.is_file():
-            raise CheckpointError(f"{folder} has no {path.name}")
-    return files
+__all__ = ["adapter_files", "read_adapter"]
 
 
 def read_adapter(files: list[Path]) -> StoredAdapter:
-    return peft.read_peft(*files)
+    """`files` are those that `adapter_files` gave."""
+    from treadle.checkpoint.adapters import llama_cpp, peft
+
+    return llama_cpp.read_gguf(*files) if len(files) == 1 else peft.read_peft(*files)

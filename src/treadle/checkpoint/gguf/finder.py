@@ -77,7 +77,7 @@ class Finder:
         self._names = gguf.get_tensor_name_map(kind, n_blocks=1)
 
     def find(self, weight: Weight, source: Source, names: list[str]) -> Tensor:
-        gguf_names = self._gguf_names(source.name)
+        gguf_names = self.gguf_names(source.name)
         # A source is either one tensor of the file, or a tensor for each of its equal sections.
         sizes = source.sections if len(gguf_names) > 1 else (sum(source.sections),)
         stack = (weight.num_experts,) if weight.num_experts else ()
@@ -88,7 +88,7 @@ class Finder:
             index, first = divmod(rows.start, sizes[0])
             tensor, first_row = parts[index]
             start = first_row + first
-            picked = self._row_order(source.name, range(start, start + len(rows)))
+            picked = self.row_order(source.name, range(start, start + len(rows)))
             stored = tensor.map()[expert] if stack else tensor.map()
             if weight.inputs:
                 return _typed(np.atleast_2d(stored)[picked], tensor)
@@ -104,10 +104,10 @@ class Finder:
         # One name for each tensor will do, and the first expert stands for its stack.
         prefixes = "" if self._architecture in ENCODERS else _USUAL_PREFIXES
         usual = (name for name in wanted if name.startswith(prefixes) and not _ALIKE.search(name))
-        read = {self._holder(gguf_name) for name in usual for gguf_name in self._gguf_names(name)}
+        read = {self._holder(gguf_name) for name in usual for gguf_name in self.gguf_names(name)}
         return Inventory(self._tensors, read.__contains__, lambda name: not self._tensors[name].map().any())
 
-    def _gguf_names(self, name: str) -> list[str]:
+    def gguf_names(self, name: str) -> list[str]:
         """One name or, for experts' gate and up projections that the file keeps apart, two."""
         module, _, ending = name.rpartition(".")
         if module in _HEAD_MODULES:
@@ -159,7 +159,7 @@ class Finder:
             raise CheckpointError(f"the GGUF file has no tensor {name}")
         return _readable(self._tensors[name])
 
-    def _row_order(self, name: str, rows: range) -> Any:
+    def row_order(self, name: str, rows: range) -> Any:
         """The index of these rows in the file.
 
         In some architectures llama.cpp's rope turns dimensions 2i and 2i + 1 together, where ours turns i and i + half.

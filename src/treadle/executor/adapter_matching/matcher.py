@@ -1,0 +1,86 @@
+"""The steps from a `StoredAdapter` to an `Adapter`."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+
+import numpy as np
+
+from treadle.checkpoint.adapters.stored import StoredAdapter, StoredUpdate
+from treadle.errors import CheckpointError
+from treadle.executor.adapter_matching import origin
+from treadle.executor.adapter_matching.copies import require_equal_copies
+from treadle.executor.adapter_matching.orders import in_model_terms
+from treadle.executor.adapter_matching.targets import OtherBaseError, Targets, is_for_vision
+from treadle.executor.adapters import Adapter, TensorUpdate
+from treadle.executor.loader import LoadRequest
+from treadle.executor.parameters import Parameter
+from treadle.models.model import Model
+from treadle.values import to_floats
+
+logger = logging.getLogger("treadle")
+
+
+class AdapterMatcher:
+    """`parameters` are those of the whole model. Any thread may call it."""
+
+    def __init__(self, model: Model, parameters: Mapping[str, Parameter], request: LoadRequest) -> None:
+        self._targets = Targets(model, parameters)
+        self._request = request
+        # A training loop brings a new adapter for the same base at every step.
+        self._warnings: set[str] = set()
+
+    def match(self, stored: StoredAdapter, max_rank: int) -> Adapter:
+        if not stored.updates:
+            raise CheckpointError("it has no LoRA tensors")
+        targets, request = self._targets, self._request
+        try:
+            origin.require_same_kind(stored, targets.model, request.hf_config)
+            applied = [each for each in stored.updates if not targets.is_passed_over(each.tensor_name)]
+            updates = [
+                update for each in in_model_terms(applied, stored.architecture, targets) for update in targets.fit(each)
+            ]
+            doubt = origin.doubt(stored.origin, updates, targets.parameters, request.checkpoint)
+            require_equal_copies(stored.copies, targets, request)
+        except OtherBaseError as error:
+            made_for = f"{stored.origin.name!r}" if stored.origin.name else "another base"
+            raise CheckpointError(f"{error}; it was made for {made_for}") from None
+        updates.sort(key=lambda each: each[:4])
+        _check(updates, max_rank)
+        if doubt and doubt not in self._warnings:
+            self._warnings.add(doubt)
+            logger.warning("%s", doubt)
+        return Adapter(tuple(updates), _digest(updates), _vision_target(stored.updates))
+
+
+def _check(updates: list[TensorUpdate], max_rank: int) -> None:
+    for first, second in pairwise(updates):
+        if first[:3] == second[:3] and first.first_row + len(first.expanding) > second.first_row:
+            raise CheckpointError(f"it updates {first.name} twice, under two names")
+    for update in updates:
+        if (rank := len(update.reducing)) > max_rank:
+            raise CheckpointError(f"it has the rank {rank} for {update.name}, and max_lora_rank is {max_rank}")
+        with np.errstate(all="ignore"):
+            halves = (to_floats(update.reducing), to_floats(update.expanding) * np.float32(update.scale))
+        if not all(np.isfinite(half).all() for half in halves):
+            raise CheckpointError(f"its update of {update.name} has values that are not finite")
+
+
+def _digest(updates: Iterable[TensorUpdate]) -> bytes:
+    hasher = hashlib.sha256()
+    for update in updates:
+        halves = (update.reducing, update.expanding)
+        hasher.update(repr((update[:4], update.scale, [(half.shape, half.dtype) for half in halves])).encode())
+        for half in halves:
+            hasher.update(half.tobytes())
+    return hasher.digest()
+
+
+def _vision_target(updates: Iterable[StoredUpdate]) -> str | None:
+    """Training on text alone leaves one half of each such update at zero."""
+    for update in updates:
+        halves = (update.reducing, update.expanding)
+        if is_for_vision(update.tensor_name) and all(to_floats(half).any() for half in halves):
+            return update.tensor_name
+    return None
