@@ -14,7 +14,8 @@ TOLERANCE = 2e-4
 
 
 def load(folder, **options):
-    return InferEngine.from_pretrained(folder, **{"dtype": "float32", "max_model_len": 64, "num_threads": 2, **options})
+    threads = {"num_threads": options.get("tensor_parallel_size", options.get("pipeline_parallel_size", 1))}
+    return InferEngine.from_pretrained(folder, **{"dtype": "float32", "max_model_len": 64, **threads, **options})
 
 
 def matched(engine, path):

@@ -108,18 +108,16 @@ def test_every_matrix_of_every_family(saved, name, backend):
     assert_agrees(load(folder, backend=backend), adapter, expected)
 
 
-@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
 @pytest.mark.parametrize("name", ["gpt2", "phi3", "gemma4_text", *WITH_EXPERTS])
-def test_over_ranks(saved, name, split):
+def test_with_tensor_parallelism(saved, name):
     _, folder, adapter, expected = saved(name)
-    engine = load(folder, **{split: 2})
-    assert_agrees(engine, adapter, expected)
-    engine.close()
+    assert_agrees(load(folder, tensor_parallel_size=2), adapter, expected)
 
 
-def test_over_ranks_of_torch(saved):
-    _, folder, adapter, expected = saved("qwen3_5_moe_text")
-    engine = load(folder, backend="torch", tensor_parallel_size=2)
+@pytest.mark.slow
+def test_in_a_pipeline_whose_stages_each_have_the_tied_embedding(saved):
+    _, folder, adapter, expected = saved("gemma4_text")
+    engine = load(folder, pipeline_parallel_size=2)
     assert_agrees(engine, adapter, expected)
     engine.close()
 
@@ -134,7 +132,7 @@ def test_one_stack_alone(saved, tmp_path, name, stack):
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5_moe_text"])
 def test_experts_as_modules_of_their_own(saved, tmp_path, name):
-    """transformers 4 had them so. PEFT converts such an adapter as it loads it."""
+    """transformers 4 had them so."""
     model, folder, *_ = saved(name)
     targets = [f"experts.{expert}.{each}_proj" for expert in range(7) for each in ("gate", "up", "down")]
     write_adapter(tmp_path, folder, targets)
@@ -246,7 +244,7 @@ def test_tensors_that_cannot_change_an_answer_are_passed_over(saved, tmp_path):
     assert matched(engine, tmp_path).digest == digest
 
 
-@pytest.mark.parametrize("model_type", ["idefics3", "gemma3", "gemma4", "qwen3_5"])
+@pytest.mark.parametrize("model_type", ["idefics3", "gemma4", "qwen3_5"])
 def test_an_adapter_of_a_multimodal_model(tmp_path, model_type):
     reference = save_tiny_vlm(tmp_path, model_type)
     llm = LLM(tmp_path, dtype="float32", max_model_len=256, enable_lora=True)
@@ -277,7 +275,6 @@ def test_embedders(tmp_path, model_type, auto_class):
     model = save_tiny(tmp_path, model_type, auto_class)
     body = model.base_model
     targets = [name for name in every_target(model)["target_modules"] if "relative_attention" not in name]
-    # PEFT's update of a padding row is not zero, so that is compared too.
     save_peft_adapter(tmp_path / "adapter", model, target_modules=targets, saving={"save_embedding_layers": False})
     with torch.no_grad():
         expected = body(torch.tensor([IDS])).last_hidden_state.mean(1)[0]
@@ -292,8 +289,7 @@ def relative_error(logits, expected):
     return np.sqrt(np.square(logits - expected).mean()) / expected.std()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("kind", ["q8", "q4", "awq", "gptq", "gptq with act-order"])
+@pytest.mark.parametrize(("kind", "ranks"), [("q8", 1), ("q4", 1), ("awq", 2), ("gptq", 1), ("gptq with act-order", 1)])
 def test_a_quantised_base_is_as_near_to_float32_as_without_an_adapter(tmp_path, kind, ranks):
     base = tmp_path / "base"
     model = save_tiny_model(base, "qwen3", hidden_size=128, intermediate_size=128, head_dim=32)

@@ -43,6 +43,6 @@ def _compiled(field: str, key: str) -> SchemaValidator:
         raise CheckpointError(f"its {field} has a key of more than {_MAX_LENGTH} characters")
     try:
         return SchemaValidator(core_schema.str_schema(pattern=rf"^(?:(.*\.)?({key})$)", regex_engine="rust-regex"))
-    except (SchemaError, UnicodeError) as error:
+    except SchemaError as error:
         reason = str(error).strip().rpartition("\n")[2].strip().removeprefix("error: ")
         raise CheckpointError(f"its {field} has the key {key!r:.99}, which cannot be matched: {reason:.200}") from None

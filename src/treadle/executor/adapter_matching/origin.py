@@ -94,7 +94,7 @@ def _name_of(checkpoint: Checkpoint) -> str:
 
 def are_one_model(first: str, second: str) -> bool:
     """By their names, which may be paths. A mirror or a quantised copy counts as the model itself."""
-    if "\0" not in first and os.path.realpath(first) == os.path.realpath(second):
+    if first.isprintable() and os.path.realpath(first) == os.path.realpath(second):
         return True
     shorter, longer = sorted((_words(first), _words(second)), key=lambda words: len("".join(words)))
     if _SAYS_NOTHING.fullmatch("".join(shorter)):
