@@ -51,7 +51,8 @@ class AdapterMatcher:
         if doubt and doubt not in self._warnings:
             self._warnings.add(doubt)
             logger.warning("%s", doubt)
-        return Adapter(tuple(updates), _digest(updates), _vision_target(stored.updates))
+        vision_target = _vision_target(stored.updates)
+        return Adapter(tuple(updates), _digest(updates, vision_target), vision_target)
 
 
 def _check(updates: list[TensorUpdate], max_rank: int) -> None:
@@ -67,8 +68,8 @@ def _check(updates: list[TensorUpdate], max_rank: int) -> None:
             raise CheckpointError(f"its update of {update.name} has values that are not finite")
 
 
-def _digest(updates: Iterable[TensorUpdate]) -> bytes:
-    hasher = hashlib.sha256()
+def _digest(updates: Iterable[TensorUpdate], vision_target: str | None) -> bytes:
+    hasher = hashlib.sha256((vision_target or "").encode())
     for update in updates:
         halves = (update.reducing, update.expanding)
         hasher.update(repr((update[:4], update.scale, [(half.shape, half.dtype) for half in halves])).encode())
