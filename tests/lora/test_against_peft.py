@@ -66,7 +66,9 @@ def test_real_smollm2_has_pefts_log_probabilities(tmp_path):
     requests = [lora_request(tmp_path / name, index) for index, name in enumerate(SMOL_ADAPTERS, 1)]
     expected = []
     for name, config in SMOL_ADAPTERS.items():
-        adapted = save_peft_adapter(tmp_path / name, model, spread=0.03, **config)
+        # Left to itself, PEFT would ask the Hub whether the vocabulary has grown.
+        saving = {"save_embedding_layers": name == "vocabulary"}
+        adapted = save_peft_adapter(tmp_path / name, model, spread=0.03, saving=saving, **config)
         expected.append(torch.tensor(reference_logits(adapted, ids)).log_softmax(-1))
         adapted.unload()
     expected.append(bare := torch.tensor(reference_logits(model, ids)).log_softmax(-1))

@@ -5,8 +5,8 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, Self, TypeVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from treadle.checkpoint.tensors import check_shape
 from treadle.config import CacheConfig, DistConfig, EngineArgs, ModelConfig, WeightFormat
 from treadle.errors import CheckpointError, ConfigError
 from treadle.executor import weight_cache
-from treadle.executor.adapter_matching import AdapterMatcher
 from treadle.executor.adapters import Adapter
 from treadle.executor.calibration import calibration_source
 from treadle.executor.capabilities import capabilities_of
@@ -38,6 +37,9 @@ from treadle.models.model import Stage
 from treadle.ops import SCORED_TOKEN, AttentionScores, Bytes, Floats, ModelInputs, SampledTokens
 from treadle.quant.choice import name_formats
 from treadle.version import __version__
+
+if TYPE_CHECKING:
+    from treadle.executor.adapter_matching import AdapterMatcher
 
 # The hexadecimal digits that end a fingerprint.
 FINGERPRINT_DIGITS = 12
@@ -103,7 +105,7 @@ class InferEngine:
         self._backend_name = result.backend_name
         self._weight_bytes_by_rank = result.weight_bytes_by_rank
         self.parameters = parameters_by_name(self.plan.whole)
-        self._adapter_matcher = AdapterMatcher(self.plan.whole.model, self.parameters, request)
+        self._request = request
         self._names_by_rank = [parameters_by_name(rank.stage) for rank in self.plan.ranks]
         # It grows whenever a weight or the cache is replaced, after which nothing that was cached is valid.
         self.revision = 0
@@ -323,6 +325,12 @@ class InferEngine:
     def close(self) -> None:
         """Ends every worker, and frees the weights and the cache."""
         self._close()
+
+    @cached_property
+    def _adapter_matcher(self) -> "AdapterMatcher":
+        from treadle.executor.adapter_matching import AdapterMatcher
+
+        return AdapterMatcher(self.plan.whole.model, self.parameters, self._request)
 
     @property
     def _format_names(self) -> str:

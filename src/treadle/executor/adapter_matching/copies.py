@@ -76,7 +76,7 @@ def _first_differing_row(copy: StoredTensor, tensor: Tensor, parameter: Paramete
                 bounds = _relative_error(stored, base.shape[1]) * np.linalg.norm(base, axis=1) + 1e-5
                 (differing,) = np.nonzero(~(np.linalg.norm(own - base, axis=1) <= bounds))
             if len(differing):
-                return rows[differing[0]]
+                return rows[int(differing[0])]
     return None
 
 
