@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.images.tiny import FAMILIES, VOCAB_SIZE, picture
 from tests.predictors import save_with_predictor
 from tests.support import copy_model, edit_json, edit_tensors, greedy, ids_prompt
 from treadle import LLM
+from treadle.engine.image_feed import ImageFeed
 from treadle.engine.image_rows import ImageRows
 from treadle.frontend.prompts import ChatPrompt
 
@@ -64,6 +66,19 @@ class WithImages(Variation):
 
 
 @pytest.fixture
+def a_tile_for_each_step(monkeypatch):
+    """Takes the place of the encoder's thread, so that a few mixes always have the same events."""
+
+    def encode_one(feed):
+        feed._thread = threading.current_thread()
+        key, tile = feed._take_next()
+        feed._deliver(key, feed._encode(tile))
+        feed._thread = None
+
+    monkeypatch.setattr(ImageFeed, "_start_thread", encode_one)
+
+
+@pytest.fixture
 def cuts(monkeypatch):
     """Lists the chunks that end within a tile."""
     chunks, add = [], ImageRows.add
@@ -103,6 +118,9 @@ def test_any_mix_of_requests_with_images_gives_what_each_gives_alone(
     request, vlm_folder, cuts, model_type, method, num_mixes
 ):
     folder = request.getfixturevalue("with_predictor") if method == "mtp" else vlm_folder(model_type)
+    # Gemma 3's mixes have each event so often that they can have the real thread.
+    if model_type != "gemma3":
+        request.getfixturevalue("a_tile_for_each_step")
     drafter = {"model": str(folder), "quantization": "q8"} if method == "draft_model" else {}
     options = {"speculative_config": {"method": method, **drafter}} if method else {}
     make = functools.partial(LLM, folder, quantization="q8")
