@@ -37,9 +37,11 @@ def test_an_image_is_computed_once_and_shared_with_no_other(vlm_folder, tmp_path
         assert answer.outputs == ask(alone, prompt).outputs
         return answer
 
-    first = prompt_with(0, model_type=model_type, before="A text of more than one block: ")
+    # The image ends early in a block, which the question fills.
+    padding = (3 - spans_of(alone, prompt_with(0, model_type=model_type, before=""))[-1].end) % 16
+    first = prompt_with(0, model_type=model_type, before="a" * (32 + padding))
     spans = spans_of(alone, first)
-    assert spans[-1].end % 16
+    assert spans[-1].end % 16 == 3
     answer = check(first)
     assert answer[1:] == (0, len(spans))
 
