@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from inspect import CO_GENERATOR
 
 import numpy as np
 import pytest
@@ -194,7 +195,9 @@ def test_ctrl_c_at_any_call_of_a_step_with_an_image_leaves_the_engine_usable(vlm
 
     def interrupted_step(calls_left, step=core.step):
         def count_down(frame, *_):
-            if "treadle.engine" in frame.f_globals["__name__"] and not next(calls_left):
+            # A generator that is being closed would swallow it.
+            is_counted = "treadle.engine" in frame.f_globals["__name__"] and not frame.f_code.co_flags & CO_GENERATOR
+            if is_counted and not next(calls_left):
                 raise KeyboardInterrupt
 
         sys.settrace(count_down)
