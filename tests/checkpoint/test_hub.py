@@ -233,7 +233,7 @@ def test_a_commit_that_the_hub_has_lost_is_replaced_unless_it_has_weights(hub, f
 
 def test_a_slow_hub_is_waited_for_if_the_weights_have_to_come_from_it(hub, files, cache, opened, monkeypatch):
     cache_only(cache, ["config.json", "tokenizer.json"])
-    monkeypatch.setattr(fetch, "_SHORT_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(fetch, "SHORT_WAIT_SECONDS", 0.01)
     hub.delay = 0.05
     assert opened().generation_config["temperature"] == 0.25
 
@@ -262,7 +262,7 @@ def test_a_released_bundle_starts_without_the_hub_and_says_what_is_unsure(
 ):
     make_released_bundle(cache, has_listing=False)
     cut_off(hub, how, monkeypatch)
-    monkeypatch.setattr(fetch, "_SHORT_WAIT_SECONDS", 0.3)
+    monkeypatch.setattr(fetch, "SHORT_WAIT_SECONDS", 0.3)
     assert behaviour(NAME, download_dir=cache) == behaviour(original)
     (warning,) = warnings(caplog)
     assert "may be incomplete" in warning
@@ -515,7 +515,7 @@ def test_a_type_from_a_newer_commit_leaves_the_older_ones_usable_offline(hub, op
     old = opened(f"{NAME}:Q4_0").gguf_file()
     hub.publish({"M-Q4_0.gguf": b"newer", "M-Q8_0.gguf": b"eight"})
     assert opened(f"{NAME}:Q8_0").gguf_file().read_bytes() == b"eight"
-    monkeypatch.setattr(fetch, "_SHORT_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(fetch, "SHORT_WAIT_SECONDS", 0.1)
     hub.delay = None
     assert opened(f"{NAME}:Q4_0").gguf_file() == old
     assert f"using {old}" in warnings(caplog)[0]

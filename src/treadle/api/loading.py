@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.checkpoint import open_checkpoint, repository_of
+from treadle.checkpoint.vision import open_named_mmproj
 from treadle.config import EngineArgs, SpeculativeConfig
 from treadle.decoding.rules import ModelTraits
 from treadle.engine.speculation.draft_model import ModelDrafter
@@ -90,6 +91,8 @@ class LoadedModel:
             settings["logprobs_mode"] = self.args.logprobs_mode
         if self.pooling:
             settings["pooling"] = repr((self.pooling, self.args.pooler()))
+        if mmproj_hash := self.sight.named_mmproj_hash():
+            settings["mmproj"] = mmproj_hash
         # Keys are not sorted, since a template may write a variable's keys in their order.
         digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
         return executors_own[:-FINGERPRINT_DIGITS] + digest[:FINGERPRINT_DIGITS]
@@ -110,6 +113,7 @@ def load(args: EngineArgs) -> LoadedModel:
     declared_eos_ids = _declared_eos_ids(tokenizer, hf_config, text_config(hf_config), checkpoint.generation_config)
     eos_ids = frozenset(each for each in declared_eos_ids if 0 <= each < vocab_size)
     suppressed_ids = _suppressed_ids(checkpoint.generation_config, vocab_size)
+    named_vision = open_named_mmproj(checkpoint, hf_config, args.mmproj) if args.mmproj else None
 
     # A model with a pooler has nothing to draft.
     speculation = None if model.pooler else args.speculation()
@@ -128,7 +132,7 @@ def load(args: EngineArgs) -> LoadedModel:
         args=args,
         executor=executor,
         processor=processor,
-        sight=Sight(args, request, executor, tokenizer),
+        sight=Sight(args, request, executor, tokenizer, named_vision),
         traits=ModelTraits(tokenizer, vocab_size, eos_ids, args.max_logprobs, suppressed_ids, args.logprobs_mode),
         sampling_defaults=defaults,
         drafter=drafter,

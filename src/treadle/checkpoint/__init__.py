@@ -10,6 +10,9 @@ from treadle.checkpoint.versions import FileVersion
 from treadle.config import EngineArgs
 from treadle.pooling_recipe import PoolingRecipe
 
+# Under this key a GGUF model's configuration has settings that only images need, and that follow from the others.
+IMPLIED_KEY = "implied_for_images"
+
 
 class Checkpoint(Protocol):
     """A model's configuration and tensors, whatever kind of files they are in."""

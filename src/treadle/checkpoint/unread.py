@@ -43,6 +43,8 @@ class Inventory:
     names: Iterable[str]
     is_read: Callable[[str], bool]
     is_zero: Callable[[str], bool]
+    # None of them belongs to a part that may go unloaded.
+    is_all_needed: bool = False
 
 
 @runtime_checkable
@@ -83,7 +85,7 @@ def _check(inventory: Inventory) -> None:
     for name in unread:
         part = _part_of(name)
         is_loaded = part in loaded_parts or is_read(f"{part}.weight")
-        if not is_loaded or needs_no_reading(name, is_read):
+        if not inventory.is_all_needed and (not is_loaded or needs_no_reading(name, is_read)):
             continue
         # Some quantisers give every projection a bias of zeros.
         if not (name.endswith(".bias") and inventory.is_zero(name)):

@@ -1,12 +1,21 @@
-"""Finds the half of a checkpoint that sees. Nothing here runs until there is an image."""
+"""Finds the half of a checkpoint that sees. Nothing here runs until there is an image, unless an mmproj is named."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from treadle.checkpoint import Checkpoint
-from treadle.checkpoint.files import read_json
 from treadle.checkpoint.hub import Repository
+from treadle.checkpoint.quantised import read_method
+from treadle.checkpoint.quantised.model import QuantisedModel
+from treadle.checkpoint.tensors import TensorFinder
+from treadle.checkpoint.versions import FileVersion
+from treadle.errors import ConfigError
+
+
+class TensorFiles(Protocol):
+    def open_tensors(self, wanted: Container[str]) -> tuple[TensorFinder, list[FileVersion]]:
+        """As in `Checkpoint`."""
 
 
 @dataclass(frozen=True)
@@ -15,13 +24,40 @@ class VisionFiles:
     config: Mapping[str, Any]
     # As preprocessor_config.json has them.
     image_settings: Mapping[str, Any]
-    tensors: Checkpoint
+    tensors: TensorFiles
+    # Only a GGUF model has one.
+    mmproj: FileVersion | None = None
 
 
-def open_vision(checkpoint: Checkpoint, hf_config: Mapping[str, Any]) -> VisionFiles | None:
-    """None if the model has only its text half. `hf_config` is the checkpoint's, with the user's overrides."""
-    if not isinstance(checkpoint, Repository) or not hf_config.get("vision_config"):
-        return None
-    folder = checkpoint.folder_with("config.json")
-    nested = read_json(folder / "processor_config.json").get("image_processor")
-    return VisionFiles(hf_config, nested or read_json(folder / "preprocessor_config.json"), checkpoint)
+def open_vision(checkpoint: Checkpoint, hf_config: Mapping[str, Any]) -> VisionFiles | str:
+    """Or else, why the model cannot see. `hf_config` is the checkpoint's, with the user's overrides."""
+    if isinstance(checkpoint, Repository):
+        return _open_safetensors(checkpoint, hf_config)
+    from treadle.checkpoint.gguf.mmproj import find_mmproj
+    from treadle.checkpoint.gguf.model import GgufModel
+
+    assert isinstance(checkpoint, GgufModel)
+    found = find_mmproj(checkpoint, hf_config)
+    return found if isinstance(found, str) else VisionFiles(found.config, found.image_settings, found, found.version)
+
+
+def open_named_mmproj(checkpoint: Checkpoint, hf_config: Mapping[str, Any], name: str) -> VisionFiles:
+    """Only its header is read."""
+    from treadle.checkpoint.gguf.mmproj import named_mmproj
+    from treadle.checkpoint.gguf.model import GgufModel
+
+    if not isinstance(checkpoint, GgufModel):
+        raise ConfigError("mmproj goes with a GGUF model; one in safetensors has its vision encoder in its own files")
+    found = named_mmproj(checkpoint, hf_config, name)
+    return VisionFiles(found.config, found.image_settings, found, found.version)
+
+
+def _open_safetensors(repository: Repository, hf_config: Mapping[str, Any]) -> VisionFiles | str:
+    if not hf_config.get("vision_config"):
+        return "this model takes only text"
+    settings = repository.image_settings()
+    if settings is None:
+        # As in transformers. A guess at the sizes and the means would give worse answers without a sign.
+        return "the model has no preprocessor_config.json; a fine-tune can take that of the model it was made from"
+    method = read_method(hf_config)
+    return VisionFiles(hf_config, settings, QuantisedModel(repository, method) if method else repository)

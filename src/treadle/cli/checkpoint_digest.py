@@ -15,6 +15,7 @@ from treadle.checkpoint import open_checkpoint, repository_of, tokenizer_reposit
 from treadle.checkpoint.hub.small_files import is_read
 from treadle.checkpoint.sentence_transformers.modules import settings_files
 from treadle.checkpoint.versions import FileVersion, content_hash
+from treadle.checkpoint.vision import open_named_mmproj
 from treadle.cli.results_file import ADDITION, digest
 from treadle.config import EngineArgs
 from treadle.executor.parameters import parameters_by_name
@@ -37,7 +38,8 @@ _LATER_TOKENIZER_FILES = ("tekken.json", "added_tokens.json", "vocab.txt")
 
 def digest_as_loaded(engine: LLMEngine) -> str:
     """Of the weights that the engine answers with, even if their files have been replaced since."""
-    return _digest(engine.args, engine.infer_engine.weight_file_hashes(), engine.front_end.pools)
+    mmproj_hash = engine.front_end.images.sight.named_mmproj_hash()
+    return _digest(engine.args, engine.infer_engine.weight_file_hashes(), engine.front_end.pools, mmproj_hash)
 
 
 def digest_on_disk(args: EngineArgs) -> str:
@@ -47,7 +49,9 @@ def digest_on_disk(args: EngineArgs) -> str:
     recipe = choose_recipe(checkpoint, hf_config, args)
     model = build_model(hf_config, pooling=recipe)
     _, files = checkpoint.open_tensors(parameters_by_name(Stage(model, range(len(model.layers)))))
-    return _digest(args, [content_hash(file) for file in files], pools=recipe is not None)
+    mmproj = open_named_mmproj(checkpoint, hf_config, args.mmproj).mmproj if args.mmproj else None
+    mmproj_hash = content_hash(mmproj) if mmproj else None
+    return _digest(args, [content_hash(file) for file in files], recipe is not None, mmproj_hash)
 
 
 def with_adapters(checkpoint: str, files_by_name: Mapping[str, list[FileVersion]]) -> str:
@@ -59,7 +63,9 @@ def with_adapters(checkpoint: str, files_by_name: Mapping[str, list[FileVersion]
     return digest(json.dumps([first, hashes], sort_keys=True)) + separator + later
 
 
-def _digest(args: EngineArgs, weight_file_hashes: list[str], pools: bool = False) -> str:
+def _digest(
+    args: EngineArgs, weight_file_hashes: list[str], pools: bool = False, mmproj_hash: str | None = None
+) -> str:
     repository, tokenizer_repository = repository_of(args), tokenizer_repository_of(args)
     # A GGUF file holds all this beside its weights.
     model = None if repository.is_gguf else repository.folder_with("config.json")
@@ -68,6 +74,8 @@ def _digest(args: EngineArgs, weight_file_hashes: list[str], pools: bool = False
     first = digest(json.dumps([sorted(set(weight_file_hashes)), small_files], sort_keys=True))
     later = _hashes(model, _LATER_MODEL_FILES, only_read=True)
     later |= _hashes(tokenizer, _LATER_TOKENIZER_FILES, only_read=True)
+    if mmproj_hash:
+        later["mmproj"] = mmproj_hash
     if model and pools:
         later |= {name: _hash(model / name) for name in settings_files(model) if (model / name).is_file()}
     # A first digest alone passes beside any second, so it would not show that modules.json has been added since.

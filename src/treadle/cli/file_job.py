@@ -38,6 +38,7 @@ _RARE_SETTINGS = (
     "generation_config",
     "logprobs_mode",
     "mm_processor_kwargs",
+    "mmproj",
     "reasoning_parser",
     "tensor_parallel_size",
     "trust_special_tokens",

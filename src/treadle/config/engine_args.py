@@ -112,6 +112,7 @@ class EngineArgs:
     limit_mm_per_prompt: dict[str, Any] | str | None = _option(
         None, 'The most images in a prompt, such as {"image": 100}, which is the default.'
     )
+    mmproj: str | None = _option(None, "A GGUF model's vision encoder: a path, or a file of the model's repository.")
     mm_processor_kwargs: dict[str, Any] | None = _option(None, "Values that replace those of preprocessor_config.json.")
     language_model_only: bool = _option(False, "Take no images.")
     allowed_media_domains: list[str] | None = _option(None, "The hosts that images may be fetched from.")
@@ -160,6 +161,10 @@ class EngineArgs:
         if self.dtype == "float32" and self.quantization:
             raise ConfigError("dtype='float32' keeps the weights unquantised, so it cannot go with a quantization")
         self._check_calibration()
+        if self.mmproj is not None:
+            if not isinstance(self.mmproj, str | PathLike) or not self.mmproj or "\0" in str(self.mmproj):
+                raise ConfigError(f"mmproj must be the path or the name of a file, not {self.mmproj!r:.60}")
+            self.mmproj = fspath(self.mmproj)
         self.weight_cache_bytes = self.weight_cache_limit
         self.prefix_cache_bytes = _disk_size("prefix_cache_bytes", self.prefix_cache_bytes)
         if not isinstance(self.hf_overrides, dict | None):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from treadle.cache_layout import CacheKind
-from treadle.checkpoint import Checkpoint, open_checkpoint, repository_of
+from treadle.checkpoint import IMPLIED_KEY, Checkpoint, open_checkpoint, repository_of
 from treadle.checkpoint.adapters.stored import StoredAdapter
 from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import check_shape
@@ -185,7 +185,7 @@ class InferEngine:
         weights = plan.whole.without_predictor.weights
         return (
             self._identity.digest(self._read_from_all_ranks),
-            self.model_config.hf_config,
+            {name: value for name, value in self.model_config.hf_config.items() if name != IMPLIED_KEY},
             # Some kinds of rope depend on max_model_len.
             plan.whole.ropes,
             [plan.formats.of(weight, source) for weight in weights for source in weight.sources],

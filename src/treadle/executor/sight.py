@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from treadle.checkpoint.versions import content_hash
 from treadle.config import EngineArgs
 from treadle.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError
 from treadle.executor.infer_engine import InferEngine
@@ -38,7 +39,16 @@ class _Found(NamedTuple):
 class Sight:
     """Any thread may call it, but only one at a time `pixels_of` and `encode`."""
 
-    def __init__(self, args: EngineArgs, request: LoadRequest, executor: InferEngine, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        args: EngineArgs,
+        request: LoadRequest,
+        executor: InferEngine,
+        tokenizer: Tokenizer,
+        named_files: "VisionFiles | None" = None,
+    ) -> None:
+        """`named_files` are those of the engine argument `mmproj`."""
+        self._named_files = named_files
         self._args = args
         self._request = request
         self._executor = executor
@@ -67,6 +77,11 @@ class Sight:
             if self._found is None:
                 self._found = self._find()
             return self._found if isinstance(self._found, str) else None
+
+    def named_mmproj_hash(self) -> str | None:
+        """The SHA-256 of the file that the engine argument `mmproj` named. It may read the file whole."""
+        version = self._named_files and self._named_files.mmproj
+        return content_hash(version) if version else None
 
     def processor(self, overrides: Mapping[str, Any] | None = None) -> "ImageProcessor":
         """`overrides` are a request's `mm_processor_kwargs`."""
@@ -147,10 +162,12 @@ class Sight:
             argument = "language_model_only" if self._args.language_model_only else "limit_mm_per_prompt"
             return f"{argument} allows no images"
         request = self._request
+        if request.checkpoint is None:
+            return "this model takes only text"
         try:
-            files = open_vision(request.checkpoint, request.hf_config) if request.checkpoint else None
-            if files is None:
-                return "this model takes only text"
+            files = self._named_files or open_vision(request.checkpoint, request.hf_config)
+            if isinstance(files, str):
+                return files
             model_type = str(files.config.get("model_type"))
             if model_type not in VISION_FAMILIES:
                 return f"the vision encoder of {model_type!r} is not supported; these are: {', '.join(VISION_FAMILIES)}"

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint import IMPLIED_KEY
 from treadle.errors import CheckpointError, ConfigError
 from treadle.models import (
     bert,
@@ -116,7 +117,8 @@ def text_config(hf_config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The configuration itself, unless it is that of a multimodal checkpoint."""
     model_type = str(hf_config.get("model_type"))
     if model_type in _FAMILIES or model_type not in _MULTIMODAL:
-        return hf_config
+        implied = hf_config.get(IMPLIED_KEY)
+        return {**implied, **hf_config} if isinstance(implied, Mapping) else hf_config
     inner = hf_config.get("text_config")
     if not isinstance(inner, Mapping):
         raise CheckpointError("the model's configuration has no text_config")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
+from treadle.checkpoint import IMPLIED_KEY
 from treadle.checkpoint.gguf.keys import Keys
 from treadle.errors import CheckpointError
 
@@ -10,6 +11,9 @@ Values = Mapping[str, Any]
 
 # A file does not say which size of Gemma 3 it is, but its number of layers does: 4B, 12B or 27B.
 GEMMA3_LARGER_LAYERS = (34, 48, 62)
+# Nor does it say whether Gemma 4 reads an image in both directions. As in llama.cpp, all do but E2B and E4B.
+_CAUSAL_GEMMA4_WIDTHS = (1536, 2560)
+_USUAL_ROPE_SECTIONS = [11, 11, 10, 0]
 _HUGE_DIVISOR = 1e20
 
 
@@ -82,7 +86,11 @@ def _qwen35(keys: Keys, config: Values, tensors: Container[str]) -> Values:
     kinds = None
     if isinstance(is_recurrent, list):
         kinds = ["linear_attention" if each else "full_attention" for each in is_recurrent]
+    scaling = config["rope_scaling"]
+    if (sections := keys.get("rope.dimension_sections", _USUAL_ROPE_SECTIONS)) != _USUAL_ROPE_SECTIONS:
+        scaling = scaling | {"mrope_section": sections}
     return {
+        "rope_scaling": scaling,
         "num_hidden_layers": num_layers - num_predicting,
         "mtp_num_hidden_layers": num_predicting,
         "layer_types": kinds,
@@ -105,7 +113,9 @@ def _gemma4(keys: Keys, config: Values, tensors: Container[str]) -> Values:
     kv_heads = _by_layer(keys, "attention.head_count_kv")
     first_global = next((index for index, each in enumerate(is_windowed) if not each), 0)
     keys.expect("rope.dimension_count_swa", keys.get("attention.key_length_swa"))
+    is_causal = config.get("hidden_size") in _CAUSAL_GEMMA4_WIDTHS
     return {
+        IMPLIED_KEY: {} if is_causal else {"use_bidirectional_attention": "vision"},
         "layer_types": layer_types(is_windowed),
         "head_dim": keys.get("attention.key_length_swa"),
         "num_key_value_heads": kv_heads[0],

@@ -188,6 +188,10 @@ def floats_of(tensor: StoredTensor) -> Floats:
     return to_floats(_typed(_readable(tensor).map(), tensor))
 
 
+def rows_of(matrix: StoredTensor, rows: range) -> Values:
+    return _typed(_readable(matrix).map()[rows.start : rows.stop], matrix)
+
+
 def _readable(tensor: StoredTensor) -> StoredTensor:
     if tensor.type_name not in DTYPES and not _can_decode(tensor.type_name):
         readable = ", ".join(kind.name for kind in gguf.GGML_QUANT_SIZES if _can_decode(kind.name))

@@ -47,8 +47,22 @@ class GgufModel:
         return GgufModel, (self.repository,)
 
     @property
+    def path(self) -> Path:
+        """Of its first part."""
+        return self._versions[0].path
+
+    @property
+    def architecture(self) -> str:
+        return self._contents.architecture
+
+    @property
+    def has_encoder_inside(self) -> bool:
+        """Ollama's converter writes no mmproj file."""
+        return any(name.startswith("v.") for name in self._contents.tensors)
+
+    @property
     def metadata(self) -> dict[str, Any]:
-        return read_header(self._versions[0].path).metadata
+        return read_header(self.path).metadata
 
     @cached_property
     def _versions(self) -> list[FileVersion]:

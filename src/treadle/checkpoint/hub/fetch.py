@@ -26,7 +26,7 @@ from treadle.errors import CheckpointError
 logger = logging.getLogger("treadle")
 
 # How long the Hub has for its first answer, if the model could start without it.
-_SHORT_WAIT_SECONDS = 2.0
+SHORT_WAIT_SECONDS = 2.0
 # A model without weights will most likely need the Hub in any case.
 _LONG_WAIT_SECONDS = 10.0
 
@@ -50,7 +50,7 @@ def fetch_small_files(hub: HubClient, one_of: Collection[str]) -> Snapshot:
     cached = snapshot.files()
     has_weights = any(name.endswith(".safetensors") for name in cached)
     is_usable = not cached.isdisjoint(one_of)
-    wait = _LONG_WAIT_SECONDS if "config.json" in one_of and not has_weights else _SHORT_WAIT_SECONDS
+    wait = _LONG_WAIT_SECONDS if "config.json" in one_of and not has_weights else SHORT_WAIT_SECONDS
     try:
         _complete(hub, snapshot, wait if is_usable else None)
     except HubError as error:
@@ -111,7 +111,7 @@ def fetch_pooling_files(hub: HubClient, snapshot: Snapshot, is_embedder: bool) -
     if not _pooling_files_wanting(snapshot):
         return
     try:
-        _complete(hub, snapshot, _SHORT_WAIT_SECONDS)
+        _complete(hub, snapshot, SHORT_WAIT_SECONDS)
     except HubError as error:
         names = _pooling_files_wanting(snapshot)
         # The files in folders are those that modules.json names.
@@ -171,7 +171,7 @@ def fetch_gguf(hub: HubClient, label: str) -> Path:
     places = [snapshot, *snapshot.others()] if hub.revision == "main" else [snapshot]
     spares = [each.folder / parts[0] for each in places for parts in matching_models(each.files(), label)]
     try:
-        return _download_gguf(hub, snapshot, label, _SHORT_WAIT_SECONDS if spares else None)
+        return _download_gguf(hub, snapshot, label, SHORT_WAIT_SECONDS if spares else None)
     except HubError as error:
         if not spares:
             raise

@@ -16,6 +16,7 @@ _END = r"(?![^-._/])"
 # What makes Q4_K into Q4_K_M, or Q4_0 into Q4_0_4_4, as `_it` does not.
 _MORE_OF_A_TYPE = rf"_(?:\d+|[a-z]|x+[sl]|nl|r\d+){_END}"
 _ANY_TYPE = re.compile(rf"{_START}(?:[ipt]?q\d|b?fp?(?:16|32)|(?:mx|nv)fp4){_END}")
+_WHOLE_TYPE = re.compile(rf"(?:{_START}(?:ud|i1)-)?{_ANY_TYPE.pattern}(?:{_MORE_OF_A_TYPE}|_moe)*")
 # Files that go with a model: encoders of images or sound, drafters, and the statistics of a quantiser.
 _DRAFTERS = "mtp|draft|dflash|dspark|eagle3"
 _STATISTICS = r"(?:^|/)imatrix[^/]*$|^(?!.*q\d\w*[-_]imatrix$).*imatrix$"
@@ -75,6 +76,12 @@ def matching_models(names: Iterable[str], label: str) -> list[list[str]]:
         defaults = [_labelled(models, each) for each in _DEFAULT_TYPES]
         found = next(filter(None, defaults), models if len(models) == 1 else [])
     return [model.parts for model in found]
+
+
+def without_type(name: str) -> str:
+    """What all the files of one model have in common, in lower case."""
+    found = _FILE_NAME.fullmatch(name)
+    return _WHOLE_TYPE.sub("", (found["stem"] if found else name).lower())
 
 
 def model_names(names: Iterable[str]) -> list[str]:

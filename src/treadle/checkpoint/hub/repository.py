@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpoint.files import read_json
-from treadle.checkpoint.hub import fetch
+from treadle.checkpoint.hub import fetch, fetch_vision
 from treadle.checkpoint.hub.client import HubClient
 from treadle.checkpoint.hub.gguf_names import DEFAULT_LABEL
-from treadle.checkpoint.hub.small_files import TOKENIZERS
+from treadle.checkpoint.hub.small_files import TOKENIZERS, read_image_settings
 from treadle.checkpoint.hub.snapshot import Snapshot
 from treadle.checkpoint.hub.weight_names import module_weight_name, weight_names
 from treadle.checkpoint.quantised.settings import with_settings_file
@@ -71,6 +71,24 @@ class Repository:
         """For a model that is going to pool. The cache of one that generates is complete without these."""
         if not self._path.is_dir():
             fetch.fetch_pooling_files(self._hub, self._snapshot, is_embedder)
+
+    def image_settings(self) -> dict[str, Any] | None:
+        """As preprocessor_config.json has them. None if the model has none."""
+        folder = self.folder_with("config.json")
+        if not self.is_local:
+            fetch_vision.fetch_image_settings(self._hub, self._snapshot)
+        return read_image_settings(folder)
+
+    def fetch_mmproj(self, model: Path) -> tuple[Path | None, list[str]]:
+        """The one that belongs to this GGUF file of a model on the Hub, if any, and the names of all the files."""
+        return fetch_vision.fetch_mmproj(self._hub, model)
+
+    def fetch_named_mmproj(self, model: Path, name: str) -> Path:
+        return fetch_vision.fetch_named_mmproj(self._hub, model, name)
+
+    @property
+    def is_local(self) -> bool:
+        return self._path.exists()
 
     @property
     def is_gguf(self) -> bool:

@@ -3,6 +3,7 @@
 import fnmatch
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from treadle.checkpoint.files import read_json
 from treadle.checkpoint.hub.weight_names import INDEX, SINGLE_FILE
@@ -17,7 +18,7 @@ from treadle.checkpoint.sentence_transformers.modules import (
 # The first that is there counts.
 TOKENIZERS = ("tokenizer.json", "tekken.json", "vocab.txt")
 _QUANTISATION_FILES = ("quantize_config.json", "quant_config.json")
-_IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
+IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = (
     "config.json",
@@ -28,7 +29,7 @@ SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    *_IMAGE_SETTINGS,
+    *IMAGE_SETTINGS,
     INDEX,
     *_QUANTISATION_FILES,
 )
@@ -50,11 +51,18 @@ def is_read(name: str, folder: Path) -> bool:
         return "added_tokens_decoder" not in read_json(folder / "tokenizer_config.json")
     if name == "chat_template.json":
         return not read_json(folder / "tokenizer_config.json").get("chat_template")
-    if name in _IMAGE_SETTINGS:
-        return "vision_config" in read_json(folder / "config.json")
     if name in _QUANTISATION_FILES:
         return "quantization_config" not in read_json(folder / "config.json") and _may_be_quantised(folder)
     return True
+
+
+def read_image_settings(folder: Path) -> dict[str, Any] | None:
+    """In transformers' order: it now saves them within the processor's file, and used to give them their own."""
+    own_file, processors_file = (folder / name for name in IMAGE_SETTINGS)
+    nested = read_json(processors_file).get("image_processor")
+    if isinstance(nested, dict):
+        return nested
+    return read_json(own_file) if own_file.is_file() else None
 
 
 def _has_template(folder: Path) -> bool:
@@ -100,4 +108,5 @@ def pooling_files_perhaps_lacking(folder: Path, known_absent: Collection[str]) -
 
 
 def _is_wanting(name: str, folder: Path) -> bool:
-    return not (folder / name).is_file() and is_read(name, folder)
+    """Text does without the settings for images, so an older copy gets those with its first image."""
+    return name not in IMAGE_SETTINGS and not (folder / name).is_file() and is_read(name, folder)

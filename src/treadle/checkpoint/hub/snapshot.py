@@ -58,6 +58,11 @@ class Snapshot:
         snapshot = cls(repository, commit, download_dir)
         return snapshot if is_commit(commit) and snapshot.files() else None
 
+    @classmethod
+    def holding(cls, file: Path, repository: str, download_dir: str | None) -> Self:
+        commit, *_ = file.absolute().relative_to(_storage(repository, download_dir).absolute() / "snapshots").parts
+        return cls(repository, commit, download_dir)
+
     @property
     def _storage(self) -> Path:
         return _storage(self.repository, self.download_dir)

@@ -45,7 +45,13 @@ def take_out_images(conversation: Any, images: ImageFrontEnd | None, known: Know
     if not found:
         return TaggedConversation(conversation, [], [])
     chosen = [part for part, is_result in found if not is_result]
-    why_blind = images.sight.why_blind() if images else "this model takes only text"
+    try:
+        why_blind = images.sight.why_blind() if images else "this model takes only text"
+    except InvalidRequestError as error:
+        # The encoder's files cannot be fetched, or are of a kind that cannot be read.
+        if chosen:
+            raise
+        return TaggedConversation(conversation, [], [str(error)])
     if why_blind or not images:
         if chosen:
             raise InvalidRequestError(

@@ -1,0 +1,24 @@
+"""Fetches what a model needs for images without waiting for the first one, such as before going offline."""
+
+from pathlib import Path
+
+from treadle.checkpoint import open_checkpoint, repository_of
+from treadle.checkpoint.vision import open_named_mmproj, open_vision
+from treadle.config import EngineArgs
+from treadle.executor.parameters import named_parameters
+from treadle.images.families import VISION_FAMILIES
+from treadle.models import build_model, with_overrides
+
+
+def download_vision(args: EngineArgs) -> list[Path]:
+    """Returns the files of the encoder's weights, or none if the model cannot see. It loads no weights."""
+    if args.max_images == 0:
+        return []
+    checkpoint = open_checkpoint(repository_of(args))
+    hf_config = with_overrides(checkpoint.config, args.hf_overrides)
+    files = open_named_mmproj(checkpoint, hf_config, args.mmproj) if args.mmproj else open_vision(checkpoint, hf_config)
+    if isinstance(files, str) or not (family := VISION_FAMILIES.get(str(files.config.get("model_type")))):
+        return []
+    tower = family.build_tower(files.config, build_model(hf_config).width)
+    _, versions = files.tensors.open_tensors(named_parameters(tower.weights, tower.other_prefixes))
+    return [version.path for version in versions]
