@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.images.asking import PARAMS, ask, prompt_with, spans_of
 from tests.images.tiny import picture, save_tiny_vlm
-from tests.support import copy_model, edit_tensors, generate_one, ids_prompt
+from tests.support import copy_model, edit_tensors, generate_one, ids_prompt, run_to_end
 from treadle import LLM, CacheEvictionConfig, CheckpointError, InvalidRequestError
 from treadle.engine import image_feed
 
@@ -102,7 +103,6 @@ def test_load_weights_takes_a_whole_state_dict_and_nothing_cached_outlives_it(vl
     tensors, expected = load_file(changed / "model.safetensors"), ask(LLM(changed), prompt_with(0))
     llm = LLM(vlm_folder(), prefix_cache_dir=tmp_path)
     engine, before, fingerprint = llm.llm_engine, ask(llm, prompt_with(0)), llm.llm_engine.fingerprint()
-    made_before = engine.front_end.make_request("", prompt_with(1), PARAMS)
 
     with pytest.raises(CheckpointError, match=TENSOR):
         llm.load_weights({TENSOR: tensors[TENSOR][1:]})
@@ -112,13 +112,24 @@ def test_load_weights_takes_a_whole_state_dict_and_nothing_cached_outlives_it(vl
     llm.load_weights({TENSOR: tensors[TENSOR]})
     assert ask(llm, prompt_with(0)) == expected != before
     assert engine.fingerprint() != fingerprint
-    handle = engine.core.submit(made_before)
-    engine.step()
-    assert "weights have been replaced" in handle.whole_output().outputs[0].stop_reason
 
     unused = LLM(vlm_folder())
     unused.load_weights(tensors)
     assert ask(unused, prompt_with(0)) == expected
+
+
+def test_a_request_that_is_kept_across_new_weights_sees_with_the_new_encoder(vlm_folder):
+    weights = {TENSOR: np.ones(64, np.float32)}
+    llm, fresh = LLM(vlm_folder(), max_num_batched_tokens=8), LLM(vlm_folder())
+    engine = llm.llm_engine
+    engine.add_request("kept", prompt_with(0), PARAMS)
+    while engine.stats.num_encoded_tiles < 2:
+        engine.core.step()
+    engine.sleep(0, "keep")
+    for each in (llm, fresh):
+        each.load_weights(weights)
+    engine.wake_up()
+    assert run_to_end(engine)["kept"].outputs == ask(fresh, prompt_with(0)).outputs
 
 
 def test_an_image_that_is_computed_whole_fits_the_least_default_cache_and_is_refused_by_a_smaller(vlm_folder):

@@ -498,7 +498,9 @@ class EngineCore:
 
     def _reset_scheduler(self) -> None:
         """Forgets all that is cached. Unfinished tasks keep their tokens, and compute them again."""
-        model_key = self._disk.model_key() if self._disk else None
+        # Tiles' keys stand for the encoder's files, and outlive any tensors that are written over those.
+        replacements = self._sight.replacements if self._sight else ""
+        model_key = self._disk.model_key() + replacements.encode() if self._disk else None
         with self.lock:
             layout = self.executor.plan.cache
             config = replace(self._config, max_num_seqs=1) if layout.cache_type == "static" else self._config

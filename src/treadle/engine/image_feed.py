@@ -93,6 +93,12 @@ class ImageFeed:
         self._is_abandoned = True
 
     def forget(self) -> None:
+        """Drops all vectors, even those of the tile in hand, since the encoder's weights may have changed."""
+        for images in self._images.values():
+            images.vectors.clear()
+        self._wanted = {}
+        self._key_in_hand = None
+        self._is_key_wanted = False
         self._kept.clear()
         self._kept_bytes = 0
 
@@ -214,6 +220,8 @@ class ImageFeed:
     def _deliver(self, key: _Key, result: Floats | str) -> None:
         """Gives every task that wants the tile its vectors, or the cause of its failure."""
         with self._lock:
+            if key != self._key_in_hand:
+                return
             if not isinstance(result, str):
                 self._keep(key, result)
                 self._stats.num_encoded_tiles += 1

@@ -103,14 +103,10 @@ class Sight:
         for size in set(layout.tile_sizes):
             encoder.check_size(size)
         indices = range(len(layout.tile_sizes))
-        return [
-            Tile(picture, processor, layout, index, self._encoder_identity + self.replacements) for index in indices
-        ]
+        return [Tile(picture, processor, layout, index, self._encoder_identity) for index in indices]
 
     def pixels_of(self, tile: Tile) -> Floats:
         self._require_open()
-        if tile.encoder_identity != self._encoder_identity + self.replacements:
-            raise EngineStateError("the encoder's weights have been replaced since the request was made")
         image_key = (tile.picture.digest, tile.processor.identity, tile.layout)
         tiles = self._cut_images.pop(image_key, None) or tile.processor.cut(tile.picture.decode(), tile.layout)
         if tile.index < len(tiles) - 1:
