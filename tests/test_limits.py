@@ -57,6 +57,7 @@ def test_the_context_and_the_size_of_a_grammar(tiny_folder):
         (lambda count: {"tensor_parallel_size": count}, 256, 1),
         (lambda count: {"block_size": count}, 4096, 16),
         (lambda count: {"num_state_slots": count}, 1 << 20, 1),
+        (lambda count: {"enable_lora": True, "max_lora_rank": count}, 1024, 1),
         (lambda count: {"speculative_config": {"method": "ngram", "num_speculative_tokens": count}}, 64, 1),
         (lambda count: {"speculative_config": {"method": "ngram", "prompt_lookup_max": count}}, 16, 1),
     ],

@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 
 from benchmarks.servers import running
+from tests.lora.adapter_files import write_adapter
 from tests.support import ROOT, SMOL, TREADLE
 from treadle import EngineArgs
+from treadle.checkpoint import repository_of
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # A block with these needs another tool, host or model.
@@ -46,6 +48,7 @@ PYTHON_PRINTS = {
     "python-2": r"GenerationStatus\.STOP +three, four, five",
     # "The capital of" goes on with "the state of New".
     "python-3": r"260 -1\.\d+\n1215 -1\.\d+\n282 -0\.\d+\n1315 -2\.\d+",
+    "adapters-0": rf"formal +{PROSE}.*\nNone +{PROSE}.*",
     "embeddings-0": r"384\n-1\d\.\d Bread .*\n-?\d\.\d Cloth .*",
     "sampling-0": r"-33\.\d+",
     "scaling-0": rf" {PROSE}.*",
@@ -60,8 +63,19 @@ def printed(command, **options):
     return result.stdout.strip()
 
 
+def provide_adapters(code, folder):
+    """They are random, and so slight that the model still writes prose."""
+    for seed, path in enumerate(sorted(set(re.findall(r"adapters/\w+", code)))):
+        base = repository_of(EngineArgs(SMOL)).folder_with("config.json")
+        write_adapter(folder / path, base, seed=seed, spread=0.01, base_model_name_or_path=SMOL)
+
+
 @pytest.mark.parametrize("name", PYTHON)
-def test_a_python_example_prints_what_it_should(name, capsys, monkeypatch):
+def test_a_python_example_prints_what_it_should(name, capsys, monkeypatch, tmp_path, real):
+    if "adapters/" in PYTHON[name]:
+        real(SMOL, "native")
+        provide_adapters(PYTHON[name], tmp_path)
+        monkeypatch.chdir(tmp_path)
     # Some examples draw at random, and give no seed.
     monkeypatch.setattr(EngineArgs, "seed", 0)
     exec(PYTHON[name], {"__name__": "__main__"})
@@ -91,6 +105,7 @@ def test_a_shell_example_runs_with_the_smallest_model(name, tmp_path, real, monk
     (tmp_path / "requests.jsonl").write_text(blocks("json")["command-line-0"])
     (tmp_path / "batch.jsonl").write_text(blocks("json")["command-line-1"])
     (tmp_path / "texts.txt").write_text("A loom weaves cloth.\nSheep give wool.\nFabric is woven on a machine.\n")
+    provide_adapters(SHELL[name], tmp_path)
     script, url = re.sub(r"MODEL|HuggingFaceTB/\S+", SMOL, SHELL[name]).replace("\\\n", ""), ""
     with contextlib.ExitStack() as servers:
         for line in script.splitlines():

@@ -10,6 +10,7 @@ import openai
 import psutil
 import pytest
 
+from tests.lora.adapter_files import lora_request, write_adapter
 from tests.support import all_logits, generate_one, greedy, has_ended, random_ids, wait_until
 from treadle import ConfigError, EngineStateError, SamplingParams
 
@@ -95,16 +96,20 @@ def test_a_cluster_that_is_too_small_is_named(ray, tiny, monkeypatch):
         tiny(device="cuda", tensor_parallel_size=2, distributed_executor_backend="ray")
 
 
-def test_replicas_behind_ray_serve(ray, tiny, tiny_folder):
+def test_replicas_behind_ray_serve(ray, tiny, tiny_folder, tmp_path):
     from ray import serve
 
     from treadle.ray_serve import build
 
     with pytest.raises(ConfigError, match="block_size='many'"):
         build({"model": "any", "block_size": "many"})
+    with pytest.raises(ConfigError, match="needs num_replicas=1"):
+        build({"model": "any", "num_replicas": "2", "allow_runtime_lora_updating": "true"})
     port = port_that_ray_will_not_take()
     arguments = {"model": str(tiny_folder), "num_replicas": "2", "api_key": "123", "enable_prefix_caching": "False"}
-    expected = generate_one(tiny(quantization="q8"), PROMPT, greedy(20)).outputs[0].text
+    arguments["lora_modules"] = f"warp={write_adapter(tmp_path, tiny_folder, spread=0.3)}"
+    llm, loras = tiny(quantization="q8", enable_lora=True), [None, lora_request(tmp_path)]
+    expected, adapted = (each.outputs[0].text for each in llm.generate([PROMPT] * 2, greedy(20), lora_request=loras))
     with contextlib.ExitStack() as stack:
         serve.start(proxy_location="HeadOnly", http_options={"host": LOOPBACK, "port": port})
         stack.callback(serve.shutdown)
@@ -113,12 +118,13 @@ def test_replicas_behind_ray_serve(ray, tiny, tiny_folder):
             openai.OpenAI(base_url=f"http://{LOOPBACK}:{port}/v1", api_key="123", max_retries=0)
         )
 
-        def ask(stream):
-            reply = client.completions.create(model="tiny", prompt=PROMPT, temperature=0, max_tokens=20, stream=stream)
+        def ask(stream, model="tiny"):
+            reply = client.completions.create(model=model, prompt=PROMPT, temperature=0, max_tokens=20, stream=stream)
             return "".join(chunk.choices[0].text for chunk in (reply if stream else [reply]))
 
         with ThreadPoolExecutor(8) as clients:
             assert set(clients.map(ask, [False, True] * 8)) == {expected}
+            assert set(clients.map(ask, [False] * 8, ["warp"] * 8)) == {adapted} != {expected}
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="wrong").models.list()
         assert serve.status().applications["default"].deployments["treadle"].replica_states == {"RUNNING": 2}
