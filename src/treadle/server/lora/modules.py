@@ -46,7 +46,7 @@ def parse_lora_modules(given: Any) -> list[LoraModule]:
         case str() if "=" in given:
             return [LoraModule(*given.split("=", 1))]
         case {"name": name, "path": path, **others} if others.keys() <= {"base_model_name", "is_3d_lora_weight"}:
-            return [LoraModule(name, path, others.get("base_model_name"))]
+            return [LoraModule(name, path, given.get("base_model_name"))]
     raise ConfigError(
         f"--lora-modules takes NAME=PATH, or JSON with name, path and perhaps base_model_name, not {given!r:.200}"
     )

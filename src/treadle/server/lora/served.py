@@ -52,7 +52,7 @@ class ServedAdapters:
         """Also gives its weights if they are in memory, so that no later load or unload can take them away."""
         with self._lock:
             served = self._by_name.get(name)
-            adapter = served and self._library.with_digest(served.digest)
+            adapter = self._library.with_digest(served.digest) if served else None
             if served and adapter:
                 self._keep(served, adapter)
             return served, adapter
