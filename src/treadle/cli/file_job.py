@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint.adapters import adapter_files
 from treadle.checkpoint.versions import note_versions
 from treadle.cli.checkpoint_digest import digest_on_disk, with_adapters
 from treadle.cli.job_progress import job_progress
@@ -122,8 +123,6 @@ class FileJob:
 
     def _check_checkpoint_on_disk(self) -> None:
         """Old answers must not pass for those of new weights. But a finished job does not need its model any more."""
-        from treadle.checkpoint.adapters import adapter_files
-
         if self.results.checkpoints:
             with contextlib.suppress(CheckpointError):
                 files = {name: note_versions(adapter_files(path, self._args)) for name, path in self._adapters.items()}

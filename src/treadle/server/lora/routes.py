@@ -2,18 +2,15 @@
 
 import asyncio
 import logging
-import os
 from dataclasses import replace
-from pathlib import Path
 
 from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse, Response
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
-from treadle.errors import ConfigError, InvalidRequestError
-from treadle.frontend.adapters import find_adapter_files
-from treadle.lora.request import LoRARequest
+from treadle.checkpoint.adapters import adapter_files
+from treadle.errors import CheckpointError, ConfigError, InvalidRequestError
 from treadle.server.errors import ApiError
 from treadle.server.fields import Body, settle
 from treadle.server.lora.modules import MAX_ADAPTERS, LoraModule
@@ -29,7 +26,7 @@ class LoadAdapterRequest(Body):
     ignored = frozenset({"is_3d_lora_weight"})
 
     lora_name: str = Field(description="What requests give as their model.")
-    lora_path: str = Field(min_length=1, description="A folder or a GGUF file on the server. Nothing is downloaded.")
+    lora_path: str = Field(min_length=1, description="A path on the server, or a name in its cache of the Hub.")
     load_inplace: bool | None = Field(default=None, description="Replace the adapter that has this name, if any does.")
 
 
@@ -71,13 +68,12 @@ def lora_routes(service: Service) -> APIRouter:
 
 def _load(service: Service, request: LoadAdapterRequest) -> None:
     module = _module_for(service, request)
-    # An absolute path is never taken for a name on the Hub.
-    path = Path(os.path.expanduser(module.path)).absolute()  # noqa: PTH111
-    if not os.path.exists(path):  # noqa: PTH110
-        message = f"the server has nothing at {module.path!r:.300}; this route downloads nothing"
-        raise ApiError(404, message, "lora_path")
     try:
-        service.adapters.load(module, find_adapter_files(LoRARequest(module.name, 1, str(path)), service.engine.args))
+        paths = adapter_files(module.path, service.engine.args, may_download=False)
+    except CheckpointError as error:
+        raise ApiError(404, f"the adapter {module.name!r} was not found: {error}", "lora_path") from None
+    try:
+        service.adapters.load(module, paths)
     except InvalidRequestError as error:
         raise ApiError(400, str(error), "lora_path") from None
 
