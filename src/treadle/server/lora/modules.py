@@ -46,7 +46,8 @@ def parse_lora_modules(given: Any) -> list[LoraModule]:
         case str() if "=" in given:
             return [LoraModule(*given.split("=", 1))]
         case {"name": name, "path": path, **others} if others.keys() <= {"base_model_name", "is_3d_lora_weight"}:
-            return [LoraModule(name, path, given.get("base_model_name"))]
+            parent = others.get("base_model_name")
+            return [LoraModule(name, path, parent if isinstance(parent, str) else None)]
     raise ConfigError(
         f"--lora-modules takes NAME=PATH, or JSON with name, path and perhaps base_model_name, not {given!r:.200}"
     )
