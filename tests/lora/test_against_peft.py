@@ -38,7 +38,7 @@ from tests.support import (
 )
 from treadle import LLM, CheckpointError, InvalidRequestError, PoolingParams
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following alpha_pattern keys")
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 # In the experts of both, inputs and outputs differ for gate and up, and are equal for down.
@@ -50,6 +50,7 @@ SMOL_ADAPTERS = {
         "target_modules": list(LAYERS),
         "use_rslora": True,
         "rank_pattern": {r"layers\.1\d\..*_proj": 7, "v_proj": 12, "^model.layers.0.mlp.up_proj": 1},
+        # The last key matches nothing, since it is no whole part of a name.
         "alpha_pattern": {"layers.2.self_attn.q_proj": 40, "(gate|down)_proj": 2.5, "proj": 99},
         "dtype": torch.float16,
     },

@@ -23,6 +23,13 @@ def converter():
         yield run
 
 
+def convert_adapter(converter, base):
+    # The converter expects this of Qwen3.5, and has no --no-mtp for adapters.
+    if "qwen3_5" in (base / "config.json").read_text():
+        edit_json(base / "config.json", mtp_num_hidden_layers=1)
+    return converter(base / "adapter", "--base", str(base))
+
+
 def convert_base(converter, folder, *options):
     # The converter knows only real tokenizers.
     for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -47,7 +54,7 @@ def test_either_kind_of_adapter_applies_to_either_kind_of_base(converter, tmp_pa
     settings = UNWRITTEN.get(model_type) or {"linear_num_value_heads": 6}
     model = save_tiny_model(tmp_path, model_type, vocab_size=49152, **settings)
     expected = peft_logits(tmp_path / "adapter", model, spread=0.05, **every_target(model))
-    adapters = tmp_path / "adapter", converter(tmp_path / "adapter", "--base", str(tmp_path))
+    adapters = tmp_path / "adapter", convert_adapter(converter, tmp_path)
     for base in (tmp_path, convert_base(converter, tmp_path, *["--no-mtp"] * (model_type != "llama"))):
         engine = load(base)
         for adapter in adapters:
@@ -60,9 +67,7 @@ def test_converted_experts(converter, tmp_path, model_type):
     save_tiny_model(tmp_path, model_type, **UNWRITTEN.get(model_type, {}))
     adapter = write_adapter(tmp_path / "adapter", tmp_path, [*LAYERS, "gate", "shared_expert_gate"])
     engine = load(tmp_path)
-    # The converter expects this of Qwen3.5.
-    edit_json(tmp_path / "config.json", mtp_num_hidden_layers=1)
-    assert_agrees(engine, converter(adapter, "--base", str(tmp_path)), adapted_logits(engine, adapter))
+    assert_agrees(engine, convert_adapter(converter, tmp_path), adapted_logits(engine, adapter))
 
 
 def test_a_converted_adapter_of_an_encoder(converter, tmp_path):
