@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from benchmarks.servers import running
+from tests.server.browser import chromium, page  # noqa: F401
 from tests.support import ROOT, SMOL, TREADLE, wait_until
 from treadle import AsyncLLM, EngineArgs
 from treadle.server.process import Server, bind

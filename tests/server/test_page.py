@@ -1,27 +1,11 @@
 import re
-import shutil
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.server.browser import assert_accessible
 from tests.support import greedy, wait_until
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-
-
-@pytest.fixture
-def page():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        tab = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"]).new_page()
-        errors, requests = [], []
-        tab.on("pageerror", lambda error: errors.append(error))
-        tab.on("request", lambda request: requests.append(request.url))
-        expect.set_options(timeout=30_000)
-        yield tab
-    assert not errors
-    assert all(url.startswith("http://127.0.0.1:") for url in requests)
 
 
 def say(page, text):
@@ -74,3 +58,4 @@ def test_the_page_of_an_embedder_says_what_it_serves(page, serve):
     page.goto(serve({"convert": "embed"}).url)
     expect(page.get_by_role("log")).to_contain_text("This model does not chat. It answers on /v1/embeddings")
     expect(page.get_by_label("Message")).to_be_disabled()
+    assert_accessible(page, ["critical"])
