@@ -8,6 +8,7 @@ PEFT makes the adapters, with random values. llama.cpp gets the same ones, throu
 import argparse
 import contextlib
 import random
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -53,8 +54,11 @@ def save_adapters(model_name: str, targets: list[str], folder: Path) -> list[Pat
 def converted(path: Path, options: argparse.Namespace) -> Path:
     result = path / "adapter.gguf"
     base = Repository(options.model).folder_with("config.json")
-    command = [sys.executable, options.converter, path, "--base", base, "--outfile", result, "--outtype", "f16"]
-    subprocess.run(command, check=True, **QUIET)
+    arguments = [options.converter, path, "--base", base, "--outfile", result, "--outtype", "f16"]
+    # In this process, since each new one would take seconds to import torch.
+    sys.path.append(str(options.converter.parent))
+    sys.argv = list(map(str, arguments))
+    runpy.run_path(str(options.converter), run_name="__main__")
     return result
 
 
@@ -95,7 +99,7 @@ def start_contenders(options: argparse.Namespace, stack: contextlib.ExitStack) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--max-tokens", type=int, default=48)
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--llama-server", type=Path)
     parser.add_argument("--gguf", type=Path)
