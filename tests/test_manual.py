@@ -52,6 +52,7 @@ PYTHON_PRINTS = {
     "embeddings-0": r"384\n-1\d\.\d Bread .*\n-?\d\.\d Cloth .*",
     "sampling-0": r"-33\.\d+",
     "scaling-0": rf" {PROSE}.*",
+    "training-0": r"64 tokens",
     "speculation-0": r"The warp runs lengthwise, .* drawn across it\. \([1-9]\d* of \d+ drafts were right\)",
     "speculation-1": r"200 tokens, in a cache of 128",
 }

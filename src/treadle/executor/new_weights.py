@@ -18,7 +18,7 @@ NamedTensors = Iterable[tuple[str, Any]] | Mapping[str, Any]
 ParameterFinder = Callable[[str], Parameter | None]
 
 # These hold all their tensors at once. Anything else may fill one buffer again and again.
-_CONTAINERS = (dict, list, tuple, type({}.items()))
+_CONTAINERS: tuple[type, ...] = (dict, list, tuple, type({}.items()))
 # transformers holds these as one tensor for all experts, even where its checkpoints have one for each.
 _STACKED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<stack>gate_up_proj|down_proj)")
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
