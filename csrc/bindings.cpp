@@ -132,6 +132,7 @@ void run_without_gil(Plan& plan, Step step, const Memory& memory, const MaybeRow
                      bool check_signals, nb::handle pause) {
   step.states = memory.states;
   step.adapters = memory.adapters;
+  step.shares_cores = !pause.is_none();
   step.scratch_format = memory.scratch_format;
   if (looked_up) step.looked_up = {looked_up->data(), looked_up->size()};
   if (handover) step.handover = {handover->data(), handover->size()};

@@ -11,7 +11,8 @@
 namespace treadle {
 namespace {
 
-constexpr auto kPollInterval = std::chrono::milliseconds(50);
+constexpr auto poll_interval(const Step& step) { return std::chrono::milliseconds(step.shares_cores ? 20 : 50); }
+
 // The head runs on this many logit rows at a time, which bounds the buffer of logits. Each run reads its weights again.
 constexpr int kHeadRows = 64;
 
@@ -131,7 +132,7 @@ void Plan::sample(int logits) {
 void Plan::poll_if_due() {
   if (!step_->poll || Clock::now() < next_poll_) return;
   step_->poll();
-  next_poll_ = Clock::now() + kPollInterval;
+  next_poll_ = Clock::now() + poll_interval(*step_);
 }
 
 void Plan::run(const Step& step) {
@@ -140,7 +141,7 @@ void Plan::run(const Step& step) {
     require(index == -1 || (index >= 0 && index < int(step.adapters.size()) && step.adapters[index]),
             "a token's adapter is not loaded");
   step_ = &step;
-  next_poll_ = Clock::now() + kPollInterval;
+  next_poll_ = Clock::now() + poll_interval(*step_);
   updates_.clear();
   const DefaultFloatMode float_mode;
   const int num_rows = step.batch.num_rows();

@@ -27,6 +27,7 @@ struct Step {
   std::span<const float> looked_up = {};  // a row for each token, from a table that stays in its file
   std::span<float> handover = {};         // [part][row][width]: comes with the previous stage's rows, leaves with ours
   std::function<void()> poll = {};        // called now and then between kernels; may throw to end the step
+  bool shares_cores = false;              // others may be waiting for `poll` to let them in, so it is called more often
   CacheFormat scratch_format = CacheFormat::f32;  // for the layers of attention that have no cache
   std::vector<std::shared_ptr<Adapter>> adapters = {};
 };
@@ -143,9 +144,9 @@ class Plan {
   using Clock = std::chrono::steady_clock;
   // The most rows in a work item of a small op or of staging. A step with no more keeps that work on one thread.
   static constexpr int kItemRows = 4;
-  // In a step with so many rows, a job can take seconds. It is then run in slices of so many items for each thread,
-  // with a poll before each.
-  static constexpr int kLongStepRows = 1024, kSliceItems = 128;
+  // A job can be long: by another engine's measure in a step with some rows, and by anyone's in one with many. It is
+  // then run in slices of so many items for each thread, with a poll before each.
+  static constexpr int kSomeRows = 64, kManyRows = 1024, kSliceItems = 48;
 
   enum Kind { kMatmul, kAttention, kRecurrence, kSmallOps, kSampling, kNumKinds };
   enum Part { kBody, kTail, kHead, kNumParts };
@@ -239,7 +240,7 @@ class Plan {
 template <class Work>
 void Plan::parallel(Kind kind, int num_items, const Work& work) {
   Pool& pool = device_->pool;
-  const bool is_sliced = step_->poll && step_->batch.num_rows() >= kLongStepRows;
+  const bool is_sliced = step_->poll && step_->batch.num_rows() >= (step_->shares_cores ? kSomeRows : kManyRows);
   const int num_slices = is_sliced ? std::max(1, num_items / (kSliceItems * pool.size())) : 1;
   for (int64_t slice = 0; slice < num_slices; ++slice) {
     if (slice > 0) poll_if_due();

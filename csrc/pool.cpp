@@ -217,6 +217,25 @@ class Pool::Workers {
   alignas(128) uint32_t num_jobs_ = 0;
 };
 
+namespace {
+
+// Engines that share a pool take turns at their steps, so another caller is rare: one that copies or checks some bytes.
+// Nothing within a job waits for the GIL, so this cannot deadlock.
+class OneJobAtATime {
+ public:
+  explicit OneJobAtATime(std::atomic<bool>& in_use) : in_use_(in_use) {
+    while (in_use_.exchange(true, std::memory_order_acquire))
+      std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
+  OneJobAtATime(const OneJobAtATime&) = delete;
+  ~OneJobAtATime() { in_use_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool>& in_use_;
+};
+
+}  // namespace
+
 Pool::Pool(int num_threads, uint32_t last_job_number) : size_(num_threads), last_job_number_(last_job_number) {
   require(num_threads >= 1 && num_threads <= kMaxThreads, "a pool has from 1 to 1024 threads");
 }
@@ -246,7 +265,7 @@ void Pool::dispatch(int num_items, const void* context, Function function) {
     for (int item = 0; item < num_items; ++item) function(context, item, 0);
     return;
   }
-  const ExclusiveUse guard(in_use_);
+  const OneJobAtATime guard(in_use_);
   for (int first = 0, count; first < num_items; first += count) {
     count = std::min(num_items - first, kMaxJobItems);
     const std::chrono::duration<double> waited = running_workers().run(first, count, context, function);

@@ -13,6 +13,7 @@ from treadle.config import EngineArgs
 from treadle.errors import ConfigError, EngineStateError
 from treadle.executor.ranks import check_device_for_ray
 from treadle.server.app import create_app
+from treadle.server.catalog.catalog import Catalog
 from treadle.server.lora.modules import environment_allows_updating, parse_lora_modules
 from treadle.server.service import Service
 from treadle.server.settings import ServerSettings
@@ -42,7 +43,7 @@ class _Replica:
         self._service = Service(AsyncLLM(args), settings)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._service)
+        return create_app(Catalog.of(self._service))
 
     def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""

@@ -13,6 +13,7 @@ from treadle import CacheConfig
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.torch.backend import TorchBackend
+from treadle.executor.cores import Cores
 from treadle.ops import AttentionSpec
 from treadle.quant.choice import Formats
 from treadle.weights import Source, Weight
@@ -53,7 +54,7 @@ class Harness:
         )
         if isa in ISAS:
             with mock.patch.dict(os.environ, TREADLE_ISA=isa):
-                self.backend = CpuBackend(network, Formats(weight_format, stored or {}), num_threads)
+                self.backend = CpuBackend(network, Formats(weight_format, stored or {}), Cores().device(num_threads))
         else:
             self.backend = TorchBackend(network, weight_format, num_threads, isa)
         for weight, value in values.items():

@@ -129,14 +129,14 @@ def test_a_failing_rank_fails_the_call_and_the_next_works(tiny_folder, monkeypat
     engine, forward = InferEngine.from_pretrained(tiny_folder, tensor_parallel_size=3), CpuBackend.forward
     expected = all_logits(engine, random_ids(40))
 
-    def fail_on_one_rank(backend, inputs):
+    def fail_on_one_rank(backend, inputs, pause):
         if threading.current_thread().name == "treadle-rank-1":
             time.sleep(0.1)
             if failure:
                 raise failure
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.1)
-        return forward(backend, inputs)
+        return forward(backend, inputs, pause)
 
     with monkeypatch.context() as patch:
         patch.setattr(CpuBackend, "forward", fail_on_one_rank)

@@ -282,7 +282,7 @@ def test_a_shutdown_lets_a_call_finish_while_it_has_time(embedding, seconds, sta
         call = clients.submit(server.http.post, EMBED, json={"input": MANY[:500]})
         wait_until(lambda: server.gate.waiting)
         clients.submit(server.stop)
-        wait_until(lambda: server.service.is_draining)
+        wait_until(lambda: server.service.state.is_draining)
         if seconds:
             server.gate.open()
         assert call.result().status_code == status

@@ -11,6 +11,7 @@ from benchmarks.servers import running
 from tests.server.browser import chromium, page  # noqa: F401
 from tests.support import ROOT, SMOL, TREADLE, wait_until
 from treadle import AsyncLLM, EngineArgs
+from treadle.server.catalog.catalog import Catalog
 from treadle.server.process import Server, bind
 from treadle.server.service import Service
 from treadle.server.settings import ServerSettings
@@ -79,7 +80,7 @@ def serve(tiny_folder):
             engine = llm.llm_engine
             engine.infer_engine.forward = gate = Gate(engine.infer_engine.forward)
             service = Service(llm, ServerSettings(["tiny"], **{"shutdown_timeout": 0} | settings))
-            server = Server(service)
+            server = Server(Catalog.of(service))
             listener = stack.enter_context(bind("127.0.0.1", 0))
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()

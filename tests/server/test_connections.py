@@ -34,8 +34,8 @@ def serve(serve, request, monkeypatch):
     monkeypatch.setattr(uvicorn, "Config", functools.partial(uvicorn.Config, loop=request.param))
     create_app = process.create_app
 
-    def with_large_reply(service):
-        app = create_app(service)
+    def with_large_reply(catalog):
+        app = create_app(catalog)
         app.get("/large")(lambda: "a" * (LARGE_REPLY_BYTES - 2))
         return app
 

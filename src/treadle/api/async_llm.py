@@ -13,6 +13,7 @@ from treadle.api.llm_engine import LLMEngine
 from treadle.api.tokenization_kwargs import with_tokenization_kwargs
 from treadle.config import EngineArgs
 from treadle.engine.sleep import PauseMode
+from treadle.executor.cores import Cores
 from treadle.executor.new_weights import NamedTensors
 from treadle.inputs import PromptType
 from treadle.lora.request import LoRARequest
@@ -28,8 +29,8 @@ _SECONDS_BETWEEN_LOOKS = 0.005
 class AsyncLLM:
     """An `LLMEngine` that steps on a thread of its own, with a stream of outputs for each request."""
 
-    def __init__(self, engine_args: EngineArgs) -> None:
-        self.llm_engine = LLMEngine(engine_args)
+    def __init__(self, engine_args: EngineArgs, *, _cores: Cores | None = None) -> None:
+        self.llm_engine = LLMEngine(engine_args, _cores=_cores)
         self.engine_thread = EngineThread(self.llm_engine.core)
         # Also on garbage collection and at exit.
         self._stop = weakref.finalize(self, self.engine_thread.stop)

@@ -15,6 +15,7 @@ from treadle.engine.observer import EngineStats
 from treadle.engine.sleep import PauseMode, Sleep
 from treadle.engine.speculation.draft_model import ModelDrafter
 from treadle.errors import EngineStateError
+from treadle.executor.cores import Cores
 from treadle.executor.new_weights import NamedTensors
 from treadle.frontend.front_end import FrontEnd
 from treadle.inputs import PromptType
@@ -30,9 +31,9 @@ logger = logging.getLogger("treadle")
 class LLMEngine:
     """A loaded model with its `front_end`, which makes requests, and its `core`, which serves them."""
 
-    def __init__(self, args: EngineArgs) -> None:
+    def __init__(self, args: EngineArgs, *, _cores: Cores | None = None) -> None:
         self.args = args = args.replace()
-        self._model = model = load(args)
+        self._model = model = load(args, _cores)
         self.processor = model.processor
         self.infer_engine = model.executor
         self.front_end = FrontEnd(args, model.processor, model.traits, model.executor, model.sight, model.pooling)

@@ -15,7 +15,8 @@ from treadle.engine.speculation.drafter import Drafter
 from treadle.engine.speculation.ngram import NgramDrafter
 from treadle.engine.speculation.predictor import PredictorDrafter
 from treadle.errors import CheckpointError, ConfigError, InvalidRequestError
-from treadle.executor.capabilities import capabilities_of
+from treadle.executor.capabilities import Capabilities, capabilities_of
+from treadle.executor.cores import Cores
 from treadle.executor.footprint import draft_model_bytes
 from treadle.executor.infer_engine import FINGERPRINT_DIGITS, InferEngine, load_executor, request_for
 from treadle.executor.loader import LoadRequest
@@ -98,11 +99,11 @@ class LoadedModel:
         return executors_own[:-FINGERPRINT_DIGITS] + digest[:FINGERPRINT_DIGITS]
 
 
-def load(args: EngineArgs) -> LoadedModel:
+def load(args: EngineArgs, cores: Cores | None = None) -> LoadedModel:
     # The quick checks come before the weights, which may have to be downloaded.
     check_parser_names(args.reasoning_parser)
     checkpoint = open_checkpoint(repository_of(args))
-    request = request_for(checkpoint, args)
+    request = replace(request_for(checkpoint, args), cores=cores or Cores())
     hf_config = request.hf_config
     pooling = request.options.demand.pooling
     model = build_model(hf_config, pooling=pooling)
@@ -175,25 +176,29 @@ def _sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _draft_request(
-    args: EngineArgs, speculation: SpeculativeConfig, target: LoadRequest, tokenizer: Tokenizer, vocab_size: int
-) -> LoadRequest:
-    """Checks the draft model, before any weights are read."""
+def draft_args_for(args: EngineArgs, speculation: SpeculativeConfig, backend: Capabilities) -> EngineArgs:
     quantization = speculation.quantization
     # Its format cannot change an answer, so it is quantised where that is possible.
-    if quantization is None and capabilities_of(target.options.dist).has_quantised_weights:
+    if quantization is None and backend.has_quantised_weights:
         quantization = "q8"
     shared = {name: getattr(args, name) for name in _SHARED_WITH_DRAFT_MODEL}
     if args.calibration == "none":
         shared["calibration"] = "none"
-    draft_args = EngineArgs(
+    return EngineArgs(
         str(speculation.model), revision=speculation.revision, quantization=quantization, runner="generate", **shared
     )
+
+
+def _draft_request(
+    args: EngineArgs, speculation: SpeculativeConfig, target: LoadRequest, tokenizer: Tokenizer, vocab_size: int
+) -> LoadRequest:
+    """Checks the draft model, before any weights are read."""
+    draft_args = draft_args_for(args, speculation, capabilities_of(target.options.dist))
     request = request_for(open_checkpoint(repository_of(draft_args)), draft_args)
     has_all_ids = build_model(request.hf_config).vocab_size >= vocab_size
     if not (has_all_ids and _same_vocabulary(tokenizer, load_tokenizer(draft_args))):
         raise ConfigError(f"the draft model {speculation.model} has another vocabulary than {args.model}")
-    return replace(request, engine=target.engine)
+    return replace(request, engine=target.engine, cores=target.cores)
 
 
 def _load_with_draft_model(request: LoadRequest, draft_request: LoadRequest) -> tuple[InferEngine, InferEngine]:

@@ -13,6 +13,7 @@ from treadle.cli.file_job import MOST_CHARACTERS_IN_FLIGHT, FileJob, Recorder
 from treadle.cli.request_file import Line
 from treadle.errors import EngineStateError, InvalidRequestError
 from treadle.server.app import create_app
+from treadle.server.catalog.catalog import Catalog
 from treadle.server.errors import as_api_error
 from treadle.server.report import IGNORED_HEADER
 from treadle.server.service import Service
@@ -38,7 +39,7 @@ class BatchClient:
         self._service = service
         self._job = job
         # If a route fails, the server has logged that and answered 500, which is the error of one line.
-        self._transport = httpx.ASGITransport(create_app(service), raise_app_exceptions=False)
+        self._transport = httpx.ASGITransport(create_app(Catalog.of(service)), raise_app_exceptions=False)
         # The line that has each custom_id. One that is answered already keeps it, wherever it is in the file.
         self._owners = {custom_id_of(line.parse()): line.number for line in job.finished_lines()}
         self._has_met_other_model = False

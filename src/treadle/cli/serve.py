@@ -44,6 +44,7 @@ def serve(
     ] = ServerSettings.connection_timeout,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, reranking, and a chat page."""
+    from treadle.server.catalog.catalog import Catalog
     from treadle.server.process import Server, bind
     from treadle.server.service import Service
 
@@ -62,7 +63,7 @@ def serve(
     with bind(host, port) as listener:
         require_adapter_files(args, settings.lora_modules)
         llm = AsyncLLM(settings.engine_args(with_default_speculation(args)))
-        Server(Service(llm, settings)).run([listener])
+        Server(Catalog.of(Service(llm, settings))).run([listener])
     llm.shutdown()
     if llm.errored:
         raise EngineStateError("the engine failed, so the server has stopped")

@@ -27,7 +27,6 @@ from treadle.engine.scheduler import Scheduler, SchedulerOutput
 from treadle.engine.speculation.budget import DraftBudget
 from treadle.engine.speculation.drafter import Drafter, Drafts, draft_candidates
 from treadle.engine.speculation.estimates import StepCost
-from treadle.engine.turns import Turns
 from treadle.errors import EngineStateError, InvalidRequestError
 from treadle.executor.adapters import Adapter
 from treadle.executor.infer_engine import InferEngine
@@ -91,7 +90,7 @@ class EngineCore:
         self._config = config
         self._masks = Masks(model.vocab_size, max_grammar_mask_seconds)
         self._sight = sight
-        self._turns = Turns()
+        self._turns = executor.cores.turns
         # It is made with the first image.
         self._images: ImageFeed | None = None
         self._adapters = AdapterSlots(max_loras)
@@ -212,7 +211,7 @@ class EngineCore:
             if self.gate.is_frozen:
                 return self.take_news() or None
             try:
-                if shares_cores := self._images is not None:
+                if shares_cores := self._images is not None or self.executor.cores.is_shared:
                     self._turns.take()
                 has_run = self._run_batch_with_disk(self._disk, paced) if self._disk else self._run_batch(paced)
                 if shares_cores:

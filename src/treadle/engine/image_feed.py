@@ -14,9 +14,9 @@ from typing import Any
 
 from treadle.engine.observer import EngineStats
 from treadle.engine.scheduler import Scheduler
-from treadle.engine.turns import Turns
 from treadle.errors import EngineStateError
 from treadle.executor.sight import Sight
+from treadle.executor.turns import Turns
 from treadle.images.spans import EncodedImages, ImageSpan, Tile
 from treadle.ops import Floats
 from treadle.sequence import PriorityKey

@@ -20,6 +20,7 @@ from treadle.config import CacheConfig, WeightFormat
 from treadle.errors import CheckpointError, ConfigError, InvalidRequestError
 from treadle.executor import ledger, machine
 from treadle.executor.capabilities import capabilities_of
+from treadle.executor.cores import Cores
 from treadle.executor.loader import LoadRequest
 from treadle.executor.memory import format_size
 from treadle.executor.parameters import Parameter, match_tensors, named_parameters
@@ -65,7 +66,9 @@ class ImageEncoder:
             self._claim_memory(weight_bytes, text_plan)
         try:
             num_threads = dist.num_threads or machine.usable_cores()
-            self._backend = _new_backend(tower, formats, num_threads, None if is_native else request.device)
+            self._backend = _new_backend(
+                tower, formats, num_threads, request.cores, None if is_native else request.device
+            )
             for parameter, tensor in tensors.items():
                 self._write(parameter, tensor)
             self._backend.allocate_cache(CacheConfig(kv_format=attention_format))
@@ -142,9 +145,9 @@ def _format_beside(text_plan: LoadPlan, request: LoadRequest) -> WeightFormat | 
     return request.options.weight_format
 
 
-def _new_backend(tower: Tower, formats: Formats, num_threads: int, torch_device: str | None) -> Backend:
+def _new_backend(tower: Tower, formats: Formats, num_threads: int, cores: Cores, torch_device: str | None) -> Backend:
     if torch_device is None:
-        return CpuBackend(tower, formats, num_threads)
+        return CpuBackend(tower, formats, cores.device(num_threads))
     from treadle.backends.torch.backend import TorchBackend
 
     return TorchBackend(tower, formats.default, num_threads, torch_device)

@@ -85,6 +85,7 @@ class InferEngine:
         self._backend = capabilities_of(request.options.dist)
         self._backend.check(request.options.weight_format, request.options.cache)
         self._device = request.device
+        self.cores = request.cores
         self._loader = Loader(request)
         self._ranks = self._loader.ranks
         # Also on garbage collection and at exit.

@@ -16,6 +16,7 @@ from treadle.errors import ConfigError
 from treadle.executor import ledger
 from treadle.executor.budget import MemoryBudget, Resources
 from treadle.executor.calibration import Calibration, CalibrationSource
+from treadle.executor.cores import Cores
 from treadle.executor.footprint import new_stack_bytes, total_weight_bytes
 from treadle.executor.packing import fill_weights
 from treadle.executor.plan import LoadOptions, LoadPlan, plan_load
@@ -42,6 +43,7 @@ class LoadRequest:
     weight_cache_bytes: int = 0
     # Stands for the engine in the ledger. A model and its draft model are given the same object.
     engine: object = field(default_factory=object)
+    cores: Cores = field(default_factory=Cores)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +72,7 @@ class Loader:
         self._opened: Checkpoint | None = None
         self._calibration: Calibration | None = None
         self._claim = ledger.Claim(request.engine)
-        self.ranks = start_ranks(self._stages, request.options.dist, request.device)
+        self.ranks = start_ranks(self._stages, request.options.dist, request.device, request.cores)
 
     def load(self) -> LoadResult:
         resources = self.ranks.call(RankWorker.survey)

@@ -24,12 +24,12 @@ from treadle.executor.footprint import RankFootprint, new_stack_bytes, total_wei
 from treadle.quant.choice import Formats
 
 # The interpreter, the tokenizer, requests, and a slice of a tensor on its way in.
-_PROCESS_BYTES = 400 << 20
+PROCESS_BYTES = 400 << 20
 # What a default cache takes of the spare memory. Other programs need RAM too, but a GPU has no other use.
 _DEFAULT_RAM_SHARE = 0.5
 _DEFAULT_GPU_SHARE = 0.9
 # A model is refused if it has no room for a cache of this many tokens, unless the user asks for a smaller one.
-_MIN_USEFUL_TOKENS = 512
+MIN_USEFUL_TOKENS = 512
 # No cache holds more, so that the numbers of its slots fit in 32 bits.
 _MAX_TOKENS = 1 << 30
 # glibc's malloc maps an arena for each thread that uses it, up to a number for each CPU.
@@ -110,7 +110,7 @@ class CachePlanner:
     @property
     def _min_blocks(self) -> int:
         """The smallest useful cache."""
-        return self.sizer.blocks_for(self.sizer.required_tokens or min(self.sizer.context, _MIN_USEFUL_TOKENS))
+        return self.sizer.blocks_for(self.sizer.required_tokens or min(self.sizer.context, MIN_USEFUL_TOKENS))
 
     # Memory. Here `ranks` are those that share one.
 
@@ -138,7 +138,7 @@ class CachePlanner:
     def _fixed_bytes(self, ranks: Ranks) -> int:
         """All that the engine takes but this model's weights and cache."""
         working_bytes = _activation_bytes(ranks) + len(ranks) * self.backend.overhead_bytes
-        return _PROCESS_BYTES + working_bytes + self.demand.draft_bytes + self.demand.target_bytes
+        return PROCESS_BYTES + working_bytes + self.demand.draft_bytes + self.demand.target_bytes
 
     # Address space. Here `ranks` are those of one process. `free_bytes` already allows for other engines.
 
@@ -220,7 +220,7 @@ class CachePlanner:
             advice = (
                 f"it computes a text of {self.sizer.context} tokens in one step, so ask for a smaller max_model_len"
             )
-        elif weight_bytes < room and num_blocks > self.sizer.blocks_for(_MIN_USEFUL_TOKENS):
+        elif weight_bytes < room and num_blocks > self.sizer.blocks_for(MIN_USEFUL_TOKENS):
             advice = "ask for a smaller cache or max_model_len"
         elif not ranks[0].resources.uses_ram:
             advice = "spread it over more devices with tensor_parallel_size"
@@ -255,4 +255,4 @@ def _later_mappings_bytes(ranks: Ranks, space: AddressSpace) -> int:
     later_threads = space.num_cpus + _OTHER_THREADS
     all_threads = later_threads + sum(rank.num_threads for rank in ranks)
     num_arenas = min(all_threads, _MAX_ARENAS_PER_CPU * space.num_cpus)
-    return _PROCESS_BYTES + later_threads * space.stack_bytes + num_arenas * _ARENA_BYTES
+    return PROCESS_BYTES + later_threads * space.stack_bytes + num_arenas * _ARENA_BYTES

@@ -23,6 +23,7 @@ from treadle.errors import EngineStateError
 from treadle.executor import machine, weight_cache
 from treadle.executor.adapters import Adapter, updates_for_rank
 from treadle.executor.budget import AddressSpace, Resources
+from treadle.executor.cores import Cores
 from treadle.executor.parameters import Parameter, match_tensors, parameters_by_name
 from treadle.models.model import Stage
 from treadle.ops import AttentionScores, Bytes, Floats, ModelInputs, SampledTokens
@@ -54,8 +55,16 @@ class RankWorker:
     backend: Backend
 
     def __init__(
-        self, stage: Stage, index: int, config: DistConfig, device: str, team: _native.Team | None = None
+        self,
+        stage: Stage,
+        index: int,
+        config: DistConfig,
+        device: str,
+        team: _native.Team | None = None,
+        cores: Cores | None = None,
     ) -> None:
+        """Without `cores` it has threads of its own, as one of several ranks must."""
+        self._cores = cores or Cores()
         self._stage = stage
         self._index = index
         self._config = config
@@ -131,7 +140,7 @@ class RankWorker:
         num_threads = threads_by_rank[self._index]
         if self._config.backend == "native":
             membership = (self._team, self._index) if self._team else None
-            self.backend = CpuBackend(self._stage, formats, num_threads, membership, self._peers)
+            self.backend = CpuBackend(self._stage, formats, self._cores.device(num_threads), membership, self._peers)
         else:
             from treadle.backends.torch.backend import TorchBackend
 
@@ -244,7 +253,8 @@ class RankWorker:
         self.backend.write_entries(kind, entries, rows)
 
     def forward(self, inputs: ModelInputs) -> SampledTokens | Floats | None:
-        return self.backend.forward(inputs)
+        with self._cores.turn() as pause:
+            return self.backend.forward(inputs, pause)
 
     def attention_received(self) -> AttentionScores:
         if not isinstance(self.backend, CpuBackend):
@@ -261,6 +271,7 @@ class RankWorker:
         self._finish_saving()
         if backend := vars(self).pop("backend", None):
             backend.close()
+        self._cores.release()
 
     @property
     def _packed(self) -> PackedWeights:
@@ -284,7 +295,8 @@ class RankWorker:
         for first_row, rows in parameter.pieces(tensor):
             if self.is_abandoned:
                 raise EngineStateError("the engine is closed")
-            self.backend.weights.write(parameter.weight, first_row, rows)
+            with self._cores.turn():
+                self.backend.weights.write(parameter.weight, first_row, rows)
 
 
 def _least(config: CacheConfig) -> CacheConfig:

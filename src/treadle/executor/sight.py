@@ -149,6 +149,7 @@ class Sight:
                 self._encoder.close()
             self._encoder = None
             self._cut_images.clear()
+        self._request.cores.release()
 
     def _find(self) -> _Found | str:
         from treadle.checkpoint.vision import open_vision

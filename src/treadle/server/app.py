@@ -1,20 +1,20 @@
 """The routes."""
 
-import time
 from importlib import resources
-from typing import Any
 
 import jinja2
-from fastapi import Depends, FastAPI, Request
+from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from treadle.errors import TreadleError
+from treadle.server.catalog.catalog import Catalog
+from treadle.server.catalog.leases import GeneratingService, Leases
+from treadle.server.catalog.routes import catalog_routes
 from treadle.server.chat import ChatReply
 from treadle.server.completions import CompletionReply
 from treadle.server.errors import ApiError, as_api_error
@@ -22,18 +22,14 @@ from treadle.server.exchange import Exchange
 from treadle.server.fields import settle
 from treadle.server.guard import Guard
 from treadle.server.large_bodies import LargeBodies
-from treadle.server.lora.metrics import AdapterMetrics
 from treadle.server.lora.routes import lora_routes
-from treadle.server.lora.served import ServedAdapter
 from treadle.server.messages.reply import MessagesReply
 from treadle.server.messages.request import MessagesRequest
-from treadle.server.metrics import Metrics
-from treadle.server.pooling.routes import pooling_routes, served_pooling_routes
+from treadle.server.pooling.routes import pooling_routes
 from treadle.server.protocol import ChatRequest, CompletionRequest
 from treadle.server.report import IGNORED_HEADER, Reporter, RequestReport
 from treadle.server.responses.routes import responses_routes
 from treadle.server.served_models import find_model
-from treadle.server.service import Service
 from treadle.server.tokenizer_routes import tokenize_chat, tokenizer_routes
 from treadle.version import __version__
 
@@ -44,108 +40,48 @@ _PAGE_HEADERS = {
 }
 
 
-_GENERATION_ROUTES = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
-
-
-def served_routes(service: Service) -> list[str]:
-    """Of the routes that run the model, those that it can answer."""
-    return (_GENERATION_ROUTES if service.engine.front_end.generates else []) + served_pooling_routes(service)
-
-
-def describe(service: Service) -> str:
-    return f"{service.settings.model_names[0]} answers on {', '.join(served_routes(service))}"
-
-
-def _lineage(service: Service, name: str, adapter: ServedAdapter | None) -> dict[str, str | None]:
-    """A server that does not say where its base is from does not say that of its adapters."""
-    base, base_names = service.engine.args.model, service.settings.model_names
-    shows_paths = base in base_names
-    if adapter is None:
-        return {"root": base if shows_paths else name, "parent": None}
-    module = adapter.module
-    parent = module.base_model_name if module.base_model_name in base_names else base_names[0]
-    return {"root": module.path if shows_paths else name, "parent": parent}
-
-
 def _page(name: str) -> str:
     return (resources.files("treadle.server") / "pages" / name).read_text(encoding="utf-8")
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(catalog: Catalog) -> FastAPI:
+    description = ". ".join(catalog.describe())
     # FastAPI's own documentation pages load their scripts from a CDN.
-    app = FastAPI(title="Treadle", description=describe(service), version=__version__, docs_url=None, redoc_url=None)
-    settings = service.settings
-    started = int(time.time())
-    metrics = Metrics(service.engine.core, settings.model_names[0])
-    service.engine.core.observer = metrics
-    if settings.has_adapters:
-        metrics.registry.register(AdapterMetrics(service.engine, settings.model_names[0]))
-    generating = [Depends(service.require_generation)]
-
-    def model_card(name: str, adapter: ServedAdapter | None = None) -> dict[str, Any]:
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "treadle",
-            **_lineage(service, name, adapter),
-            "max_model_len": service.engine.max_model_len,
-            "routes": served_routes(service),
-        }
+    app = FastAPI(title="Treadle", description=description, version=__version__, docs_url=None, redoc_url=None)
+    settings = catalog.settings
 
     # Routes that read a conversation are not async, so that they run off the event loop.
-    @app.post("/v1/chat/completions", dependencies=generating)
-    def chat_completions(request: ChatRequest, report: RequestReport) -> Response:
+    @app.post("/v1/chat/completions")
+    def chat_completions(request: ChatRequest, report: RequestReport, service: GeneratingService) -> Response:
         """Answers a conversation."""
         return Exchange(ChatReply(service, settle(request, report), report))
 
-    @app.post("/v1/completions", dependencies=generating)
-    def completions(request: CompletionRequest, report: RequestReport) -> Response:
+    @app.post("/v1/completions")
+    def completions(request: CompletionRequest, report: RequestReport, service: GeneratingService) -> Response:
         """Continues or scores one prompt or several, given as text or as ids."""
         return Exchange(CompletionReply(service, settle(request, report), report))
 
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        """The names that this server answers to."""
-        adapters = [model_card(name, adapter) for name, adapter in service.adapters.all().items()]
-        return {"object": "list", "data": [*map(model_card, settings.model_names), *adapters]}
+    app.include_router(catalog_routes(catalog))
+    app.include_router(responses_routes(settings))
 
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        """One of them."""
-        found = find_model(service, name)
-        return model_card(found.name, found.adapter)
-
-    app.include_router(responses_routes(service))
-
-    @app.post("/v1/messages", dependencies=generating)
-    def messages(request: MessagesRequest, report: RequestReport) -> Response:
+    @app.post("/v1/messages")
+    def messages(request: MessagesRequest, report: RequestReport, service: GeneratingService) -> Response:
         """Anthropic's Messages."""
         return Exchange(MessagesReply(service, settle(request, report), report))
 
-    @app.post("/v1/messages/count_tokens", dependencies=generating)
-    async def count_tokens(request: MessagesRequest, report: RequestReport, http: Request) -> dict[str, int]:
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(
+        request: MessagesRequest, report: RequestReport, service: GeneratingService, http: Request
+    ) -> dict[str, int]:
         """The size of the prompt that such a request would have."""
         await run_in_threadpool(find_model, service, request.model)
         chat = await run_in_threadpool(lambda: settle(request, report).translate(report))
         return {"input_tokens": len(await tokenize_chat(service, chat, chat.messages, report, http.scope))}
 
-    app.include_router(pooling_routes(service))
-    app.include_router(tokenizer_routes(service))
-    if settings.allow_runtime_lora_updating:
-        app.include_router(lora_routes(service))
-
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        """200 while the server can take requests, and otherwise 503."""
-        if service.llm.errored or service.is_draining:
-            raise ApiError(503, "the engine has failed" if service.llm.errored else "the server is shutting down")
-        return {"status": "ok"}
-
-    @app.get("/metrics")
-    async def prometheus_metrics() -> Response:
-        """Prometheus metrics."""
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    app.include_router(pooling_routes())
+    app.include_router(tokenizer_routes())
+    if any(model.settings.allow_runtime_lora_updating for model in catalog.models):
+        app.include_router(lora_routes(catalog))
 
     @app.get("/", include_in_schema=False)
     async def chat_page() -> Response:
@@ -162,9 +98,10 @@ def create_app(service: Service) -> FastAPI:
 
     for kind in (ApiError, TreadleError, RequestValidationError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, answer_with_error)
+    app.add_middleware(Leases, catalog=catalog)
     app.add_middleware(LargeBodies)
     app.add_middleware(
-        Guard, api_key=settings.api_key, max_body_values=settings.max_body_values, held_bodies=service.held_bodies
+        Guard, api_key=settings.api_key, max_body_values=settings.max_body_values, held_bodies=catalog.state.held_bodies
     )
     if settings.allowed_origins:
         app.add_middleware(

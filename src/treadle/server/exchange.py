@@ -58,7 +58,7 @@ async def _serialised(outputs: list[RequestOutput], serialise: Callable[[], list
     return serialise()
 
 
-async def _first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
+async def first_of(*coroutines: Coroutine[Any, Any, None]) -> None:
     """Runs them until one ends, and raises its error if it has one. The others are cancelled, and get to clean up."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
@@ -85,7 +85,9 @@ class BaseExchange(Response, ABC):
         self._send = send
         try:
             with self._service.admitted(self._num_prompts):
-                await _first_of(self._answer(scope), self._until_disconnect(receive), self._until_out_of_time())
+                await first_of(
+                    self._answer(scope), self._until_disconnect(receive), self._service.state.until_out_of_time()
+                )
         except Exception as error:
             failure = as_api_error(error)
             if not self._has_started:
@@ -130,10 +132,6 @@ class BaseExchange(Response, ABC):
             self._report.status = CLIENT_LEFT
         self._report.abandoned.set()
 
-    async def _until_out_of_time(self) -> None:
-        await self._service.out_of_time.wait()
-        raise ApiError(503, "the server shut down before this answer was complete")
-
 
 class Exchange(BaseExchange):
     """Generates, and sends the answer whole or as a stream."""
@@ -147,7 +145,7 @@ class Exchange(BaseExchange):
             await self._end_stream([self._reply.failure_chunk(failure)])
 
     async def _answer(self, scope: Scope) -> None:
-        requests = await self._service.preparer.run(self._reply.prepare, self._reply.has_images, scope)
+        requests = await self._service.state.preparer.run(self._reply.prepare, self._reply.has_images, scope)
         async with contextlib.aclosing(self._service.llm.engine_thread.stream(requests)) as outputs:
             await (self._send_stream(outputs) if self._reply.is_streamed else self._send_whole(outputs))
 
@@ -168,7 +166,7 @@ class Exchange(BaseExchange):
 
         await self._start(_STREAM_HEADERS)
         await self._write(_events(reply.opening_chunks()))
-        await _first_of(forward_outputs(), self._keep_alive())
+        await first_of(forward_outputs(), self._keep_alive())
         await self._end_stream(reply.closing_chunks())
 
     def _observed(self, output: RequestOutput) -> RequestOutput:

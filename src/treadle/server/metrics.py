@@ -1,14 +1,16 @@
 """Prometheus metrics, under vLLM's names."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, Metric
 
+from treadle.api.llm_engine import LLMEngine
 from treadle.engine.core import EngineCore
 from treadle.engine.observer import EngineStats
 from treadle.outputs import GenerationStatus
+from treadle.server.lora.metrics import AdapterMetrics
 from treadle.tasks.task import Task
 
 _SECONDS = [0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640]
@@ -25,29 +27,37 @@ _TOTALS = {
 
 @dataclass(eq=False)
 class _Totals:
-    """Shows the engine's own counters to Prometheus."""
+    """Shows the engine's own counters to Prometheus, added to those of the model's earlier engines."""
 
-    stats: EngineStats
     model_name: str
+    stats: EngineStats = field(default_factory=EngineStats)
+    earlier: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_TOTALS, 0))
+
+    def turn_to(self, stats: EngineStats) -> None:
+        self.earlier = {name: total + getattr(self.stats, name) for name, total in self.earlier.items()}
+        self.stats = stats
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        for field, (name, text) in _TOTALS.items():
+        for field_name, (name, text) in _TOTALS.items():
             family = CounterMetricFamily(f"treadle:{name}", text, labels=["model_name"])
-            family.add_metric([self.model_name], getattr(self.stats, field))
+            family.add_metric([self.model_name], self.earlier[field_name] + getattr(self.stats, field_name))
             yield family
 
 
 class Metrics:
-    """The engine's `Observer`, which keeps what it sees in `registry`."""
+    """One model's, which outlast its stays in memory. It is the engine's `Observer`."""
 
-    def __init__(self, engine: EngineCore, model_name: str) -> None:
+    def __init__(self, model_name: str) -> None:
         self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        registry.register(_Totals(engine.stats, model_name))
         self._model_name = model_name
+        self._engine: EngineCore | None = None
+        self._of_adapters: AdapterMetrics | None = None
+        self._totals = _Totals(model_name)
+        registry.register(self._totals)
 
-        def gauge(name: str, text: str, read: Callable[[], float]) -> None:
-            Gauge(f"treadle:{name}", text, ["model_name"], registry=registry).labels(model_name).set_function(read)
+        def gauge(name: str, text: str, read: Callable[[EngineCore], float]) -> None:
+            family = Gauge(f"treadle:{name}", text, ["model_name"], registry=registry)
+            family.labels(model_name).set_function(lambda: read(self._engine) if self._engine else 0)
 
         def counter(name: str, text: str) -> Counter:
             return Counter(f"treadle:{name}", text, ["model_name"], registry=registry).labels(model_name)
@@ -56,12 +66,14 @@ class Metrics:
             family = Histogram(f"treadle:{name}_seconds", text, ["model_name"], registry=registry, buckets=_SECONDS)
             return family.labels(model_name)
 
-        def cache_in_use() -> float:
+        def cache_in_use(engine: EngineCore) -> float:
             return engine.scheduler.cache_manager.usage
 
-        gauge("num_requests_running", "Requests that have been admitted.", lambda: len(engine.scheduler.running))
-        gauge("num_requests_waiting", "Requests in the queue.", lambda: len(engine.scheduler.waiting))
+        gauge("num_requests_running", "Requests that have been admitted.", lambda core: len(core.scheduler.running))
+        gauge("num_requests_waiting", "Requests in the queue.", lambda core: len(core.scheduler.waiting))
         gauge("kv_cache_usage_perc", "The share of cache blocks in use, from 0 to 1.", cache_in_use)
+        gauge("model_loaded", "1 while the model is in memory.", lambda _: 1)
+        self._loads = counter("model_loads", "Times that the model was loaded.")
         self._prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have been read.")
         self._generated = counter("generation_tokens", "Tokens generated.")
         self._queries = counter("prefix_cache_queries", "Prompt tokens looked for in the prefix cache.")
@@ -72,6 +84,20 @@ class Metrics:
         self._latency = histogram("e2e_request_latency", "From a request's arrival to its end.")
         labels = ["model_name", "finished_reason"]
         self._ended = Counter("treadle:request_success", "Requests ended, by reason.", labels, registry=registry)
+
+    def attach(self, engine: LLMEngine, has_adapters: bool) -> None:
+        self._engine = engine.core
+        engine.core.observer = self
+        self._totals.turn_to(engine.core.stats)
+        self._loads.inc()
+        if has_adapters:
+            self._of_adapters = AdapterMetrics(engine, self._model_name)
+            self.registry.register(self._of_adapters)
+
+    def detach(self) -> None:
+        if self._of_adapters:
+            self.registry.unregister(self._of_adapters)
+        self._engine = self._of_adapters = None
 
     def tokens_generated(self, task: Task, count: int, now: float) -> None:
         self._generated.inc(count)
@@ -95,3 +121,25 @@ class Metrics:
         self._prompt_tokens.inc(len(task.request.prompt_token_ids))
         self._queries.inc(len(task.request.prompt_token_ids))
         self._hits.inc(task.num_cached_tokens)
+
+
+@dataclass(eq=False)
+class _Merged:
+    """Prometheus wants each metric once, with the samples of all models."""
+
+    models: list[Metrics]
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for model in self.models:
+            for family in model.registry.collect():
+                if families.setdefault(family.name, family) is not family:
+                    families[family.name].samples += family.samples
+        yield from families.values()
+
+
+def exposition(models: list[Metrics]) -> bytes:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_Merged(models))
+    return generate_latest(registry)

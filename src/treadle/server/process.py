@@ -13,11 +13,11 @@ import uvicorn
 
 from treadle.errors import ConfigError
 from treadle.server.acceptor import Acceptor, raise_descriptor_limit
-from treadle.server.app import create_app, describe
+from treadle.server.app import create_app
+from treadle.server.catalog.catalog import Catalog
 from treadle.server.connection import KEEP_ALIVE_SECONDS, ConnectionWatcher
 from treadle.server.rebinding import RebindingGuard
 from treadle.server.repeated_logs import bounded_repeats
-from treadle.server.service import Service
 
 logger = logging.getLogger("treadle")
 
@@ -41,8 +41,8 @@ def bind(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """uvicorn, with our own care of connections, and a shutdown that lets the answers in progress finish."""
 
-    def __init__(self, service: Service) -> None:
-        self._app = create_app(service)
+    def __init__(self, catalog: Catalog) -> None:
+        self._app = create_app(catalog)
         config = uvicorn.Config(
             ConnectionWatcher(self._app),
             log_level="warning",
@@ -52,11 +52,11 @@ class Server(uvicorn.Server):
             h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
             ws="none",
             date_header=False,
-            timeout_keep_alive=max(KEEP_ALIVE_SECONDS, math.ceil(service.settings.connection_timeout)),
-            timeout_graceful_shutdown=math.ceil(service.settings.shutdown_timeout) + _GRACE_SECONDS,
+            timeout_keep_alive=max(KEEP_ALIVE_SECONDS, math.ceil(catalog.settings.connection_timeout)),
+            timeout_graceful_shutdown=math.ceil(catalog.settings.shutdown_timeout) + _GRACE_SECONDS,
         )
         super().__init__(config)
-        self._service = service
+        self._catalog = catalog
         self._leave = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -67,7 +67,7 @@ class Server(uvicorn.Server):
             await super().serve(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        settings = self._service.settings
+        settings = self._catalog.settings
         host, port = self._listener.getsockname()[:2]
         if ipaddress.ip_address(host).is_loopback and not settings.api_key:
             self._app.add_middleware(RebindingGuard, port=port, allowed_origins=settings.allowed_origins)
@@ -87,7 +87,7 @@ class Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal drains, and a second ends the answers that are left."""
         if self._loop:
-            event = self._service.out_of_time if self.should_exit else self._leave
+            event = self._catalog.state.out_of_time if self.should_exit else self._leave
             self._loop.call_soon_threadsafe(event.set)
         self.should_exit = True
 
@@ -96,12 +96,15 @@ class Server(uvicorn.Server):
         self._loop = loop = asyncio.get_running_loop()
         await self.on_tick(0)
         host, port = self._listener.getsockname()[:2]
-        if self._service.engine.front_end.pools:
-            logger.info("%s", describe(self._service))
+        sole_service = self._catalog.sole_service
+        if sole_service is None or sole_service.engine.front_end.pools:
+            for line in self._catalog.describe():
+                logger.info("%s", line)
         logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        engine_stopped = asyncio.wrap_future(self._service.llm.engine_thread.stopped)
-        engine_stopped.add_done_callback(lambda _: loop.call_later(_GRACE_SECONDS, self._leave.set))
+        if sole_service:
+            engine_stopped = asyncio.wrap_future(sole_service.llm.engine_thread.stopped)
+            engine_stopped.add_done_callback(lambda _: loop.call_later(_GRACE_SECONDS, self._leave.set))
         if not self.should_exit:
             await self._leave.wait()
-        self._service.is_draining = True
-        loop.call_later(self._service.settings.shutdown_timeout, self._service.out_of_time.set)
+        self._catalog.state.is_draining = True
+        loop.call_later(self._catalog.settings.shutdown_timeout, self._catalog.state.out_of_time.set)

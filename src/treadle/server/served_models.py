@@ -37,10 +37,6 @@ class ServedModel:
         return self.service.fingerprint.get(self.adapter.digest if self.adapter else None)
 
 
-def model_names(service: Service) -> list[str]:
-    return [*service.settings.model_names, *service.adapters.all()]
-
-
 def find_model(service: Service, name: str | None) -> ServedModel:
     """A request that names none gets the base."""
     settings = service.settings
@@ -48,7 +44,10 @@ def find_model(service: Service, name: str | None) -> ServedModel:
     adapter, weights = service.adapters.find(name)
     if adapter or name in settings.model_names or settings.allow_any_model_name:
         return ServedModel(service, name, adapter, weights)
-    names = model_names(service)
+    raise unknown_model(name, [*settings.model_names, *service.adapters.all()], settings.has_adapters)
+
+
+def unknown_model(name: str, names: list[str], has_adapters: bool) -> ApiError:
     served = ", ".join(names[:_MOST_NAMES_IN_ERROR]) + (" and more" if len(names) > _MOST_NAMES_IN_ERROR else "")
-    advice = "" if settings.has_adapters else ". With --allow-any-model-name it answers to any name"
-    raise ApiError(404, f"the model {name[:200]!r} is not served here; this server has {served}{advice}", "model")
+    advice = "" if has_adapters else ". With --allow-any-model-name it answers to any name"
+    return ApiError(404, f"the model {name[:200]!r} is not served here; this server has {served}{advice}", "model")

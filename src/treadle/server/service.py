@@ -1,8 +1,7 @@
 """What all routes share: the engine, admission, and the checks of a request's size."""
 
-import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,34 +11,36 @@ from treadle.request import Request
 from treadle.sampling_params import RequestOutputKind, SamplingParams
 from treadle.server.errors import ApiError
 from treadle.server.fingerprint import ServerFingerprint
-from treadle.server.held_bodies import HeldBodies
-from treadle.server.lora.served import ServedAdapters
-from treadle.server.preparing import Preparer
+from treadle.server.lora.served import ServedAdapter, ServedAdapters
 from treadle.server.protocol import GenerationRequest
 from treadle.server.reply_size import ReplySize
 from treadle.server.report import CLIENT_LEFT, Report
 from treadle.server.settings import MAX_SEQUENCES, ServerSettings
+from treadle.server.state import ServerState
 from treadle.text.framing import Frame, frame_of_text
 
 
 class Service:
     """One model as the server offers it."""
 
-    def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
+    def __init__(
+        self,
+        llm: AsyncLLM,
+        settings: ServerSettings,
+        state: ServerState | None = None,
+        adapters: Mapping[str, ServedAdapter] | None = None,
+    ) -> None:
+        """`adapters` are those of an earlier service of the same model. They take the place of the settings' own."""
         self.llm = llm
         self.engine = llm.llm_engine
         self.settings = settings
-        self.adapters = ServedAdapters(self.engine)
-        for module in settings.lora_modules:
+        self.adapters = ServedAdapters(self.engine, adapters or {})
+        for module in settings.lora_modules if adapters is None else ():
             self.adapters.load(module)
         if self.engine.front_end.generates:
             self.fingerprint = ServerFingerprint(self.engine, settings)
             self.engine.front_end.chat.prepare(settings.chat_template)
-        self.preparer = Preparer()
-        self.held_bodies = HeldBodies(settings.max_held_body_bytes)
-        self.is_draining = False
-        # Set when a shutdown can wait no longer for the answers in progress.
-        self.out_of_time = asyncio.Event()
+        self.state = state or ServerState(settings)
         # For each call in progress, how many prompts it has.
         self._pending: list[int] = []
 
@@ -47,14 +48,13 @@ class Service:
     def text_frame(self) -> Frame:
         return frame_of_text(self.engine.get_tokenizer())
 
-    async def require_generation(self) -> None:
-        """A dependency of the routes that generate, so it comes before any complaint about their fields."""
-        self.engine.front_end.require_generation()
+    def close(self) -> None:
+        self.llm.shutdown()
 
     @contextlib.contextmanager
     def admitted(self, num_prompts: int) -> Iterator[None]:
         limit = self.settings.max_pending_requests
-        if self.is_draining:
+        if self.state.is_draining:
             raise ApiError(503, "the server is shutting down")
         if num_prompts > limit:
             raise ApiError(400, f"prompt has {num_prompts} entries, and at most {limit} may be pending", "prompt")

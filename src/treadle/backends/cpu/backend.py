@@ -53,13 +53,13 @@ class CpuBackend:
         self,
         network: Network,
         formats: Formats,
-        num_threads: int,
+        device: _native.Device,
         membership: tuple[_native.Team, int] | None = None,
         peers: "Peers | None" = None,
     ) -> None:
         """`membership` is the team of ranks in this process, and this one's rank. `peers` reaches other stages."""
         self.name = choose_isa()
-        self._device = device = _native.Device(self.name, num_threads)
+        self._device = device
         team, rank = membership or (None, None)
         self.weights = PackedWeights(device, network.weights, formats)
         self._plan = _native.Plan(device, team, rank or 0)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from treadle.config import DistConfig
 from treadle.errors import ConfigError
+from treadle.executor.cores import Cores
 from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks.base import Ranks
 from treadle.executor.ranks.threads import OneRank, ThreadRanks
@@ -52,13 +53,13 @@ def settle_backend(config: DistConfig, device: str) -> tuple[DistConfig, str]:
     return config, device
 
 
-def start_ranks(stages: Sequence[Stage], config: DistConfig, device: str) -> Ranks:
+def start_ranks(stages: Sequence[Stage], config: DistConfig, device: str, cores: Cores) -> Ranks:
     if config.distributed_executor_backend == "ray":
         from treadle.executor.ranks.ray import RayRanks
 
         return RayRanks(stages, config, device)
     if len(stages) == 1:
-        return OneRank(stages[0], config, device)
+        return OneRank(stages[0], config, device, cores)
     if config.backend == "native" and config.pipeline_parallel_size == 1:
         return ThreadRanks(stages, config)
     from treadle.executor.ranks.processes import ProcessRanks

@@ -7,6 +7,7 @@ from typing import Any
 from treadle.backends.cpu import _native
 from treadle.config import DistConfig
 from treadle.executor import machine
+from treadle.executor.cores import Cores
 from treadle.executor.rank_worker import RankWorker
 from treadle.executor.ranks.base import Lane, Method, Ranks, Result
 from treadle.models.model import Stage
@@ -15,9 +16,9 @@ from treadle.models.model import Stage
 class OneRank(Ranks):
     """A single rank, which works on the caller's thread."""
 
-    def __init__(self, stage: Stage, config: DistConfig, device: str) -> None:
+    def __init__(self, stage: Stage, config: DistConfig, device: str, cores: Cores) -> None:
         super().__init__(1)
-        self._workers = [RankWorker(stage, 0, config, device)]
+        self._workers = [RankWorker(stage, 0, config, device, cores=cores)]
 
     def _call(self, method: Method[Result], arguments: tuple[Any, ...], indices: Sequence[int]) -> list[Result]:
         return [method(self._workers[index], *arguments) for index in indices]

@@ -4,13 +4,16 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse, Response
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
 from treadle.checkpoint.adapters import adapter_files
 from treadle.errors import CheckpointError, ConfigError, InvalidRequestError
+from treadle.server.catalog.catalog import Catalog
+from treadle.server.catalog.leases import lease
+from treadle.server.catalog.listed import ListedModel
 from treadle.server.errors import ApiError
 from treadle.server.fields import Body, settle
 from treadle.server.lora.modules import MAX_ADAPTERS, LoraModule
@@ -28,6 +31,7 @@ class LoadAdapterRequest(Body):
     lora_name: str = Field(description="What requests give as their model.")
     lora_path: str = Field(min_length=1, description="A path on the server, or a name in its cache of the Hub.")
     load_inplace: bool | None = Field(default=None, description="Replace the adapter that has this name, if any does.")
+    model: str | None = Field(default=None, description="Its base, on a server with several. The first by default.")
 
 
 class UnloadAdapterRequest(Body):
@@ -38,32 +42,46 @@ class UnloadAdapterRequest(Body):
     lora_name: str
 
 
-def lora_routes(service: Service) -> APIRouter:
+def lora_routes(catalog: Catalog) -> APIRouter:
     router = APIRouter()
     # Changes take turns, and those that wait hold no thread.
     changing = asyncio.Lock()
 
     @router.post("/v1/load_lora_adapter")
-    async def load_lora_adapter(request: LoadAdapterRequest, report: RequestReport) -> Response:
+    async def load_lora_adapter(request: LoadAdapterRequest, report: RequestReport, http: Request) -> Response:
         """Reads and checks an adapter, and offers it as a model."""
         request = settle(request, report)
         async with changing:
+            service = await lease(_base_for(catalog, request), http)
             await run_in_threadpool(_load, service, request)
         logger.info("loaded the adapter %r from %r", request.lora_name, request.lora_path)
         return PlainTextResponse(f"Success: LoRA adapter '{request.lora_name}' added successfully.")
 
     @router.post("/v1/unload_lora_adapter")
-    async def unload_lora_adapter(request: UnloadAdapterRequest, report: RequestReport) -> Response:
+    async def unload_lora_adapter(request: UnloadAdapterRequest, report: RequestReport, http: Request) -> Response:
         """Requests that have the adapter finish with it."""
         name = settle(request, report).lora_name
         async with changing:
-            if name not in service.adapters.all():
+            base = catalog.named(name)
+            if not (base and name in base.adapters() and base.settings.allow_runtime_lora_updating):
                 raise ApiError(404, f"no adapter is called {name!r:.300}", "lora_name")
+            service = await lease(base, http)
             await run_in_threadpool(service.adapters.unload, name)
         logger.info("unloaded the adapter %r", name)
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
     return router
+
+
+def _base_for(catalog: Catalog, request: LoadAdapterRequest) -> ListedModel:
+    owner = catalog.named(request.lora_name)
+    first = next(model for model in catalog.models if model.settings.allow_runtime_lora_updating)
+    base = catalog.choose(request.model or (owner or first).name, None)
+    if owner not in (None, base):
+        raise ApiError(400, f"{request.lora_name!r} is the name of another model, or of its adapter", "lora_name")
+    if not base.settings.allow_runtime_lora_updating:
+        raise ApiError(400, f"the model {base.name!r} does not take adapters while the server runs", "model")
+    return base
 
 
 def _load(service: Service, request: LoadAdapterRequest) -> None:

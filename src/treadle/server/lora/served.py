@@ -4,6 +4,7 @@ import itertools
 import logging
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,15 +32,15 @@ class ServedAdapter:
 class ServedAdapters:
     """It keeps those in memory that were used last. Any thread may call it."""
 
-    def __init__(self, engine: LLMEngine) -> None:
+    def __init__(self, engine: LLMEngine, known: Mapping[str, ServedAdapter]) -> None:
         self._core = engine.core
         self._library = engine.front_end.adapters
         config = engine.args.lora_config()
         self._num_kept = config.num_kept if config else 0
-        self._by_name: dict[str, ServedAdapter] = {}
+        self._by_name = dict(known)
         # With the latest used last.
         self._kept: OrderedDict[ServedAdapter, Adapter] = OrderedDict()
-        self._ids = itertools.count(1)
+        self._ids = itertools.count(1 + max((each.lora_request.lora_int_id for each in known.values()), default=0))
         self._lock = threading.Lock()
         # So that many requests for one that has left memory read it once.
         self._reading = threading.Lock()

@@ -1,4 +1,4 @@
-"""The pooling routes, and which of them a model can answer."""
+"""The pooling routes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 from starlette.concurrency import run_in_threadpool
 
+from treadle.server.catalog.leases import ClassifyingService, EmbeddingService, ScoringService
 from treadle.server.fields import AnyBody, settle
 from treadle.server.pooling.call import PoolingCall
 from treadle.server.pooling.exchange import PoolingExchange
@@ -20,22 +21,11 @@ from treadle.server.service import Service
 _SHORT_BODY_BYTES = 1024
 
 
-def served_pooling_routes(service: Service) -> list[str]:
-    """Those that the model can answer, each under its usual path."""
-    if not service.engine.front_end.pools:
-        return []
-    model = service.engine.front_end.pooling
-    scoring = ["/v1/rerank", "/score"]
-    if model.task == "embed":
-        return ["/v1/embeddings", *scoring]
-    return [*scoring, "/classify"] if len(model.labels) == 1 else ["/classify"]
-
-
-def pooling_routes(service: Service) -> APIRouter:
+def pooling_routes() -> APIRouter:
     router = APIRouter()
 
     async def exchange(
-        kind: Callable[[Service, AnyBody, Report], PoolingCall[Any]], body: AnyBody, http: Request
+        kind: Callable[[Service, AnyBody, Report], PoolingCall[Any]], body: AnyBody, http: Request, service: Service
     ) -> Response:
         report = await report_of(http)
 
@@ -46,26 +36,26 @@ def pooling_routes(service: Service) -> APIRouter:
         return PoolingExchange(make_call() if is_short else await run_in_threadpool(make_call), is_short)
 
     @router.post("/v1/embeddings")
-    async def embeddings(request: EmbeddingRequest, http: Request) -> Response:
+    async def embeddings(request: EmbeddingRequest, http: Request, service: EmbeddingService) -> Response:
         """A vector for each text."""
-        return await exchange(EmbeddingCall, request, http)
+        return await exchange(EmbeddingCall, request, http, service)
 
     @router.post("/rerank")
     @router.post("/v2/rerank")
     @router.post("/v1/rerank")
-    async def rerank(request: RerankRequest, http: Request) -> Response:
+    async def rerank(request: RerankRequest, http: Request, service: ScoringService) -> Response:
         """Cohere's and Jina's ranking of documents for a query."""
-        return await exchange(RerankCall, request, http)
+        return await exchange(RerankCall, request, http, service)
 
     @router.post("/v1/score")
     @router.post("/score")
-    async def score(request: ScoreRequest, http: Request) -> Response:
+    async def score(request: ScoreRequest, http: Request, service: ScoringService) -> Response:
         """How well each document suits its query: a reranker's score, or the cosine of an embedder's vectors."""
-        return await exchange(ScoringCall, request, http)
+        return await exchange(ScoringCall, request, http, service)
 
     @router.post("/classify")
-    async def classify(request: ClassifyRequest, http: Request) -> Response:
+    async def classify(request: ClassifyRequest, http: Request, service: ClassifyingService) -> Response:
         """The likeliest label for each text, and the probabilities of all."""
-        return await exchange(ClassifyCall, request, http)
+        return await exchange(ClassifyCall, request, http, service)
 
     return router

@@ -1,8 +1,9 @@
 """The routes that make, read and delete responses."""
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
+from treadle.server.catalog.leases import GeneratingService
 from treadle.server.exchange import Exchange
 from treadle.server.fields import Json, settle
 from treadle.server.held_bodies import hold_of
@@ -10,15 +11,17 @@ from treadle.server.report import RequestReport
 from treadle.server.responses.reply import ResponsesReply
 from treadle.server.responses.request import ResponsesRequest
 from treadle.server.responses.store import ResponseStore
-from treadle.server.service import Service
+from treadle.server.settings import ServerSettings
 
 
-def responses_routes(service: Service) -> APIRouter:
+def responses_routes(settings: ServerSettings) -> APIRouter:
     router = APIRouter()
-    store = ResponseStore(service.settings.response_store_bytes)
+    store = ResponseStore(settings.response_store_bytes)
 
-    @router.post("/v1/responses", dependencies=[Depends(service.require_generation)])
-    def responses(request: ResponsesRequest, report: RequestReport, http: Request) -> Response:
+    @router.post("/v1/responses")
+    def responses(
+        request: ResponsesRequest, report: RequestReport, http: Request, service: GeneratingService
+    ) -> Response:
         """OpenAI's Responses."""
         request = settle(request, report)
         # A small body may stand for a conversation with many images.

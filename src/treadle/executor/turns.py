@@ -6,7 +6,7 @@ from time import monotonic
 
 # A long computation keeps the cores for as long as it waited for them, within these bounds. So it gets about half of
 # the time, and a stream beside it never waits long.
-_SHORTEST_TURN_SECONDS = 0.04
+_SHORTEST_TURN_SECONDS = 0.02
 _LONGEST_TURN_SECONDS = 0.25
 
 
@@ -22,6 +22,11 @@ class Turns:
         # An ordered set of threads. The first has the turn.
         self._queue: dict[int, None] = {}
         self._turn_end = 0.0
+
+    @property
+    def is_held_here(self) -> bool:
+        """A thread that is in the queue, and is not waiting, has the turn."""
+        return threading.get_ident() in self._queue
 
     def take(self) -> None:
         """Waits for the thread's turn. `leave` has to follow, even if this is interrupted."""

@@ -1,0 +1,45 @@
+"""The threads that models compute on."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from treadle.backends.cpu import _native
+from treadle.backends.cpu.backend import choose_isa
+from treadle.executor.turns import Turns
+
+
+class Cores:
+    """One pool of threads, and the turns at it. An engine has its own, unless a server gives the same to several."""
+
+    def __init__(self, is_shared: bool = False) -> None:
+        self.is_shared = is_shared
+        self.turns = Turns()
+        # Models that ask for different numbers of threads cannot have the same pool, but they still take turns.
+        self._devices: dict[int, _native.Device] = {}
+        self._lock = threading.Lock()
+
+    def device(self, num_threads: int) -> _native.Device:
+        with self._lock:
+            if num_threads not in self._devices:
+                self._devices[num_threads] = _native.Device(choose_isa(), num_threads)
+            return self._devices[num_threads]
+
+    @contextmanager
+    def turn(self) -> Iterator[Callable[[], None] | None]:
+        """For work beside other engines. It gives what a long computation has to call, so as to let them in."""
+        if not self.is_shared:
+            yield None
+        elif self.turns.is_held_here:
+            yield self.turns.offer
+        else:
+            try:
+                self.turns.take()
+                yield self.turns.offer
+            finally:
+                self.turns.leave()
+
+    def release(self) -> None:
+        """For an engine that closes. The threads end with the last back end that has them."""
+        if not self.is_shared:
+            self._devices.clear()

@@ -1,0 +1,83 @@
+"""Works out what a load would take, from the headers of a model's files. It fetches them, but reads no weight."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from treadle.checkpoint import Checkpoint
+from treadle.checkpoint.hub import Repository
+from treadle.checkpoint.quantised import read_method
+from treadle.checkpoint.quantised.model import QuantisedModel
+from treadle.checkpoint.versions import FileVersion
+from treadle.config import DistConfig
+from treadle.executor.budget import MemoryBudget
+from treadle.executor.cache_sizes import CacheSizer, cache_bytes
+from treadle.executor.capabilities import capabilities_of
+from treadle.executor.loader import LoadRequest
+from treadle.executor.plan import LoadPlan, plan_load
+from treadle.executor.rank_worker import RankWorker
+from treadle.executor.sharding import split_model
+from treadle.models import build_model
+from treadle.models.model import Stage
+
+# No model is refused for its size here. Whoever has a budget does that.
+_ENDLESS_MEMORY = 1 << 60
+
+
+@dataclass(frozen=True)
+class Survey:
+    request: LoadRequest
+    # With the cache that was asked for or, by default, with the largest that could be of use.
+    plan: LoadPlan
+    files: list[FileVersion]
+    # The types of the checkpoint's matrices, by name.
+    stored_types: Mapping[str, str]
+
+    @property
+    def bytes_without_cache(self) -> int:
+        overhead_bytes = capabilities_of(self.plan.dist_config).overhead_bytes
+        return sum(rank.weight_bytes + rank.activation_bytes + overhead_bytes for rank in self.plan.ranks)
+
+    @property
+    def has_fixed_cache(self) -> bool:
+        """The user has given its size, or there is none."""
+        config = self.request.options.cache
+        return bool(config.num_blocks or config.memory_bytes) or not self.plan.cache.holds_values
+
+    def cache_bytes_for(self, num_tokens: int) -> int:
+        """Of the smallest cache that holds a context of so many tokens, or the model's own if that is shorter."""
+        if self.has_fixed_cache:
+            return self.plan.cache_bytes
+        options = self.request.options
+        stages = [rank.stage for rank in self.plan.ranks]
+        backend = capabilities_of(options.dist)
+        sizer = CacheSizer(stages, replace(options.cache, kv_format=self.plan.cache.kv_format), options.demand, backend)
+        num_blocks = sizer.blocks_for(sizer.required_tokens or min(num_tokens, sizer.context))
+        return cache_bytes(stages, sizer.layout(num_blocks), backend)
+
+    def context_with(self, num_cache_bytes: int) -> int:
+        """The `max_model_len` that results from this `kv_cache_memory_bytes`."""
+        plan = self.plan
+        if self.has_fixed_cache:
+            return plan.max_model_len
+        options = replace(self.request.options, cache=replace(self.request.options.cache, memory_bytes=num_cache_bytes))
+        budget = MemoryBudget(tuple(rank.resources for rank in plan.ranks))
+        stages = [rank.stage for rank in plan.ranks]
+        return plan_load(plan.whole, stages, self.stored_types, options, budget).max_model_len
+
+
+def survey(request: LoadRequest) -> Survey:
+    options = request.options
+    demand = options.demand
+    model = build_model(request.hf_config, demand.max_model_len, demand.with_predictor, demand.pooling)
+    whole = Stage(model, range(len(model.layers)))
+    stages = split_model(model, options.dist)
+
+    checkpoint: Checkpoint | None = request.checkpoint
+    assert checkpoint is not None
+    if isinstance(checkpoint, Repository) and (method := read_method(request.hf_config)):
+        checkpoint = QuantisedModel(checkpoint, method)
+    reader = RankWorker(whole, 0, DistConfig(backend="native"), "cpu")
+    stored_types = reader.open_checkpoint(checkpoint)
+    resources = replace(reader.survey(), memory_bytes=_ENDLESS_MEMORY, address_space=None)
+    plan = plan_load(whole, stages, stored_types, options, MemoryBudget((resources,) * len(stages)))
+    return Survey(request, plan, reader.loaded_files(), stored_types)

@@ -1,0 +1,73 @@
+"""All the models of a server, and which of them a request is for."""
+
+from typing import Self
+
+from treadle.server.catalog.abilities import Ability, abilities_of, is_made_for, routes_for
+from treadle.server.catalog.listed import ListedModel
+from treadle.server.catalog.residency import Residency
+from treadle.server.errors import ApiError
+from treadle.server.served_models import unknown_model
+from treadle.server.service import Service
+from treadle.server.state import ServerState
+
+
+class Catalog:
+    def __init__(self, models: list[ListedModel], room_bytes: int, state: ServerState) -> None:
+        self.models = models
+        self.state = state
+        # Those that are about the server, such as its key, are the same for all models.
+        self.settings = models[0].settings
+        self.residency = Residency(models, room_bytes)
+
+    @classmethod
+    def of(cls, service: Service) -> Self:
+        """For one model, which is loaded already and stays so."""
+        engine = service.engine
+        recipe = engine.front_end.pooling.recipe if engine.front_end.pools else None
+        model = ListedModel(engine.args, service.settings, abilities_of(recipe), is_pinned=True)
+        model.arrive(service)
+        return cls([model], 0, service.state)
+
+    @property
+    def sole_service(self) -> Service | None:
+        """If that one's engine fails, so does the server."""
+        first = self.models[0]
+        return first.service if first.load is None else None
+
+    def names(self) -> list[str]:
+        return [name for model in self.models for name in model.names()]
+
+    def describe(self) -> list[str]:
+        usable = (model for model in self.models if not model.fault)
+        return [f"{model.name} answers on {', '.join(routes_for(model.abilities))}" for model in usable]
+
+    def named(self, name: str) -> ListedModel | None:
+        """The model of this name, or the base of the adapter."""
+        return next((model for model in self.models if name in model.names()), None)
+
+    def choose(self, name: str | None, ability: Ability | None) -> ListedModel:
+        """A request that names none goes to the first model that can serve it. One that was made for it goes before."""
+        model = self.named(name) if name else None
+        if name and model is None and not self.settings.allow_any_model_name:
+            raise unknown_model(name, self.names(), any(each.settings.has_adapters for each in self.models))
+        model = model or self._first_for(ability)
+        if model.fault:
+            raise ApiError(503, f"the model {model.name!r} could not be loaded: {model.fault}", "model")
+        # A model that is loaded says for itself what it cannot do, and what would help.
+        if ability and ability not in model.abilities and model.service is None:
+            able = [each.name for each in self.models if ability in each.abilities]
+            advice = f"{', '.join(able)} can" if able else "nor can any other here"
+            raise ApiError(400, f"the model {model.name!r} cannot {ability}; {advice}", "model")
+        return model
+
+    def _first_for(self, ability: Ability | None) -> ListedModel:
+        usable = [model for model in self.models if not model.fault]
+        if ability is None:
+            return usable[0]
+        able = [model for model in usable if ability in model.abilities]
+        return next(iter([model for model in able if is_made_for(ability, model.abilities)] or able or usable))
+
+    def close(self) -> None:
+        for model in self.models:
+            if model.service:
+                model.depart().close()

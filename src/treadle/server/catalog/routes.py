@@ -1,0 +1,69 @@
+"""The routes that say which models there are, and how they are doing. None of them loads a model."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi.responses import Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from treadle.server.catalog.abilities import routes_for
+from treadle.server.catalog.catalog import Catalog
+from treadle.server.catalog.listed import ListedModel
+from treadle.server.errors import ApiError
+from treadle.server.metrics import exposition
+
+
+def _lineage(model: ListedModel, name: str) -> dict[str, str | None]:
+    """A server that does not say where its base is from does not say that of its adapters."""
+    base, base_names = model.args.model, model.settings.model_names
+    shows_paths = base in base_names
+    module = model.adapters().get(name)
+    if module is None:
+        return {"root": base if shows_paths else name, "parent": None}
+    parent = module.base_model_name if module.base_model_name in base_names else base_names[0]
+    return {"root": module.path if shows_paths else name, "parent": parent}
+
+
+def catalog_routes(catalog: Catalog) -> APIRouter:
+    router = APIRouter()
+    started = int(time.time())
+
+    def model_card(model: ListedModel, name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "treadle",
+            **_lineage(model, name),
+            "max_model_len": model.max_model_len,
+            "routes": routes_for(model.abilities),
+            "status": "failed" if model.fault else "loaded" if model.service else "unloaded",
+        }
+
+    @router.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        """The names that this server answers to."""
+        return {"object": "list", "data": [model_card(each, name) for each in catalog.models for name in each.names()]}
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        """One of them."""
+        found = catalog.named(name) or catalog.choose(name, None)
+        return model_card(found, name or found.name)
+
+    @router.get("/health")
+    async def health() -> dict[str, str]:
+        """200 while the server can take requests, and otherwise 503."""
+        if catalog.sole_service and catalog.sole_service.llm.errored:
+            raise ApiError(503, "the engine has failed")
+        if catalog.state.is_draining:
+            raise ApiError(503, "the server is shutting down")
+        return {"status": "ok"}
+
+    @router.get("/metrics")
+    async def prometheus_metrics() -> Response:
+        """Prometheus metrics."""
+        return Response(exposition([each.metrics for each in catalog.models]), media_type=CONTENT_TYPE_LATEST)
+
+    return router
