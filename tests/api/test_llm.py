@@ -1,8 +1,10 @@
 import functools
+import gc
 import itertools
 import json
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -266,3 +268,15 @@ def test_ctrl_c_at_any_call_of_a_step_leaves_the_engine_usable(tiny_folder, fiel
             assert_no_block_is_held(llm.llm_engine)
             core.take_news()
     assert 50 < num_calls < 1999
+
+
+def test_dropping_an_engine_frees_its_weights_without_a_collection(tiny):
+    llm = tiny(enable_lora=True)
+    llm.chat([{"role": "user", "content": "Hello"}], greedy(2), use_tqdm=False)
+    executor = weakref.ref(llm.llm_engine.infer_engine)
+    gc.disable()
+    try:
+        del llm
+        assert executor() is None
+    finally:
+        gc.enable()

@@ -72,8 +72,8 @@ class ChatRenderer:
         self._processor = processor
         self._images = images
         self._reasoning_parser = reasoning_parser
-        self._trusts_tokens = trust_special_tokens
-        self._plain_text_for = lru_cache(_MAX_PROBED)(self._make_plain_text)
+        # A cache of a method would be a cycle, and would keep a dropped engine's weights until the next collection.
+        self._plain_text_for = lru_cache(_MAX_PROBED)(partial(_make_plain_text, processor, trust_special_tokens))
         self._probed = lru_cache(_MAX_PROBED)(partial(_probe, processor, trust_special_tokens))
 
     def prepare(self, chat_template: str | None = None) -> None:
@@ -158,12 +158,6 @@ class ChatRenderer:
         # Cut in two, a control token is text to any tokenizer.
         return [token_id for piece in marked_text.split(MARK) for token_id in self._encode(piece)]
 
-    def _make_plain_text(self, template: str) -> "PlainText":
-        from treadle.frontend.conversation.plain_text import NO_MARKERS, PlainText, markers_of
-
-        control_tokens = self._processor.get_tokenizer().control_tokens
-        return PlainText(NO_MARKERS if self._trusts_tokens else markers_of(template, control_tokens), NO_MARKERS)
-
     def _encode(self, text: str) -> list[int]:
         return list(self._processor(text, add_special_tokens=False)["input_ids"])
 
@@ -177,6 +171,13 @@ class ChatRenderer:
             return False
         control_tokens = self._processor.get_tokenizer().control_tokens.pattern
         return control_tokens.findall(marked_text) != control_tokens.findall(text)
+
+
+def _make_plain_text(processor: Processor, trust_special_tokens: bool, template: str) -> "PlainText":
+    from treadle.frontend.conversation.plain_text import NO_MARKERS, PlainText, markers_of
+
+    control_tokens = processor.get_tokenizer().control_tokens
+    return PlainText(NO_MARKERS if trust_special_tokens else markers_of(template, control_tokens), NO_MARKERS)
 
 
 def _probe(
