@@ -194,7 +194,7 @@ def test_the_other_routes_of_an_embedder(embedding, embedder):
     ids = embedding.post("/tokenize", json={"prompt": QUERY}).json()["tokens"]
     assert ids == embedder.get_tokenizer().encode(QUERY)
     assert embedding.get("/v1/models").json()["data"][0]["routes"] == ["/v1/embeddings", "/v1/rerank", "/score"]
-    assert "local answers on /v1/embeddings" in embedding.get("/docs").text
+    assert "`local` answers on /v1/embeddings" in embedding.get("/openapi.json").text
 
     before = read_metrics(embedding.url)
     embedding.post("/v1/embeddings", json={"input": [QUERY, QUERY]})

@@ -46,14 +46,6 @@ def test_the_key_errors_and_the_stop_button(page, serve):
     wait_until(lambda: not server.engine.has_unfinished_requests())
 
 
-def test_the_api_page_lists_routes_and_fields(page, serve):
-    page.goto(f"{serve().url}/docs")
-    expect(page.get_by_role("heading", name="POST /v1/chat/completions")).to_be_visible()
-    expect(page.get_by_role("row", name="prompt (required)")).to_contain_text(
-        "string | [integer] | [string] | [[integer]]"
-    )
-
-
 def test_the_page_of_an_embedder_says_what_it_serves(page, serve):
     page.goto(serve({"convert": "embed"}).url)
     expect(page.get_by_role("log")).to_contain_text("This model does not chat. It answers on /v1/embeddings")

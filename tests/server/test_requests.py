@@ -102,13 +102,13 @@ def test_bodies_and_routes_that_cannot_be_served(serve):
     assert [http.get(route).json()["error"]["code"] for route in ("/nothing", COMPLETE)] == [404, 405]
 
 
-def test_the_key_guards_all_but_health_and_the_page(serve):
+def test_the_key_guards_all_but_health_and_the_pages(serve):
     server = serve(api_key="sesame")
     for route in ("/v1/models", "/metrics", "/docs", "/openapi.json", "/tokenizer_info", "/health", "/"):
         assert server.http.get(route).status_code == 200
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é".encode()}):
             assert httpx.get(server.url + route, headers=headers).status_code == (
-                200 if route in ("/health", "/") else 401
+                200 if route in ("/health", "/", "/docs") else 401
             )
     assert httpx.post(server.url + COMPLETE, json=PLAIN[COMPLETE]).json()["error"]["type"] == "authentication_error"
 

@@ -24,6 +24,7 @@ class EngineSurvey:
     draft_model: Survey | None
     # What the engine takes beside those two.
     other_bytes: int
+    has_chat_template: bool
 
     @property
     def paths(self) -> list[Path]:
@@ -42,7 +43,7 @@ class EngineSurvey:
 
 def survey_engine(args: EngineArgs) -> EngineSurvey:
     request = request_for(open_checkpoint(repository_of(args)), args)
-    vocab_size = len(load_tokenizer(args))
+    tokenizer = load_tokenizer(args)
     model = survey(request)
     speculation = None if model.plan.whole.model.pooler else args.speculation()
     draft_model = None
@@ -50,4 +51,5 @@ def survey_engine(args: EngineArgs) -> EngineSurvey:
         draft_args = draft_args_for(args, speculation, capabilities_of(request.options.dist))
         load_tokenizer(draft_args)
         draft_model = survey(request_for(open_checkpoint(repository_of(draft_args)), draft_args))
-    return EngineSurvey(model, draft_model, _ENGINE_BYTES + vocab_size * _BYTES_PER_TOKEN)
+    other_bytes = _ENGINE_BYTES + len(tokenizer) * _BYTES_PER_TOKEN
+    return EngineSurvey(model, draft_model, other_bytes, bool(tokenizer.chat_template))

@@ -2,7 +2,6 @@
 
 from importlib import resources
 
-import jinja2
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
@@ -25,6 +24,8 @@ from treadle.server.large_bodies import LargeBodies
 from treadle.server.lora.routes import lora_routes
 from treadle.server.messages.reply import MessagesReply
 from treadle.server.messages.request import MessagesRequest
+from treadle.server.openapi.document import complete
+from treadle.server.pages.docs_routes import docs_routes
 from treadle.server.pooling.routes import pooling_routes
 from treadle.server.protocol import ChatRequest, CompletionRequest
 from treadle.server.report import IGNORED_HEADER, Reporter, RequestReport
@@ -45,15 +46,14 @@ def _page(name: str) -> str:
 
 
 def create_app(catalog: Catalog) -> FastAPI:
-    description = ". ".join(catalog.describe())
     # FastAPI's own documentation pages load their scripts from a CDN.
-    app = FastAPI(title="Treadle", description=description, version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="Treadle", version=__version__, docs_url=None, redoc_url=None)
     settings = catalog.settings
 
     # Routes that read a conversation are not async, so that they run off the event loop.
     @app.post("/v1/chat/completions")
     def chat_completions(request: ChatRequest, report: RequestReport, service: GeneratingService) -> Response:
-        """Answers a conversation."""
+        """Answers a conversation, which may have images and tools."""
         return Exchange(ChatReply(service, settle(request, report), report))
 
     @app.post("/v1/completions")
@@ -66,14 +66,14 @@ def create_app(catalog: Catalog) -> FastAPI:
 
     @app.post("/v1/messages")
     def messages(request: MessagesRequest, report: RequestReport, service: GeneratingService) -> Response:
-        """Anthropic's Messages."""
+        """Answers a conversation in Anthropic's form, as the chat route would."""
         return Exchange(MessagesReply(service, settle(request, report), report))
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(
         request: MessagesRequest, report: RequestReport, service: GeneratingService, http: Request
     ) -> dict[str, int]:
-        """The size of the prompt that such a request would have."""
+        """Counts the tokens of the prompt that such a request would have, without running the model."""
         await run_in_threadpool(find_model, service, request.model)
         chat = await run_in_threadpool(lambda: settle(request, report).translate(report))
         return {"input_tokens": len(await tokenize_chat(service, chat, chat.messages, report, http.scope))}
@@ -87,11 +87,9 @@ def create_app(catalog: Catalog) -> FastAPI:
     async def chat_page() -> Response:
         return HTMLResponse(_page("chat.html"), headers=_PAGE_HEADERS)
 
-    @app.get("/docs", include_in_schema=False)
-    async def docs_page() -> Response:
-        return HTMLResponse(
-            jinja2.Template(_page("docs.html"), autoescape=True).render(app.openapi()), headers=_PAGE_HEADERS
-        )
+    app.include_router(docs_routes())
+    generate_document = app.openapi
+    app.openapi = lambda: complete(generate_document(), catalog)  # type: ignore[method-assign]
 
     async def answer_with_error(request: Request, error: Exception) -> Response:
         return as_api_error(error).response(request.scope)

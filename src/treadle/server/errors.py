@@ -19,6 +19,10 @@ _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_
 _ANTHROPIC_TYPES = _TYPES | {413: "request_too_large"}
 
 
+def speaks_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
+
+
 class ApiError(Exception):
     """A failure with its HTTP status. `parameter` names the field at fault, if one is."""
 
@@ -46,9 +50,11 @@ class ApiError(Exception):
         details = {"details": {"error_code": self.code}} if isinstance(self.code, str) else {}
         return {"type": "error", "error": {"type": kind, "message": str(self), **details}}
 
+    def body_for(self, path: str) -> dict[str, Any]:
+        return self.anthropic_body() if speaks_anthropic(path) else self.body()
+
     def response(self, scope: Scope) -> JSONResponse:
-        is_anthropic = scope["path"].startswith("/v1/messages")
-        return JSONResponse(self.anthropic_body() if is_anthropic else self.body(), self.status, self.headers)
+        return JSONResponse(self.body_for(scope["path"]), self.status, self.headers)
 
 
 class _Overflow(ApiError):

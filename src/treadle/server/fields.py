@@ -43,7 +43,8 @@ def only(*harmless: Any) -> Any:
 class Body(BaseModel):
     """A JSON object in a request. Null counts as absent, and `settle` deals with the fields that are not declared."""
 
-    model_config = ConfigDict(extra="allow")
+    # The docstring under a field is its description in /docs.
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
     # The protocol has them, and they cannot change the answer. Nothing is said of them.
     ignored: ClassVar[frozenset[str]] = frozenset()
     # Declared fields that have no effect, each with the values at which it asks for none. Others are reported.

@@ -23,7 +23,9 @@ class StreamOptions(Body):
     ignored = frozenset({"include_obfuscation"})
 
     include_usage: bool | None = None
-    continuous_usage_stats: bool | None = Field(default=None, description="Put the usage so far in every chunk.")
+    """If true, a last chunk has the counts of tokens for the whole request."""
+    continuous_usage_stats: bool | None = None
+    """If true, every chunk has the counts of tokens so far."""
 
 
 class SamplingRequest(Body):
@@ -46,56 +48,97 @@ class SamplingRequest(Body):
     )
 
     model: str | None = None
+    """This names one of `/v1/models`. Without it, the request goes to the first model that can serve it."""
     stream: bool | None = None
-    cache_salt: str | None = Field(
-        default=None, description="Share cached prefixes, and text to draft from, only with requests of the same salt."
-    )
-    priority: int | None = Field(default=None, description="Lower is sooner, under --scheduling-policy priority.")
-    response_format: Json | None = Field(default=None, description="Of the type text, json_object or json_schema.")
-    structured_outputs: Json | None = Field(
-        default=None, description="One of json, json_object, regex, choice and grammar."
-    )
-    max_completion_tokens: int | None = Field(default=None, description="Takes the place of max_tokens.")
+    """If true, the answer comes in pieces as it is written, as server-sent events."""
+    cache_salt: str | None = None
+    """The request shares cached prefixes, and text to draft from, only with requests of the same salt."""
+    priority: int | None = None
+    """A request with a lower number is served sooner, under `--scheduling-policy priority`."""
+    response_format: Json | None = None
+    """This holds the answer to a form. Its `type` is `text`, `json_object` or `json_schema`.
+    A schema goes in `{"type": "json_schema", "json_schema": {"name": ..., "schema": ...}}`.
+    """
+    structured_outputs: Json | None = None
+    """This holds the answer to exactly one of `json` (a schema), `json_object`, `regex`, `choice` and `grammar`."""
+    max_completion_tokens: int | None = None
+    """This is OpenAI's newer name for `max_tokens`, and wins if both are given."""
 
-    max_tokens: int | None = Field(default=None, description="0 scores the prompt only.")
+    max_tokens: int | None = None
+    """The answer ends after this many tokens. -1 lets it fill the context, and 0 only scores the prompt.
+    By default a completion gets 16 tokens, and a chat the rest of the context.
+    """
     min_tokens: int | None = None
-    thinking_token_budget: int | None = Field(default=None, description="Reasoning is closed after this many tokens.")
+    """The tokens that would end the answer are banned until it has this many."""
+    thinking_token_budget: int | None = None
+    """The model's reasoning is closed after this many tokens."""
     temperature: float | None = None
+    """Higher values make the answer more random, and 0 always takes the likeliest token.
+    The default is the model's own, or else 1.
+    """
     top_p: float | None = None
+    """Only the likeliest tokens whose probabilities add up to this share are drawn from. 1 keeps all."""
     top_k: int | None = None
+    """Only this many of the likeliest tokens are drawn from. 0 or -1 keeps all."""
     min_p: float | None = None
+    """A token is left out if its probability is below this share of the likeliest token's."""
     seed: int | None = None
+    """The same seed gives the same answer to the same request, whatever else the server is doing."""
     presence_penalty: float | None = None
+    """This is taken from the logit of each token that the answer already has. It lies between -2 and 2."""
     frequency_penalty: float | None = None
+    """This is taken from a token's logit for each time that the answer has it. It lies between -2 and 2."""
     repetition_penalty: float | None = None
+    """A value above 1 makes the tokens of the prompt, and of the answer so far, less likely."""
     no_repeat_ngram_size: int | None = None
+    """No run of this many tokens may occur twice. 0 allows any."""
     logit_bias: dict[str, float] | None = None
+    """This maps token ids to numbers that are added to their logits. Each is clamped to ±100."""
     allowed_token_ids: TokenIds | None = None
+    """The answer may have only the tokens with these ids."""
     bad_words: Strings | None = None
+    """The model may not write these words."""
     stop: str | Strings | None = None
+    """The answer ends before this string, or before the first of these strings that it writes."""
     stop_token_ids: TokenIds | None = None
+    """The answer ends at any of these tokens, which is left out of its text."""
     ignore_eos: bool | None = None
+    """If true, the model's own end tokens do not end the answer."""
     include_stop_str_in_output: bool | None = None
+    """If true, the stop string that ended the answer stays in its text."""
     skip_special_tokens: bool | None = None
-    truncate_prompt_tokens: int | None = Field(default=None, description="Keep only so many of the last tokens.")
+    """If false, special tokens are kept in the answer's text."""
+    truncate_prompt_tokens: int | None = None
+    """Only this many of the prompt's last tokens are kept. -1 keeps as many as leave room for the answer."""
 
 
 class GenerationRequest(SamplingRequest):
     """The fields that chats and completions have in common."""
 
     stream_options: StreamOptions | None = None
-    return_token_ids: bool | None = Field(
-        default=None, description="Add the prompt's and the answer's ids to each choice."
-    )
+    """This chooses what a stream says about the number of tokens used."""
+    return_token_ids: bool | None = None
+    """If true, the reply also has the token ids of the prompt and of each answer."""
     n: int | None = None
+    """This many answers are returned for each prompt. The default is 1."""
     detokenize: bool | None = None
+    """If false, the answer's tokens are not turned into text. Use it with `return_token_ids`."""
     echo: bool | None = None
+    """If true, the prompt and its log-probabilities are put before the answer."""
     prompt_logprobs: int | None = None
+    """This asks for the log-probability of each token of the prompt, and of so many of the likeliest in its place."""
     num_beams: int | None = None
+    """A value above 1 searches with this many beams instead of sampling, and returns the best `n`."""
     num_beam_groups: int | None = None
+    """The beams are split into this many groups, which `diversity_penalty` keeps apart. It must divide `num_beams`."""
     diversity_penalty: float | None = None
+    """A token loses this much for each beam of an earlier group that chose it in the same step."""
     length_penalty: float | None = None
+    """A beam's score is its log-probability divided by its length to this power. The default is 1."""
     stop_criteria: Literal["early", "heuristic", "never"] | None = None
+    """This says when a beam search ends, once enough beams have finished. `early` ends it at once.
+    `heuristic`, the default, waits until no beam can win at its present length, and `never` at any length.
+    """
 
     def sampling_fields(self) -> dict[str, Any]:
         """Those that the request gives, with the values that only the protocols allow put in our terms."""
@@ -167,21 +210,28 @@ class CompletionRequest(GenerationRequest):
     """Prompts to continue or to score."""
 
     prompt: str | TokenIds | Strings | Annotated[list[TokenIds], Field(fail_fast=True)]
-    logprobs: int | None = Field(
-        default=None, description="How many of the likeliest tokens to list beside the chosen one."
-    )
-    add_special_tokens: bool | None = Field(default=None, description="For text prompts; true by default.")
-    best_of: Any = Field(default=None, description="Draw so many, and return the n that are likeliest for each token.")
-    suffix: Any = Field(default=None, description="The text after the gap, for a model that fills in the middle.")
+    """This is the text to continue, or its token ids, or a list of either."""
+    logprobs: int | None = None
+    """This asks for the log-probability of each chosen token, and of so many of the likeliest. -1 lists all."""
+    add_special_tokens: bool | None = None
+    """If false, a text prompt does not get the tokenizer's special tokens, such as the one that begins a text."""
+    best_of: Any = None
+    """This many answers are drawn, and the `n` with the best mean log-probability are returned. It cannot stream."""
+    suffix: Any = None
+    """This is the text after a gap, for a model that can fill in the middle. The prompt is the text before it."""
 
 
 class Message(BaseModel):
-    """Other fields go to the chat template as they are."""
+    """One message. Its other fields, such as `tool_calls` and `tool_call_id`, go to the chat template."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
 
     role: str
-    content: str | Objects | None = Field(default=None, description="A text, or parts such as text and image_url.")
+    """This says who speaks: usually `system`, `developer`, `user`, `assistant` or `tool`."""
+    content: str | Objects | None = None
+    """This is a text, or a list of parts such as `{"type": "text", "text": ...}`.
+    An image is the part `{"type": "image_url", "image_url": {"url": ...}}`.
+    """
 
     @field_validator("content", mode="before")
     @classmethod
@@ -200,22 +250,30 @@ Messages = Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGE
 class ChatOptions(Body):
     """What decides how a conversation is rendered."""
 
-    add_generation_prompt: bool | None = Field(
-        default=None, description="True by default, unless a message is continued."
-    )
+    add_generation_prompt: bool | None = None
+    """If true, the prompt ends by opening the assistant's turn. That is the default, unless a message is continued."""
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = Field(default=None, description="Variables for the chat template.")
-    mm_processor_kwargs: Json | None = Field(
-        default=None, description="For images: values that replace those of preprocessor_config.json."
-    )
+    """If true, the model goes on with the last message instead of answering it."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """These variables are given to the chat template, such as `enable_thinking`."""
+    mm_processor_kwargs: Json | None = None
+    """For images, these values replace those of the model's `preprocessor_config.json`."""
     tools: Objects | None = None
-    tool_choice: str | Json | None = Field(
-        default=None, description="required, or a named tool, is enforced by grammar."
-    )
+    """These are the tools that the model may call.
+    Each is like `{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}`.
+    """
+    tool_choice: str | Json | None = None
+    """With `auto` the model decides whether to call a tool. `none` forbids a call, and `required` enforces one.
+    To enforce a call of one tool, give `{"type": "function", "function": {"name": ...}}`.
+    """
     parallel_tool_calls: bool | None = None
+    """If false, an answer has at most one tool call."""
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    functions: Objects | None = Field(default=None, description="The older form of tools.")
-    function_call: str | Json | None = Field(default=None, description="The older form of tool_choice.")
+    """This tells the chat template how hard the model should reason. `none` turns reasoning off."""
+    functions: Objects | None = None
+    """This is the older form of `tools`: a list of functions, each with a `name` and `parameters`."""
+    function_call: str | Json | None = None
+    """This is the older form of `tool_choice`, which goes with `functions`."""
 
     @property
     def uses_functions(self) -> bool:
@@ -226,11 +284,13 @@ class ChatRequest(GenerationRequest, ChatOptions):
     """A conversation to answer."""
 
     messages: Messages
+    """This is the conversation so far, with the oldest message first."""
     logprobs: bool | None = None
+    """If true, the reply has the log-probability of each token of the answer."""
     top_logprobs: int | None = None
-    modalities: Annotated[Any, only(["text"])] = Field(
-        default=None, description="Of the answer. Only text is supported."
-    )
+    """This many of the likeliest tokens are listed beside each chosen one; -1 lists all. It needs `logprobs`."""
+    modalities: Annotated[Any, only(["text"])] = None
+    """These are the kinds of output that are wanted. Only `["text"]` is supported."""
 
 
 class TokenizeRequest(ChatOptions):
@@ -239,14 +299,21 @@ class TokenizeRequest(ChatOptions):
     unsupported: ClassVar = TEMPLATES
 
     model: str | None = None
+    """This names one of `/v1/models`. Without it, the request goes to the first model that can serve it."""
     prompt: str | None = Field(default=None, max_length=MAX_TOKENIZE_CHARACTERS)
+    """This is the text to turn into ids. Give either this or `messages`."""
     messages: Messages | None = None
-    add_special_tokens: bool | None = Field(default=None, description="For `prompt`; true by default.")
+    """This conversation is rendered with the chat template, and then turned into ids."""
+    add_special_tokens: bool | None = None
+    """If false, `prompt` does not get the tokenizer's special tokens."""
     return_token_strs: bool | None = None
+    """If true, the reply also has each token as the vocabulary spells it."""
 
 
 class DetokenizeRequest(Body):
     """Ids to turn into text."""
 
     model: str | None = None
+    """This names one of `/v1/models`. Without it, the request goes to the first model that can serve it."""
     tokens: TokenIds
+    """These are the token ids to turn into text."""

@@ -1,8 +1,8 @@
 """The routes through which clients such as lm-eval use the server's tokenizer."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from fastapi.responses import Response
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
@@ -18,6 +18,9 @@ from treadle.server.report import Report, RequestReport
 from treadle.server.served_models import find_model
 from treadle.server.service import Service
 from treadle.server.settings import MAX_TOKENIZE_CHARACTERS
+
+# `AnyService` reads it. It is declared for /docs.
+_ModelInQuery = Annotated[str | None, Query(description="This names one of `/v1/models`. The default is the first.")]
 
 
 async def tokenize_chat(
@@ -52,7 +55,7 @@ def tokenizer_routes() -> APIRouter:
     async def tokenize_route(
         request: TokenizeRequest, report: RequestReport, service: AnyService, http: Request
     ) -> Response:
-        """The ids of a text, or of a conversation as the chat route would render it, with its images' tokens."""
+        """Gives the ids of a text, or of a conversation as the chat route would render it, with its images' tokens."""
         request = await run_in_threadpool(settle, request, report)
         await run_in_threadpool(find_model, service, request.model)
         if request.messages is not None and request.prompt is None:
@@ -65,15 +68,15 @@ def tokenizer_routes() -> APIRouter:
 
     @router.post("/detokenize")
     def detokenize(request: DetokenizeRequest, report: RequestReport, service: AnyService) -> dict[str, str]:
-        """The text of some ids, special tokens included."""
+        """Gives the text of some ids, special tokens included."""
         request = settle(request, report)
         find_model(service, request.model)
         service.engine.front_end.model.check_ids("tokens", request.tokens)
         return {"prompt": service.engine.get_tokenizer().decode(request.tokens)}
 
     @router.get("/tokenizer_info")
-    async def tokenizer_info(service: AnyService) -> dict[str, Any]:
-        """The special tokens and the chat template."""
+    async def tokenizer_info(service: AnyService, model: _ModelInQuery = None) -> dict[str, Any]:
+        """Gives the special tokens and the chat template."""
         engine = service.engine
         tokenizer = engine.get_tokenizer()
         template = service.settings.chat_template or tokenizer.chat_template

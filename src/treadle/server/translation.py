@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from pydantic import Field
 from pydantic_core import to_json
 
 from treadle.outputs import CompletionOutput, RequestOutput
@@ -19,11 +18,12 @@ from treadle.server.reply import raise_if_aborted
 class TranslatedRequest(SamplingRequest):
     """The fields that mean the same as in a chat request."""
 
-    chat_template_kwargs: Json | None = Field(default=None, description="Variables for the chat template.")
-    mm_processor_kwargs: Json | None = Field(
-        default=None, description="For images: values that replace those of preprocessor_config.json."
-    )
+    chat_template_kwargs: Json | None = None
+    """These variables are given to the chat template, such as `enable_thinking`."""
+    mm_processor_kwargs: Json | None = None
+    """For images, these values replace those of the model's `preprocessor_config.json`."""
     reasoning_effort: str | None = None
+    """This is the effort of reasoning as a chat request gives it. The protocol's own field wins over it."""
 
     def as_chat(self, messages: list[Json], **fields: Any) -> ChatRequest:
         """`fields` come from the protocol's own, and win over a chat's names for them."""

@@ -18,6 +18,7 @@ class ListedModel:
     settings: ServerSettings
     abilities: list[Ability] = field(default_factory=list)
     max_model_len: int | None = None
+    has_chat_template: bool = False
     # The most memory that it takes once it is loaded.
     num_bytes: int = 0
     # A pinned model is loaded at the start, and never leaves.
@@ -50,6 +51,7 @@ class ListedModel:
     def arrive(self, service: Service) -> None:
         self.service = service
         self.max_model_len = service.engine.max_model_len
+        self.has_chat_template = bool(self.settings.chat_template or service.engine.get_tokenizer().chat_template)
         self.metrics.attach(service.engine, self.settings.has_adapters)
 
     def depart(self) -> Service:

@@ -69,6 +69,7 @@ def _survey(model: ListedModel) -> EngineSurvey | None:
         _fail(model, str(error))
         return None
     model.abilities = abilities_of(found.model.request.options.demand.pooling)
+    model.has_chat_template = bool(model.settings.chat_template) or found.has_chat_template
     return found
 
 

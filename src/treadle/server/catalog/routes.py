@@ -1,9 +1,9 @@
 """The routes that say which models there are, and how they are doing. None of them loads a model."""
 
 import time
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Path
 from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
@@ -43,18 +43,20 @@ def catalog_routes(catalog: Catalog) -> APIRouter:
 
     @router.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """The names that this server answers to."""
+        """Lists the names that a request may give as its `model`."""
         return {"object": "list", "data": [model_card(each, name) for each in catalog.models for name in each.names()]}
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        """One of them."""
+    async def model(
+        name: Annotated[str, Path(description="This is the name of a model or an adapter.")],
+    ) -> dict[str, Any]:
+        """Describes one model or adapter, without loading it."""
         found = catalog.named(name) or catalog.choose(name, None)
         return model_card(found, name or found.name)
 
     @router.get("/health")
     async def health() -> dict[str, str]:
-        """200 while the server can take requests, and otherwise 503."""
+        """Answers 200 while the server can take requests, and otherwise 503. It needs no key."""
         if catalog.sole_service and catalog.sole_service.llm.errored:
             raise ApiError(503, "the engine has failed")
         if catalog.state.is_draining:
@@ -63,7 +65,7 @@ def catalog_routes(catalog: Catalog) -> APIRouter:
 
     @router.get("/metrics")
     async def prometheus_metrics() -> Response:
-        """Prometheus metrics."""
+        """Gives each model's counters, gauges and histograms, for Prometheus."""
         return Response(exposition([each.metrics for each in catalog.models]), media_type=CONTENT_TYPE_LATEST)
 
     return router

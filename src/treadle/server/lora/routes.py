@@ -24,22 +24,27 @@ logger = logging.getLogger("treadle")
 
 
 class LoadAdapterRequest(Body):
-    """vLLM's request to load an adapter."""
+    """An adapter to load, in vLLM's form."""
 
     ignored = frozenset({"is_3d_lora_weight"})
 
-    lora_name: str = Field(description="What requests give as their model.")
-    lora_path: str = Field(min_length=1, description="A path on the server, or a name in its cache of the Hub.")
-    load_inplace: bool | None = Field(default=None, description="Replace the adapter that has this name, if any does.")
-    model: str | None = Field(default=None, description="Its base, on a server with several. The first by default.")
+    lora_name: str
+    """Requests give this name as their `model` to use the adapter."""
+    lora_path: str = Field(min_length=1)
+    """This is a folder or a GGUF file on the server, or a name in its cache of the Hub. Nothing is downloaded."""
+    load_inplace: bool | None = None
+    """If true, the adapter replaces any that already has this name."""
+    model: str | None = None
+    """This names the adapter's base model. The default is the first model that takes adapters."""
 
 
 class UnloadAdapterRequest(Body):
-    """vLLM's request to unload an adapter."""
+    """An adapter to unload, in vLLM's form."""
 
     ignored = frozenset({"lora_int_id"})
 
     lora_name: str
+    """This names the adapter to unload."""
 
 
 def lora_routes(catalog: Catalog) -> APIRouter:
@@ -59,7 +64,7 @@ def lora_routes(catalog: Catalog) -> APIRouter:
 
     @router.post("/v1/unload_lora_adapter")
     async def unload_lora_adapter(request: UnloadAdapterRequest, report: RequestReport, http: Request) -> Response:
-        """Requests that have the adapter finish with it."""
+        """Stops offering an adapter. Requests that already have it finish with it."""
         name = settle(request, report).lora_name
         async with changing:
             base = catalog.named(name)

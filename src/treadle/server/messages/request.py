@@ -25,15 +25,20 @@ class Turn(Body):
     """One message of the conversation."""
 
     role: Literal["user", "assistant", "system"]
+    """This says who speaks."""
     content: str | Objects
+    """This is a text, or a list of blocks of types such as `text`, `image`, `tool_use` and `tool_result`."""
 
 
 class ToolChoice(Body):
     """How freely the model may use the tools."""
 
     type: Literal["auto", "any", "tool", "none"] = "auto"
+    """With `auto` the model decides. `any` enforces a call, `tool` a call of the named tool, and `none` forbids one."""
     name: str | None = None
+    """This names the tool that must be called, if `type` is `tool`."""
     disable_parallel_tool_use: bool = False
+    """If true, an answer has at most one tool call."""
 
     def as_chat(self) -> str | Json:
         if self.type == "tool":
@@ -47,14 +52,18 @@ class Thinking(Body):
     ignored = frozenset({"display"})
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    """`disabled` turns reasoning off, and each of the others turns it on."""
     budget_tokens: int | None = None
+    """The model's reasoning is closed after this many tokens."""
 
 
 class OutputConfig(Body):
     """The effort of reasoning, and a schema for the answer."""
 
     effort: str | None = None
+    """This tells the chat template how hard the model should reason, such as `low`, `medium` or `high`."""
     format: Json | None = None
+    """This holds the answer to a schema, given as `{"type": "json_schema", "schema": ...}`."""
 
 
 class MessagesRequest(TranslatedRequest):
@@ -64,15 +73,25 @@ class MessagesRequest(TranslatedRequest):
     without_effect: ClassVar = {"context_management": ({}, {"edits": []}, _KEEP_ALL_THINKING), "thread": ()}
 
     messages: list[Turn] = Field(fail_fast=True, max_length=MAX_MESSAGES)
+    """This is the conversation so far. If the last message is the assistant's, the model goes on with it."""
     system: str | Objects | None = None
-    max_tokens: int | None = Field(default=None, description="An answer also ends when the context is full.")
+    """This is the system prompt, as a text or as a list of text blocks."""
+    max_tokens: int | None = None
+    """The answer ends after this many tokens, or when the context is full."""
     stop_sequences: Strings | None = None
-    tools: Objects | None = Field(default=None, description="Those without an input_schema are left out.")
+    """The answer ends before the first of these strings that it writes."""
+    tools: Objects | None = None
+    """The model may call these tools, each with a `name` and an `input_schema`. Anthropic's own are left out."""
     tool_choice: ToolChoice = ToolChoice()
+    """This says whether the model may, must or must not call a tool."""
     thinking: Thinking | None = None
+    """This turns reasoning on or off. The model reasons only if this or an effort asks it to."""
     output_config: OutputConfig = OutputConfig()
-    context_management: Any = Field(default=None, description="Has no effect: the history is never edited.")
-    thread: Json | None = Field(default=None, description="None is kept, so a client is told to send it all again.")
+    """This gives the effort of reasoning, and a schema for the answer."""
+    context_management: Any = None
+    """This has no effect, since the history is never edited."""
+    thread: Json | None = None
+    """Threads are not kept. A request that goes on from one is told to send the whole conversation."""
 
     def translate(self, report: Report) -> ChatRequest:
         if self.thread and self.thread.get("type") != "create":

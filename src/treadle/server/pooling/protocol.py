@@ -59,17 +59,21 @@ class PoolingRequest(Body):
     ignored = frozenset({"metadata", "request_id", "user"})
 
     model: str | None = None
-    cache_salt: str | None = Field(default=None, description="Share cached prefixes only with the same salt.")
-    priority: int | None = Field(default=None, description="Lower is sooner, under --scheduling-policy priority.")
-    use_activation: bool | None = Field(
-        default=None, description="Whether to normalise a vector, or to apply the model's sigmoid or softmax."
-    )
-    prompt_name: str | None = Field(default=None, description="Put this one of the model's own prompts first.")
-    truncate_prompt_tokens: int | None = Field(
-        default=None, description="Keep only so many of the first tokens; -1 is the model's length."
-    )
-    truncate: bool | None = Field(default=None, description="Whether a text that is too long is cut, or refused.")
-    truncation_side: Annotated[Any, only("right")] = Field(default=None, description="Only right is supported.")
+    """This names one of `/v1/models`. Without it, the request goes to the first model that can serve it."""
+    cache_salt: str | None = None
+    """The request shares cached prefixes only with requests of the same salt."""
+    priority: int | None = None
+    """A request with a lower number is served sooner, under `--scheduling-policy priority`."""
+    use_activation: bool | None = None
+    """This says whether a vector is normalised, or a score goes through the model's sigmoid or softmax."""
+    prompt_name: str | None = None
+    """This names one of the model's own prompts, which is put before each text."""
+    truncate_prompt_tokens: int | None = None
+    """Only this many of a text's first tokens are kept. -1 keeps as many as the model can read."""
+    truncate: bool | None = None
+    """If true, a text that is too long is cut, and if false it is refused. By default the model's files decide."""
+    truncation_side: Annotated[Any, only("right")] = None
+    """This is the side at which a text is cut. Only `right` is supported."""
 
     @field_validator("truncate", mode="before")
     @classmethod
@@ -85,10 +89,10 @@ class PoolingRequest(Body):
 class TextsRequest(PoolingRequest):
     """Texts that are each read alone."""
 
-    input: Inputs = Field(description="One text or several, or the model's own ids for them.")
-    add_special_tokens: bool | None = Field(
-        default=None, description="With false, ids are read even if they lack the model's special tokens."
-    )
+    input: Inputs
+    """This is a text, or this model's token ids for it, or a list of either."""
+    add_special_tokens: bool | None = None
+    """If false, token ids are read even if they lack the model's special tokens."""
 
     @field_validator("input", mode="before")
     @classmethod
@@ -105,10 +109,15 @@ class EmbeddingRequest(TextsRequest):
     """Texts to embed."""
 
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = Field(default=None, description="Keep only so many of the first values.")
-    input_type: str | None = Field(default=None, description="Chooses the model's prompt for a query or a document.")
-    embed_dtype: Annotated[Any, only("float32")] = Field(default=None, description="Only float32 is supported.")
-    endianness: Annotated[Any, only("little", "native")] = Field(default=None, description="base64 is little-endian.")
+    """A vector comes as a list of numbers with `float`, the default, and as float32 bytes with `base64`."""
+    dimensions: int | None = None
+    """Only this many of a vector's first values are kept."""
+    input_type: str | None = None
+    """This chooses the model's own prompt for the kind of text, such as `query` or `document`."""
+    embed_dtype: Annotated[Any, only("float32")] = None
+    """This is the type of a vector's values. Only `float32` is supported."""
+    endianness: Annotated[Any, only("little", "native")] = None
+    """This is the order of bytes in base64. Only `little` and `native` are supported, and mean the same."""
 
 
 class ClassifyRequest(TextsRequest):
@@ -120,21 +129,21 @@ class PairsRequest(PoolingRequest):
 
     synonyms: ClassVar = _SYNONYMS | {"chat_template_kwargs": _instruction}
 
-    max_tokens_per_query: int | None = Field(default=None, ge=0, description="A longer query is cut.")
-    max_tokens_per_doc: int | None = Field(default=None, ge=0, description="A longer document is cut.")
-    instruction: str | None = Field(default=None, description="What makes a document relevant, if the model asks.")
+    max_tokens_per_query: int | None = Field(default=None, ge=0)
+    """A query is cut to this many tokens. 0 sets no limit."""
+    max_tokens_per_doc: int | None = Field(default=None, ge=0)
+    """A document is cut to this many tokens. 0 sets no limit."""
+    instruction: str | None = None
+    """This says what makes a document relevant, for a reranker that has a place for it. Others refuse it."""
 
 
 class ScoreRequest(PairsRequest):
     """One query with many documents, or a query for each."""
 
-    queries: str | Strings = Field(
-        validation_alias=AliasChoices("queries", "text_1", "data_1", "query"), description="Also text_1 or data_1."
-    )
-    documents: str | Strings = Field(
-        validation_alias=AliasChoices("documents", "text_2", "data_2", "items"),
-        description="Also text_2, data_2 or items.",
-    )
+    queries: str | Strings = Field(validation_alias=AliasChoices("queries", "text_1", "data_1", "query"))
+    """This is one query for all documents, or one for each. It may also be called `text_1`, `data_1` or `query`."""
+    documents: str | Strings = Field(validation_alias=AliasChoices("documents", "text_2", "data_2", "items"))
+    """These are the texts to score. They may also be called `text_2`, `data_2` or `items`."""
 
 
 class RerankRequest(PairsRequest):
@@ -143,10 +152,14 @@ class RerankRequest(PairsRequest):
     without_effect: ClassVar = {"max_chunks_per_doc": (1,)}
 
     query: str | Json
-    documents: str | Documents = Field(description="Strings, or objects with a text.")
-    top_n: int | None = Field(default=None, ge=0, description="Return only so many of the best; 0 is all.")
-    return_documents: bool | None = Field(default=None, description="True by default.")
-    rank_fields: Strings | None = Field(
-        default=None, max_length=64, description="The fields of an object that are read, in place of its text."
-    )
-    max_chunks_per_doc: int | None = Field(default=None, description="Has no effect: a document is never split.")
+    """The documents are ranked by how well they suit this text. It may be an object with a `text`."""
+    documents: str | Documents
+    """These are the documents to rank, as strings or as objects with a `text`."""
+    top_n: int | None = Field(default=None, ge=0)
+    """Only this many of the best documents are returned. 0 returns all, as the default does."""
+    return_documents: bool | None = None
+    """If false, a result has its document's index and score, and not the document itself."""
+    rank_fields: Strings | None = Field(default=None, max_length=64)
+    """These fields of a document that is an object are read in place of its `text`."""
+    max_chunks_per_doc: int | None = None
+    """This has no effect, since a document is never split."""

@@ -37,25 +37,25 @@ def pooling_routes() -> APIRouter:
 
     @router.post("/v1/embeddings")
     async def embeddings(request: EmbeddingRequest, http: Request, service: EmbeddingService) -> Response:
-        """A vector for each text."""
+        """Makes a vector for each text."""
         return await exchange(EmbeddingCall, request, http, service)
 
     @router.post("/rerank")
     @router.post("/v2/rerank")
     @router.post("/v1/rerank")
     async def rerank(request: RerankRequest, http: Request, service: ScoringService) -> Response:
-        """Cohere's and Jina's ranking of documents for a query."""
+        """Ranks documents by how well they suit a query, as Cohere's and Jina's APIs do."""
         return await exchange(RerankCall, request, http, service)
 
     @router.post("/v1/score")
     @router.post("/score")
     async def score(request: ScoreRequest, http: Request, service: ScoringService) -> Response:
-        """How well each document suits its query: a reranker's score, or the cosine of an embedder's vectors."""
+        """Says how well each document suits its query, by a reranker's score or the cosine of an embedder's vectors."""
         return await exchange(ScoringCall, request, http, service)
 
     @router.post("/classify")
     async def classify(request: ClassifyRequest, http: Request, service: ClassifyingService) -> Response:
-        """The likeliest label for each text, and the probabilities of all."""
+        """Gives the likeliest label for each text, and the probabilities of all."""
         return await exchange(ClassifyCall, request, http, service)
 
     return router

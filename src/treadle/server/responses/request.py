@@ -29,6 +29,7 @@ class Reasoning(Body):
     ignored = frozenset({"generate_summary", "summary"})
 
     effort: str | None = None
+    """This tells the chat template how hard the model should reason. `none` turns reasoning off."""
 
 
 class Text(Body):
@@ -37,7 +38,9 @@ class Text(Body):
     without_effect: ClassVar = {"verbosity": ("medium",)}
 
     format: Json | None = None
+    """This holds the answer to a form. Its `type` is `text`, `json_object`, or `json_schema` beside a `schema`."""
     verbosity: Any = None
+    """This has no effect."""
 
 
 class ResponsesRequest(TranslatedRequest):
@@ -55,26 +58,40 @@ class ResponsesRequest(TranslatedRequest):
     }
 
     input: str | Annotated[Objects, Field(max_length=MAX_MESSAGES)] = Field(default_factory=list)
+    """This is the user's text, or the conversation as a list of items: messages, tool calls and their outputs."""
     instructions: str | None = None
+    """This is put before the conversation as a system message. A later response does not inherit it."""
     max_output_tokens: int | None = None
-    tools: Objects | None = Field(default=None, description="Functions, custom tools and namespaces of them.")
+    """The answer ends after this many tokens, its reasoning included."""
+    tools: Objects | None = None
+    """The model may call these functions, custom tools and namespaces of them. OpenAI's own tools are left out."""
     tool_choice: str | Json | None = None
+    """With `auto` the model decides whether to call a tool. `none` forbids a call, and `required` enforces one.
+    To enforce a call of one tool, give `{"type": "function", "name": ...}`.
+    """
     parallel_tool_calls: bool | None = None
+    """If false, an answer has at most one tool call."""
     reasoning: Reasoning = Reasoning()
+    """This says how hard the model should reason."""
     text: Text = Text()
+    """This gives the form that the answer must have."""
     metadata: Json | None = None
-    store: bool | None = Field(default=None, description="Keep the response in memory; true by default.")
-    previous_response_id: Any = Field(default=None, description="Go on from this stored response.")
-    truncation: Annotated[Any, only("auto", "disabled")] = Field(
-        default=None, description="auto drops the oldest turns of a conversation that does not fit."
-    )
+    """These values of your own are returned with the response. The model does not see them."""
+    store: bool | None = None
+    """If false, the response is not kept in memory, so it cannot be read or continued later."""
+    previous_response_id: Any = None
+    """The conversation goes on from the stored response that has this id."""
+    truncation: Annotated[Any, only("auto", "disabled")] = None
+    """With `auto`, a conversation that does not fit loses its oldest turns. With `disabled`, it is refused."""
     # Any name is taken. The literal shows the usual one in the schema.
-    include: Annotated[list[Literal["reasoning.encrypted_content"] | str], Field(fail_fast=True)] | None = Field(
-        default=None, description="Has no effect: reasoning always comes in the clear."
-    )
-    background: Any = Field(default=None, description="Has no effect: the reply waits for the answer.")
-    top_logprobs: Any = Field(default=None, description="Has no effect.")
-    conversation: Annotated[Any, only()] = Field(default=None, description="Not supported.")
+    include: Annotated[list[Literal["reasoning.encrypted_content"] | str], Field(fail_fast=True)] | None = None
+    """This has no effect, since reasoning always comes in the clear."""
+    background: Any = None
+    """This has no effect, since the reply always waits for the answer."""
+    top_logprobs: Any = None
+    """This has no effect. Chats and completions can give log-probabilities."""
+    conversation: Annotated[Any, only()] = None
+    """This is not supported, and is refused. Use `previous_response_id` instead."""
 
     def input_items(self, store: ResponseStore) -> list[Json]:
         """The whole conversation, with what it refers to taken from the store."""

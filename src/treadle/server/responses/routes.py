@@ -1,6 +1,8 @@
 """The routes that make, read and delete responses."""
 
-from fastapi import APIRouter, Request
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Request
 from fastapi.responses import Response
 
 from treadle.server.catalog.leases import GeneratingService
@@ -13,6 +15,8 @@ from treadle.server.responses.request import ResponsesRequest
 from treadle.server.responses.store import ResponseStore
 from treadle.server.settings import ServerSettings
 
+_ResponseId = Annotated[str, Path(description="This is the `id` that `POST /v1/responses` returned.")]
+
 
 def responses_routes(settings: ServerSettings) -> APIRouter:
     router = APIRouter()
@@ -22,19 +26,19 @@ def responses_routes(settings: ServerSettings) -> APIRouter:
     def responses(
         request: ResponsesRequest, report: RequestReport, http: Request, service: GeneratingService
     ) -> Response:
-        """OpenAI's Responses."""
+        """Answers a text or a list of items, and stores the response unless `store` is false."""
         request = settle(request, report)
         # A small body may stand for a conversation with many images.
         hold_of(http.scope).add(store.conversation_bytes(str(request.previous_response_id)))
         return Exchange(ResponsesReply(service, request, report, store))
 
     @router.get("/v1/responses/{response_id}")
-    def stored_response(response_id: str) -> Json:
-        """A response, while it is stored."""
+    def stored_response(response_id: _ResponseId) -> Json:
+        """Returns a response, while it is stored."""
         return store.body(response_id)
 
     @router.delete("/v1/responses/{response_id}")
-    def delete_response(response_id: str) -> Json:
+    def delete_response(response_id: _ResponseId) -> Json:
         """Forgets a response. Those that went on from it keep their copies of the conversation."""
         store.delete(response_id)
         return {"id": response_id, "object": "response", "deleted": True}

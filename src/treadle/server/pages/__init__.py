@@ -1,0 +1,1 @@
+"""The pages that a browser finds on the server."""
