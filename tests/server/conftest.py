@@ -74,14 +74,14 @@ def serve(tiny_folder):
     """Starts the real server on a thread, where a test can see and steer its engine."""
     with contextlib.ExitStack() as stack:
 
-        def start(engine_args=None, model=tiny_folder, **settings):
+        def start(engine_args=None, model=tiny_folder, port=0, **settings):
             llm = AsyncLLM(EngineArgs(model, **engine_args or {}))
             stack.callback(llm.shutdown)
             engine = llm.llm_engine
             engine.infer_engine.forward = gate = Gate(engine.infer_engine.forward)
             service = Service(llm, ServerSettings(["tiny"], **{"shutdown_timeout": 0} | settings))
             server = Server(Catalog.of(service))
-            listener = stack.enter_context(bind("127.0.0.1", 0))
+            listener = stack.enter_context(bind("127.0.0.1", port))
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()
 

@@ -68,3 +68,7 @@ def test_a_real_browser_is_refused_under_a_foreign_name_even_if_it_hides_its_ori
             page.goto(f"http://{host}:{port}/")
             for options in ({}, {"mode": "same-origin", "referrerPolicy": "no-referrer"}):
                 assert page.evaluate(FETCH, [BODY, options]) == status
+        page.goto(f"http://foreign.test:{port}/")
+        page.get_by_role("textbox", name="Message", exact=True).fill("hello")
+        page.keyboard.press("Enter")
+        page.get_by_text("name it in --allowed-origins").wait_for()

@@ -1,11 +1,9 @@
 """The routes."""
 
-from importlib import resources
-
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse, Response
+from fastapi.responses import Response
 from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -25,6 +23,7 @@ from treadle.server.lora.routes import lora_routes
 from treadle.server.messages.reply import MessagesReply
 from treadle.server.messages.request import MessagesRequest
 from treadle.server.openapi.document import complete
+from treadle.server.pages.chat_routes import chat_page_routes
 from treadle.server.pages.docs_routes import docs_routes
 from treadle.server.pooling.routes import pooling_routes
 from treadle.server.protocol import ChatRequest, CompletionRequest
@@ -33,16 +32,6 @@ from treadle.server.responses.routes import responses_routes
 from treadle.server.served_models import find_model
 from treadle.server.tokenizer_routes import tokenize_chat, tokenizer_routes
 from treadle.version import __version__
-
-# The pages load nothing, and talk to this server alone.
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline';"
-    " connect-src 'self'; img-src data:; frame-ancestors 'none'"
-}
-
-
-def _page(name: str) -> str:
-    return (resources.files("treadle.server") / "pages" / name).read_text(encoding="utf-8")
 
 
 def create_app(catalog: Catalog) -> FastAPI:
@@ -83,10 +72,7 @@ def create_app(catalog: Catalog) -> FastAPI:
     if any(model.settings.allow_runtime_lora_updating for model in catalog.models):
         app.include_router(lora_routes(catalog))
 
-    @app.get("/", include_in_schema=False)
-    async def chat_page() -> Response:
-        return HTMLResponse(_page("chat.html"), headers=_PAGE_HEADERS)
-
+    app.include_router(chat_page_routes())
     app.include_router(docs_routes())
     generate_document = app.openapi
     app.openapi = lambda: complete(generate_document(), catalog)  # type: ignore[method-assign]

@@ -16,7 +16,7 @@ from treadle.server.json_body import read_json_body
 
 _OPEN_PATHS = ("/health", "/", "/docs")
 # A browser fetches a page's scripts and styles before anyone can type a key.
-_OPEN_FOLDER = "/static/"
+OPEN_FOLDER = "/static/"
 _CONVERSATION_PATHS = (
     "/v1/chat/completions",
     "/v1/responses",
@@ -44,7 +44,7 @@ class Guard:
     async def _serve(self, scope: Scope, receive: Receive, send: Send, hold: Hold | None) -> None:
         body = b""
         try:
-            if scope["path"] not in _OPEN_PATHS and not scope["path"].startswith(_OPEN_FOLDER):
+            if scope["path"] not in _OPEN_PATHS and not scope["path"].startswith(OPEN_FOLDER):
                 self._check_key(Headers(scope=scope))
                 if _has_route(scope):
                     body = await read_json_body(Request(scope, receive), self._max_body_values, hold)

@@ -14,6 +14,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from treadle.server.errors import ApiError
+from treadle.server.guard import OPEN_FOLDER
 
 logger = logging.getLogger("treadle")
 
@@ -30,7 +31,8 @@ class RebindingGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         origin = _origin_of(Headers(scope=scope))
-        if origin is None or self._may_call(origin):
+        # A browser sends `Origin` for a page's modules too. Without them, the chat page could not show the refusal.
+        if origin is None or scope["path"].startswith(OPEN_FOLDER) or self._may_call(origin):
             return await self._app(scope, receive, send)
         message = (
             f"a page from {origin[:200]!r} may not call this server, as it could be DNS rebinding;"

@@ -20,8 +20,8 @@ MAX_NAME_LENGTH = 64
 _MAX_LOGGED_NAMES = 1024
 # As in nginx's logs.
 CLIENT_LEFT = 499
-# Monitors ask for these every few seconds.
-_POLLED_PATHS = ("/health", "/metrics")
+# Monitors and pages ask for these so often that only their failures are logged.
+_ROUTINE_PATHS = ("/health", "/metrics", "/chat/markdown", "/static/")
 
 logger = logging.getLogger("treadle")
 request_logger = logging.getLogger("treadle.requests")
@@ -117,7 +117,7 @@ class Reporter:
             report.status = 500
             raise
         finally:
-            if scope["path"] not in _POLLED_PATHS or report.status != 200:
+            if not scope["path"].startswith(_ROUTINE_PATHS) or report.status != 200:
                 # A stored response's id is all that is needed to read it, so the route is logged without it.
                 path = scope["route"].path if scope.get("path_params") else _escaped(scope["path"])
                 request_logger.info("%s %s %s", _escaped(scope["method"]), path, report.figures())
