@@ -20,8 +20,6 @@ class LowRank {
   void read_column(int input, float* reduced) const;
 
  private:
-  void append(std::vector<std::byte>& lines, float value) const;
-
   std::vector<std::byte> reducing_, expanding_;
   std::vector<StripRanks> strips_;
   LowRankView view_;
