@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -168,6 +169,16 @@ def test_files_that_are_rewritten_are_noticed_and_those_that_are_deleted_are_not
     assert (answer(llm, dataclasses.replace(own, load_inplace=True)), len(reads)) == (others, 4)
     shutil.rmtree(own.path)
     assert answer(llm, own) == others
+
+
+def test_other_files_that_take_the_place_of_deleted_ones_are_noticed(tiny, loras):
+    llm, own = tiny(enable_lora=True), loras[0]
+    answer(llm, own)
+    shutil.rmtree(own.path)
+    Path(own.path).mkdir()
+    Path(own.path, "step-2.gguf").write_bytes(b"no adapter")
+    with pytest.raises(InvalidRequestError, match=r"step-2\.gguf"):
+        answer(llm, own)
 
 
 def test_a_relative_path_follows_the_working_folder(tiny, loras, monkeypatch):

@@ -1,5 +1,6 @@
 """Turns a `LoRARequest` into the adapter that its files hold now."""
 
+import os
 import threading
 from collections import OrderedDict
 from pathlib import Path
@@ -21,11 +22,6 @@ class LoadedAdapter(NamedTuple):
 
     adapter: Adapter
     files: list[FileVersion]
-
-    @property
-    def is_current(self) -> bool:
-        """Files that are gone count as unchanged: a trainer may delete them once it has handed them over."""
-        return all(confirm_version(file).stamp or not file.path.exists() for file in self.files)
 
 
 class _Entry(NamedTuple):
@@ -87,7 +83,7 @@ class AdapterLibrary:
         key = _key_of(request)
         with self._lock:
             entry = self._entries.get(key)
-        if entry is None or request.load_inplace or not entry.loaded.is_current:
+        if entry is None or request.load_inplace or not self._is_current(entry.loaded, request):
             return None
         with self._lock:
             if self._entries.get(key) is entry:
@@ -144,6 +140,21 @@ class AdapterLibrary:
         if self._config is None:
             raise InvalidRequestError("lora_request needs an engine with enable_lora=True", "lora_request")
         return self._config
+
+    def _is_current(self, loaded: LoadedAdapter, request: LoRARequest) -> bool:
+        """A trainer may delete files once it has handed them over. That is a change only if others take their place."""
+        from treadle.checkpoint.adapters import adapter_files
+
+        changed = [file.path for file in loaded.files if not confirm_version(file).stamp]
+        if not changed:
+            return True
+        if any(map(os.path.exists, changed)):
+            return False
+        try:
+            adapter_files(request.lora_path, self._args, may_download=False)
+        except CheckpointError:
+            return True
+        return False
 
     def _keys_with(self, lora_id: int) -> list[Path]:
         return [key for key, entry in self._entries.items() if lora_id in entry.ids]
