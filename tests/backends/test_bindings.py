@@ -106,7 +106,7 @@ def test_steps_with_any_field_spoiled_raise_or_run(engine):
 
 def test_plans_and_storage_made_at_random_raise_or_run():
     generator, device, runs = random.Random(1), _native.Device(ISAS[-1], 2), 0
-    pick = generator.choice
+    pick, adapted_runs = generator.choice, 0
     for _ in range(800):
         arena, plan = _native.Arena(1 << 20), _native.Plan(device, pick([None, _native.Team(1)]))
         sizes = [pick([1, 4, 12, 32, 33]) for _ in range(2)]
@@ -126,6 +126,10 @@ def test_plans_and_storage_made_at_random_raise_or_run():
             for period, parts in [(0, 1), (1, 1), (1, pick([2, *HOSTILE]))]
         ]
         stacks = [[], *([_native.Projection(each, pick(vectors))] * sizes[0] for each in matrices[1:])]
+        adapter = _native.Adapter()
+        reducing = [np.ones((rank, size), np.float32) for rank in (0, 17, 17, 17) for size in sizes]
+        expanding = [np.ones((size * times, 17), np.float32) for size in sizes for times in (1, 2)]
+        update = (adapter.add, matrices, list(_native.MatrixUse), reducing, expanding, [False, True])
         calls = [
             (plan.embed, matrices, list(_native.TableIndex), [-1, 0, 0, 3], [0, 99, 99], [2.0], buffers),
             (plan.all_reduce, buffers, buffers),
@@ -181,7 +185,7 @@ def test_plans_and_storage_made_at_random_raise_or_run():
         ending += (
             [(pick([plan.take_rows, plan.join_rows]), buffers, buffers)] * 6 + calls[4:6] + [(plan.sample, buffers)]
         )
-        for call, *choices in generator.choices(calls, k=40) + ending:
+        for call, *choices in generator.choices(calls, k=40) + ending + [update] * 12:
             with contextlib.suppress(*REFUSALS):
                 call(*map(pick, choices))
         images = ImageInputs(
@@ -192,15 +196,16 @@ def test_plans_and_storage_made_at_random_raise_or_run():
             table_rows=np.full((5, 2), pick([0, 0, 0, pick(HOSTILE)]), np.int32),
             table_weights=np.ones((5, 2), np.float32),
         )
+        inputs = step_inputs([([0] * 5, 0, [0])], images=images, logit_rows=ints(range(pick([0, 4]), 5)))
+        inputs.adapter_slots = pick([None, *[ints([0, 0, -1, 0, 0])] * 4, ints([0, 0, -1, 0, pick(HOSTILE)])])
         with contextlib.suppress(*REFUSALS):
-            plan.run_to_logits(
-                step_inputs([([0] * 5, 0, [0])], images=images, logit_rows=ints(range(pick([0, 4]), 5))),
-                _native.Memory(caches, [], 16),
-                False,
-                np.zeros(pick([0, 60, 165]), np.float32),
-            )
+            memory = _native.Memory(caches, [], 16)
+            memory.adapters = [adapter, None]
+            plan.run_to_logits(inputs, memory, False, np.zeros(pick([0, 60, 165]), np.float32))
             runs += 1
+            adapted_runs += inputs.adapter_slots is not None and adapter.num_bytes > 0
     assert runs > 50
+    assert adapted_runs > 20
 
 
 def test_an_isa_that_cannot_run_is_refused(tiny_folder, monkeypatch):
