@@ -93,7 +93,7 @@ class EngineCore:
         self._turns = executor.cores.turns
         # It is made with the first image.
         self._images: ImageFeed | None = None
-        self._adapters = AdapterSlots(max_loras)
+        self._adapters = AdapterSlots(max_loras, executor, self.lock, self.stats)
         self._pacer = Pacer()
         self._step_cost = StepCost()
         self._is_closed = False
@@ -120,7 +120,6 @@ class EngineCore:
                 raise InvalidRequestError(f"the request id {request.request_id!r} is already in use", "request_id")
             task = start_task(request, self.scheduler.cache_manager, self._vocabulary)
             self._masks.add(task)
-            self._adapters.add(task)
             if request.images:
                 self._image_feed().add(task)
             self.gate.add(task)
@@ -158,9 +157,13 @@ class EngineCore:
                 self._retire(task, status)
         self._announce_change()
 
+    def _fail(self, task: Task, cause: str) -> None:
+        self.end(task, GenerationStatus.STOP, "abort", cause)
+
     def _enqueue(self, task: Task) -> None:
         if task in self.gate.queued:
             return
+        self._adapters.add(task)
         if self._disk:
             self._disk.add(task)
         self.scheduler.add(task)
@@ -270,8 +273,7 @@ class EngineCore:
         self._announce_change()
 
     def empty_adapter_slots(self) -> None:
-        with self.lock:
-            self._adapters.clear()
+        self._adapters.clear()
 
     def close(self) -> None:
         self._is_closed = True
@@ -290,10 +292,8 @@ class EngineCore:
     def release_adapter(self, adapter: Adapter) -> None:
         """Frees what it takes in the back end, unless an unfinished request has it."""
         with self._step_lock:
-            with self.lock:
-                slot = self._adapters.release(adapter)
-            if slot is not None and not self._is_closed:
-                self.executor.set_adapter(slot, None)
+            if not self._is_closed:
+                self._adapters.release(adapter)
 
     def clear_disk(self) -> None:
         """Deletes the files of the prefix cache on disk, if there is one."""
@@ -326,7 +326,7 @@ class EngineCore:
         if self._masks:
             self._prepare_masks()
         if self._adapters:
-            self._load_adapters()
+            self._adapters.fill(self.scheduler, paced, self._fail)
         drafts = self._draft(self.drafter) if self.drafter else None
         # The masks of drafts are part of what their rows cost.
         start_clock = perf_counter()
@@ -356,35 +356,17 @@ class EngineCore:
         self._learn_speed(schedule, len(rows), perf_counter() - start_clock)
         return True
 
-    def _load_adapters(self) -> None:
-        while True:
-            with self.lock:
-                load = self._adapters.next_load(self.scheduler)
-            if load is None:
-                return
-            slot, adapter = load
-            try:
-                self.executor.set_adapter(slot, adapter)
-            except MemoryError:
-                with self.lock:
-                    for task in self._adapters.tasks_with(adapter):
-                        self.end(task, GenerationStatus.STOP, "abort", "the adapter does not fit in memory")
-                continue
-            with self.lock:
-                self._adapters.note_loaded(slot, adapter)
-                self.stats.num_adapter_loads += 1
-
     def _prepare_masks(self) -> None:
         with self.lock:
             jobs = self._masks.start_next()
         self._masks.wait_for(jobs)
         with self.lock:
             for task, cause in self._masks.collect():
-                self.end(task, GenerationStatus.STOP, "abort", cause)
+                self._fail(task, cause)
 
     def _prepare_images(self, images: ImageFeed) -> None:
         for task, cause in images.take_failures():
-            self.end(task, GenerationStatus.STOP, "abort", cause)
+            self._fail(task, cause)
         images.prepare(self.scheduler)
 
     def _prepare_masks_of(self, drafts: Drafts) -> None:
@@ -442,7 +424,7 @@ class EngineCore:
         # This runs a request's own parameters through the tokenizer. If that fails, the other requests go on.
         except Exception as error:
             logger.exception("request %s failed", task.request.request_id)
-            self.end(task, GenerationStatus.STOP, "abort", f"{type(error).__name__}: {error}")
+            self._fail(task, f"{type(error).__name__}: {error}")
             return
         if draft_lengths:
             self.stats.num_drafts += len(draft_lengths)

@@ -16,14 +16,14 @@ from treadle.checkpoint.adapters.stored import StoredAdapter
 from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import check_shape
 from treadle.config import CacheConfig, DistConfig, EngineArgs, ModelConfig, WeightFormat
-from treadle.errors import CheckpointError, ConfigError
+from treadle.errors import CheckpointError, ConfigError, InvalidRequestError
 from treadle.executor import weight_cache
 from treadle.executor.adapters import Adapter
 from treadle.executor.calibration import calibration_source
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.demand import Demand
 from treadle.executor.identity import WeightsIdentity
-from treadle.executor.inputs import check_bounds, check_whole_texts, completed
+from treadle.executor.inputs import check_adapter_slots, check_bounds, check_whole_texts, completed
 from treadle.executor.loader import Loader, LoadRequest
 from treadle.executor.memory import format_size
 from treadle.executor.parameters import parameters_by_name, to_numpy
@@ -111,6 +111,7 @@ class InferEngine:
         # It grows whenever a weight or the cache is replaced, after which nothing that was cached is valid.
         self.revision = 0
         self._entry_bytes_by_rank: dict[CacheKind, list[int]] = {}
+        self._filled_slots: set[int] = set()
 
     @classmethod
     def from_pretrained(cls, model: str, **engine_args: Any) -> Self:
@@ -221,6 +222,8 @@ class InferEngine:
     def sleep(self, discard_weights: bool) -> None:
         """Frees the cache, and moves the weights off a GPU or discards them. No step can run until both are awake."""
         self.revision += 1
+        if discard_weights:
+            self._filled_slots.clear()
         self.residence.sleep(self.plan, discard_weights)
 
     def wake_up(self, weights: bool, cache: bool) -> None:
@@ -235,8 +238,19 @@ class InferEngine:
         return self._adapter_matcher.match(stored, max_rank)
 
     def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
-        """Fills or empties one of the slots that `ModelInputs.adapter_slots` names."""
-        self._ranks.call(RankWorker.set_adapter, slot, adapter)
+        """Fills or empties one of the slots that `ModelInputs.adapter_slots` names.
+
+        If the adapter cannot be packed, it raises `InvalidRequestError` and leaves the slot empty.
+        """
+        if slot < 0:
+            raise ValueError(f"an adapter's slot must be 0 or more, not {slot}")
+        self.residence.require_weights()
+        self._filled_slots.discard(slot)
+        if causes := [cause for cause in self._ranks.call(RankWorker.set_adapter, slot, adapter) if cause is not None]:
+            self._ranks.call(RankWorker.set_adapter, slot, None)
+            raise InvalidRequestError(f"the adapter cannot be used: {causes[0]}", "lora_request")
+        if adapter:
+            self._filled_slots.add(slot)
 
     def state_dict(self) -> list[Mapping[str, Floats]]:
         """One mapping for each rank."""
@@ -297,6 +311,7 @@ class InferEngine:
         whole = self.plan.whole
         inputs = completed(inputs, self.cache_config, whole.has_cache)
         if not (self._backend.checks_bounds and self._ranks.survives_bad_steps):
+            check_adapter_slots(inputs, self._filled_slots)
             if whole.has_cache:
                 check_bounds(inputs, whole.model, self.cache_config, self.sliding_window)
             else:

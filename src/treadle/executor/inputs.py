@@ -1,5 +1,6 @@
 """Completes and checks a caller's `ModelInputs`."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from math import ceil
 from typing import Any
@@ -107,6 +108,16 @@ def check_whole_texts(inputs: ModelInputs, model: Model) -> None:
         _require_indices("pooled_starts", inputs.pooled_starts, num_rows, np.size(np.asarray(inputs.logit_rows)))
         if np.greater(np.asarray(inputs.pooled_starts), np.asarray(inputs.logit_rows)).any():
             raise ValueError("pooled_starts lie after their logit rows")
+
+
+def check_adapter_slots(inputs: ModelInputs, filled: Collection[int]) -> None:
+    """The same for the slots of adapters. A predictor has none."""
+    if inputs.adapter_slots is None:
+        return
+    _require_indices("adapter_slots", inputs.adapter_slots, 2**31, len(inputs.input_ids), least=-1)
+    for slot in np.unique(inputs.adapter_slots).tolist():
+        if slot >= 0 and (inputs.for_predictor or slot not in filled):
+            raise ValueError(f"a token's adapter is not loaded: adapter_slots has {slot}")
 
 
 def _with_spares(cache: CacheConfig, predictor: Predictor) -> CacheConfig:

@@ -231,8 +231,19 @@ class RankWorker:
             return self.backend.mapped.rows(range(parameter.weight.rows))
         return parameter.gather(self.backend.weights.read)
 
-    def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
-        self.backend.set_adapter(slot, updates_for_rank(adapter, self._parameters) if adapter else None)
+    def set_adapter(self, slot: int, adapter: Adapter | None) -> str | None:
+        """Returns why it failed, if it did. An exception would end all ranks that are in other processes."""
+        # What was there goes first, so that the two are never in memory together.
+        self.backend.set_adapter(slot, None)
+        try:
+            if adapter:
+                self.backend.set_adapter(slot, updates_for_rank(adapter, self._parameters))
+        except MemoryError:
+            return "it does not fit in memory"
+        # For torch, a lack of memory is a RuntimeError.
+        except (ValueError, RuntimeError) as error:
+            return str(error).partition("\n")[0]
+        return None
 
     def loaded_files(self) -> list[FileVersion]:
         return self._files

@@ -39,7 +39,7 @@ class RowAdapters:
 
     def __init__(self, adapters: Mapping[int, TensorAdapter], slots: Ints) -> None:
         self._adapters = adapters
-        self._slots = slots
+        self._slots = np.asarray(slots)
         self._rows_by_slot: dict[int, Tensor] = {}
 
     def of_rows(self, rows: Ints) -> "RowAdapters":
