@@ -136,6 +136,14 @@ def test_a_shell_example_runs_with_the_smallest_model(name, tmp_path, real, monk
                 case ["treadle", "run-batch", *flags]:
                     printed([TREADLE, "run-batch", *flags, "--seed", "0"])
                     check_batch_results(tmp_path / "answers.jsonl")
+                case ["treadle", "pull", *names]:
+                    assert printed([TREADLE, "pull", *names]).count(" is ready (") == len(names)
+                case ["treadle", "list"]:
+                    assert re.search(rf"^{SMOL} +generate +2\d\d MB .* ready$", printed([TREADLE, "list"]), re.M)
+                case ["treadle", "show", name]:
+                    assert re.search(r"^Parameters +135M$", printed([TREADLE, "show", name]), re.M)
+                case ["treadle", "cache"]:
+                    assert "packed weights" in printed([TREADLE, "cache"])
                 case ["curl", *flags]:
                     (choice,) = json.loads(printed(["curl", "--fail", *flags]))["choices"]
                     assert re.search(r"(?i)silk|cotton|wool|fabric", choice["message"]["content"]), choice

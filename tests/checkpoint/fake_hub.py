@@ -1,9 +1,11 @@
 """A Hub on loopback for the real client. It has the routes, headers and errors that `huggingface_hub` reads."""
 
+import contextlib
 import hashlib
 import json
 import re
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -29,6 +31,9 @@ class FakeHub(ThreadingHTTPServer):
         self.is_mirror = False
         # Statuses to answer with first, and by name, those to answer a file with.
         self.next_statuses, self.file_statuses = [], {}
+        # By name: the bytes that were sent of a file, and after how many its next answers break off or stall.
+        self.sent_bytes, self.cuts, self.stalls_at_cuts = Counter(), {}, False
+        self.has_ranges = True
         # Seconds before each answer. None is for ever.
         self.delay = 0
         self.stopped = threading.Event()
@@ -63,9 +68,19 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self._send(unquote(path).split("/", 5)[-1], body)
 
     do_HEAD = do_GET
+
+    def _send(self, name, body):
+        hub = self.server
+        cut = hub.cuts[name].pop(0) if hub.cuts.get(name) else None
+        hub.sent_bytes[name] += len(body[:cut])
+        # A client may want only the beginning.
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(body[:cut])
+        if cut is not None and hub.stalls_at_cuts:
+            hub.stopped.wait()
 
     def _answer(self, path):
         hub, found = self.server, _API.fullmatch(path) or _FILE.fullmatch(path)
@@ -98,4 +113,8 @@ class _Handler(BaseHTTPRequestHandler):
         data = hub.commits[commit][name]
         if self.command == "GET":
             hub.sent.append(name)
-        return 200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}, data
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if hub.has_ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+            first, last = int(asked[1]), int(asked[2] or len(data) - 1)
+            return 206, headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1]
+        return 200, headers, data

@@ -16,10 +16,12 @@ from tests.checkpoint.converter import converting
 from tests.checkpoint.fake_hub import NAME
 from tests.checkpoint.gguf_files import rewritten
 from tests.checkpoint.test_hub import cache, hub  # noqa: F401
+from tests.cli.test_list import LIBRARY, add_model
 from tests.images.test_chat import image_part, render, screenshots
 from tests.images.tiny import FAMILIES, SMOLVLM, picture, save_tiny_vlm
-from tests.support import edit_json, generate_one, greedy
+from tests.support import edit_json, generate_one, greedy, run_cli
 from treadle import LLM, CheckpointError, ConfigError, EngineArgs, InvalidRequestError
+from treadle.api.description import describe_model
 from treadle.checkpoint import IMPLIED_KEY
 from treadle.checkpoint.gguf.header import read_header
 from treadle.checkpoint.gguf.model import GgufModel
@@ -284,6 +286,23 @@ def test_the_file_can_be_fetched_ahead(hub, cache, published, has_listing):
     ]
     hub.stop()
     assert answer_of(f"{NAME}:Q4_0", download_dir=cache) == published
+
+
+def test_pull_fetches_it_and_show_does_not(hub, cache, published):
+    args = EngineArgs(f"{NAME}:Q4_0", download_dir=cache)
+    assert "images" in describe_model(args).abilities
+    assert not cache.exists()
+    assert run_cli("pull", args.model, "--download-dir", cache).returncode == 0
+    assert sorted(path.name for path in cache.rglob("mmproj*")) == ["mmproj-F16.gguf"]
+    hub.stop()
+    assert answer_of(args.model, download_dir=cache) == published
+
+
+def test_ollamas_blob_for_it_is_found(converted, tmp_path, monkeypatch):
+    _, model, mmproj = converted("idefics3")
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    add_model(tmp_path, f"{LIBRARY}/sees/latest", model=model.read_bytes(), projector=mmproj.read_bytes())
+    assert answer_of("ollama://sees") == answer_of(model, mmproj=mmproj)
 
 
 def test_the_fingerprint_covers_a_named_files_bytes_and_the_processors_settings(converted, tmp_path):

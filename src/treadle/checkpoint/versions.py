@@ -88,6 +88,20 @@ def content_hash(version: FileVersion, stop: threading.Event | None = None) -> s
     return found or secrets.token_hex(32)
 
 
+def folder_of_records() -> Path:
+    return cache_folder() / "file-hashes"
+
+
+def records() -> list[Path]:
+    """The files of the hashes that are remembered."""
+    return [path for path in folder_of_records().glob("*") if _SHA256.fullmatch(path.name) and path.is_file()]
+
+
+def forget_hashes() -> None:
+    for path in records():
+        path.unlink(missing_ok=True)
+
+
 def _hub_hash(path: Path, stamp: _Stamp) -> str | None:
     """The Hub's cache stores a large file as blobs/SHA256, and then links to it."""
     if not path.is_symlink():
@@ -119,7 +133,7 @@ def _read_and_hash(version: FileVersion, stop: threading.Event) -> str | None:
 
 def _record_path(version: FileVersion) -> Path:
     """One record for each path, so that the hash of a new version replaces that of the old."""
-    return cache_folder() / "file-hashes" / hashlib.sha256(os.fsencode(version.path)).hexdigest()
+    return folder_of_records() / hashlib.sha256(os.fsencode(version.path)).hexdigest()
 
 
 def _record(version: FileVersion, file_hash: str) -> str:

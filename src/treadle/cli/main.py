@@ -7,13 +7,17 @@ import sys
 import typer
 
 from treadle.cli.bench import bench
+from treadle.cli.cache import cache
 from treadle.cli.chat import chat
 from treadle.cli.embed import embed
 from treadle.cli.generate import generate
 from treadle.cli.list_flags import CommandWithLists
+from treadle.cli.list_models import list_models
 from treadle.cli.options import with_flags
+from treadle.cli.pull import pull
 from treadle.cli.run_batch import run_batch
 from treadle.cli.serve import serve
+from treadle.cli.show import show
 from treadle.errors import TreadleError
 from treadle.version import __version__
 
@@ -27,6 +31,10 @@ app = typer.Typer(
 )
 for _command in (generate, chat, embed, serve, run_batch, bench):
     app.command(cls=CommandWithLists)(with_flags(_command))
+app.command()(pull)
+app.command("list")(list_models)
+app.command(cls=CommandWithLists)(with_flags(show))
+app.command()(cache)
 
 
 @app.callback(invoke_without_command=True)

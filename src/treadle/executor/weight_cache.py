@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import logging
 import os
+import re
 import secrets
 import shutil
 import threading
@@ -25,6 +26,7 @@ logger = logging.getLogger("treadle")
 LAYOUT_VERSION = 1
 _SEAL_BYTES = hashlib.sha256().digest_size
 _WHOLE, _PARTIAL = ".packed", ".partial"
+_OWN_NAME = re.compile(r"[0-9a-f]{64}[\w.-]*")
 # A partial file that has not grown for so long was left by a process that died.
 _ABANDONED_SECONDS = 3600
 # Other programs need the disk too.
@@ -36,7 +38,7 @@ _DISK_ERRORS = (OSError, RuntimeError)
 def is_usable() -> bool:
     """Whether the folder can take a file, or has one. If not, hashing a checkpoint for its key would be wasted."""
     try:
-        folder = _folder()
+        folder = folder_of_weights()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             _delete_abandoned(folder)
@@ -51,7 +53,7 @@ def is_usable() -> bool:
 def restore(weights: PackedWeights, key: str) -> bool:
     """Maps the saved matrices in place of those in memory, which are zeros. They stay zeros if it returns False."""
     try:
-        path = _folder() / f"{key}{_WHOLE}"
+        path = folder_of_weights() / f"{key}{_WHOLE}"
         with path.open("rb") as file:
             # Reading a mapping beyond the end of its file would end the process.
             if os.fstat(file.fileno()).st_size != weights.num_bytes + _SEAL_BYTES:
@@ -86,7 +88,7 @@ def save_in_background(weights: PackedWeights, key: str, max_bytes: int) -> thre
 def save(weights: PackedWeights, key: str, max_bytes: int, device: _native.Device | None = None) -> None:
     """If that fails, the next start only has to pack them again."""
     try:
-        folder = _folder()
+        folder = folder_of_weights()
         if shutil.disk_usage(folder).free < weights.num_bytes + _LEAST_FREE_BYTES:
             raise OSError(f"the disk of {folder} is nearly full")
         _trim(folder, max_bytes - weights.num_bytes - _SEAL_BYTES)
@@ -105,7 +107,21 @@ def save(weights: PackedWeights, key: str, max_bytes: int, device: _native.Devic
         _report_not_saved(error)
 
 
-def _folder() -> Path:
+def saved_files() -> list[Path]:
+    """Whole or partial."""
+    folder = folder_of_weights()
+    return [path for path in _files(folder) if _OWN_NAME.fullmatch(path.name)] if folder.is_dir() else []
+
+
+def clear() -> None:
+    """An engine keeps a file that it has mapped, and the one that it is writing."""
+    for path in saved_files():
+        with contextlib.suppress(FileNotFoundError):
+            if path.suffix == _WHOLE or path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                path.unlink()
+
+
+def folder_of_weights() -> Path:
     return cache_folder() / "weights"
 
 

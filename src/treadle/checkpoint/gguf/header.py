@@ -25,7 +25,7 @@ _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
 # Bounds on a damaged header. The largest real ones have some 15 MB, 800,000 values and 2,000 tensors.
-_MAX_HEADER_BYTES = 128 << 20
+MAX_HEADER_BYTES = 128 << 20
 _MAX_VALUES = 4 << 20
 _MAX_ENTRIES = 1 << 16
 _MAX_AXES = 4
@@ -109,7 +109,7 @@ class _Reader:
         return text
 
     def strings(self, count: int) -> Strings:
-        strings = Strings.read(self._data, self.position, count, _MAX_HEADER_BYTES)
+        strings = Strings.read(self._data, self.position, count, MAX_HEADER_BYTES)
         self.position += len(strings.data)
         return strings
 
@@ -204,3 +204,8 @@ def read_header(path: Path) -> Header:
         raise CheckpointError(f"{path} is truncated or damaged: its header is cut short") from None
     except (ValueError, OSError) as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
+
+
+def forget_header() -> None:
+    """For one who has just written a file that was read before."""
+    _read_version.cache_clear()

@@ -9,14 +9,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
+from treadle.checkpoint.hub import resuming
+from treadle.checkpoint.hub.resuming import RemoteFile
 from treadle.checkpoint.hub.small_files import SMALL_FILES
 from treadle.checkpoint.hub.snapshot import Snapshot, is_commit
 from treadle.checkpoint.hub.weight_names import SINGLE_FILE
 from treadle.checkpoint.sentence_transformers.modules import MODULES
 from treadle.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfFileMetadata
 
 _Result = TypeVar("_Result")
 
@@ -121,8 +126,32 @@ class HubClient:
         with self._explained(), ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
             from huggingface_hub import hf_hub_download
 
+            names = list(names)
+            if resuming.is_wanted(snapshot.blobs):
+                weights = [name for name in set(names) - snapshot.files() if name.endswith(resuming.WEIGHT_SUFFIXES)]
+                resuming.fetch_blobs(self.remote_files(snapshot, sorted(weights)), snapshot.blobs)
             options = {"revision": snapshot.commit, "cache_dir": self.download_dir, "token": self.token}
             list(threads.map(partial(hf_hub_download, self.repository, **options), names))
+
+    def remote_files(self, snapshot: Snapshot, names: Iterable[str]) -> list[RemoteFile]:
+        """Only their sizes and hashes are fetched, until they are read."""
+
+        def describe(name: str) -> RemoteFile:
+            from huggingface_hub import hf_hub_url
+
+            url = hf_hub_url(self.repository, name, revision=snapshot.commit)
+            if not (metadata := self._metadata(url)):
+                raise HubError(f"{self.repository} has no {name}")
+            return RemoteFile(name, metadata.size or 0, metadata.etag or "", partial(self._read, url))
+
+        with self._explained(), ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
+            return list(threads.map(describe, names))
+
+    def has_moved_from(self, snapshot: Snapshot, wait: float) -> bool:
+        """Whether the revision means another commit by now."""
+        with self._explained():
+            name = min((name for name in snapshot.files() if not name.startswith(".")), default="config.json")
+            return _within(wait, partial(self._commit_of, name, self.revision)) != snapshot.commit
 
     def adopt(self, snapshot: Snapshot, listing: set[str]) -> None:
         """From now on, the revision means this commit in the cache."""
@@ -153,14 +182,19 @@ class HubClient:
 
     def _commit_of(self, name: str, revision: str) -> str | None:
         """None if there is no such file at that revision."""
-        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+        from huggingface_hub import hf_hub_url
+
+        metadata = self._metadata(hf_hub_url(self.repository, name, revision=revision))
+        return metadata.commit_hash if metadata else None
+
+    def _metadata(self, url: str) -> "HfFileMetadata | None":
+        from huggingface_hub import constants, get_hf_file_metadata
         from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
-        url = hf_hub_url(self.repository, name, revision=revision)
         pauses = list(_SECONDS_BEFORE_RETRIES)
         while True:
             try:
-                commit = get_hf_file_metadata(url, token=self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT).commit_hash
+                metadata = get_hf_file_metadata(url, token=self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             except HfHubHTTPError as error:
                 if _status(error) == HTTPStatus.NOT_FOUND and not isinstance(error, RepositoryNotFoundError):
                     return None
@@ -168,9 +202,43 @@ class HubClient:
                     raise
                 time.sleep(pauses.pop(0))
             else:
-                if not (commit and is_commit(commit)):
+                if not (metadata.commit_hash and is_commit(metadata.commit_hash)):
                     raise ConnectionError("what answers is not a Hub")
-                return commit
+                return metadata
+
+    def _read(self, url: str, start: int, stop: int) -> Iterator[tuple[int, bytes]]:
+        """As `RemoteFile.read`. A broken connection is made again, for as long as that gets further."""
+        pauses, furthest = list(_SECONDS_BEFORE_RETRIES), start
+        with self._explained():
+            while start < stop:
+                try:
+                    for position, piece in self._read_once(url, start, stop):
+                        yield position, piece
+                        start = position + len(piece)
+                    if start < stop:
+                        raise ConnectionError("the file ends early")
+                except Exception as error:
+                    if start > furthest:
+                        pauses, furthest = list(_SECONDS_BEFORE_RETRIES), start
+                    if not pauses or (_status(error) and not _is_passing(error)):
+                        raise
+                    time.sleep(pauses.pop(0))
+
+    def _read_once(self, url: str, start: int, stop: int) -> Iterator[tuple[int, bytes]]:
+        from huggingface_hub import constants, get_session
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        headers = build_hf_headers(token=self.token)
+        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        # The session keeps the token from the other hosts that it is sent on to.
+        with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
+            hf_raise_for_status(response)
+            position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+            for piece in response.iter_bytes():
+                yield position, piece[: stop - position]
+                if (position := position + len(piece)) >= stop:
+                    return
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -179,8 +179,13 @@ def fetch_gguf(hub: HubClient, label: str) -> Path:
         return spares[0]
 
 
-def _download_gguf(hub: HubClient, snapshot: Snapshot | None, label: str, wait: float | None = None) -> Path:
-    """At the cached commit if that has the type, so that the types that are cached already stay in use."""
+def find_gguf(
+    hub: HubClient, snapshot: Snapshot | None, label: str, wait: float | None = None
+) -> tuple[Snapshot, set[str], list[list[str]]]:
+    """A commit, its listing, and the parts of each model there that the label could mean.
+
+    It is the cached commit if that has the type, so that the types that are cached already stay in use.
+    """
     listing: set[str] = set()
     if snapshot:
         with contextlib.suppress(CommitGoneError):
@@ -191,6 +196,11 @@ def _download_gguf(hub: HubClient, snapshot: Snapshot | None, label: str, wait: 
     if not models:
         choices = ", ".join(model_names(listing)) or "none"
         raise HubError(f"{hub.repository} has no GGUF file of the type {label}; it has: {choices}")
+    return snapshot, listing, models
+
+
+def _download_gguf(hub: HubClient, snapshot: Snapshot | None, label: str, wait: float | None = None) -> Path:
+    snapshot, listing, models = find_gguf(hub, snapshot, label, wait)
     if others := ", ".join(parts[0] for parts in models[1:]):
         logger.warning("taking %s for %s; to have %s, give its name in place of the type", models[0][0], label, others)
     hub.download(snapshot, models[0])

@@ -1,8 +1,9 @@
 """Finds the GGUF file that a label such as Q4_K_M means, under the names that publishers give their files."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 # What Ollama calls a model that was given no label.
 DEFAULT_LABEL = "latest"
@@ -87,6 +88,25 @@ def without_type(name: str) -> str:
 def model_names(names: Iterable[str]) -> list[str]:
     """The first file of each model, to choose from."""
     return [model.parts[0] for model in _without_companions(_models(names))]
+
+
+def model_parts(names: Iterable[str]) -> list[list[str]]:
+    """The names of all the parts of each model that has some among these."""
+    whole = set()
+    for name in names:
+        if (found := _FILE_NAME.fullmatch(name)) and not PurePosixPath(name).name.startswith("."):
+            count, ending = int(found["num_parts"] or 0), name[-len(".gguf") :]
+            parts = [f"{found['stem']}-{part:05}-of-{count:05}{ending}" for part in range(1, count + 1)]
+            whole.update(parts or [name])
+    return [model.parts for model in _without_companions(_models(whole))]
+
+
+def label_of(first_part: str, names: Collection[str]) -> str:
+    """The label that finds this model among these files: its type, or else its file's name."""
+    for found in reversed(list(_WHOLE_TYPE.finditer(first_part.lower()))):
+        if [parts[0] for parts in matching_models(names, found[0])[:1]] == [first_part]:
+            return found[0].upper()
+    return first_part
 
 
 def gguf_hint(names: Iterable[str]) -> str:

@@ -25,10 +25,14 @@ def _files_in(folder: Path) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
 
-def _storage(repository: str, download_dir: str | None) -> Path:
+def hub_cache(download_dir: str | None) -> Path:
     from huggingface_hub import constants
 
-    return Path(download_dir or constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
+    return Path(download_dir or constants.HF_HUB_CACHE).expanduser()
+
+
+def _storage(repository: str, download_dir: str | None) -> Path:
+    return hub_cache(download_dir) / f"models--{repository.replace('/', '--')}"
 
 
 def _write_whole(path: Path, text: str) -> None:
@@ -70,6 +74,11 @@ class Snapshot:
     @property
     def folder(self) -> Path:
         return self._storage / "snapshots" / self.commit
+
+    @property
+    def blobs(self) -> Path:
+        """The folder of the contents that the files of all commits link to."""
+        return self._storage / "blobs"
 
     def files(self) -> set[str]:
         return _files_in(self.folder)

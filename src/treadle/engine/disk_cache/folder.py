@@ -120,6 +120,9 @@ class Folder:
                 _write_usage(usage, used)
                 self._write_file(name, data, used_at)
 
+    def pieces(self) -> list[Path]:
+        return [path for path in self.path.glob("*") if _PIECE_NAME.fullmatch(path.name)]
+
     def clear(self) -> None:
         self.create()
         with self._locked() as usage:

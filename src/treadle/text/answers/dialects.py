@@ -78,6 +78,13 @@ def turn_after(
     return replace(turn, reasoning=tags, is_open=prompt.endswith(tags.opening))
 
 
+def marks_reasoning(template: str, reasoning_parser: str | None) -> bool:
+    """Whether an answer may have reasoning, even if the template turns that off by default."""
+    if reasoning_parser:
+        return reasoning_parser != "none"
+    return _call_parser_of(template) == "openai" or _reasoning_tags_of(template) is not None
+
+
 def _call_parser_of(template: str) -> str | None:
     for sign, name in _SIGNS_OF_CALLS.items():
         if sign in template:

@@ -37,6 +37,8 @@ def find_mmproj(model: GgufModel, hf_config: Mapping[str, Any]) -> Mmproj | str:
     """Or else, why the model cannot see."""
     if not any(model.architecture in projector.architectures for projector in PROJECTORS.values()):
         return _TEXT_ONLY
+    if (ollamas := model.repository.ollama_model) and (projectors := ollamas.blobs("projector")):
+        return Mmproj(projectors[0], model.architecture, hf_config)
     if model.repository.is_local:
         others = [path.name for path in model.path.parent.glob("*") if path.is_file()]
         choices = mmprojs_in_folder(model.path.name, others, lambda name: _has_same_origin(model, name))
