@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.cache.keys import CacheScope
-from treadle.errors import InvalidRequestError
 from treadle.executor.adapters import Adapter
 from treadle.images.spans import PromptImages
 from treadle.lora.request import LoRARequest
@@ -113,11 +112,5 @@ class Request:
     def with_adapter(self, adapter: Adapter | None, lora_request: LoRARequest | None = None) -> Self:
         if adapter is None:
             return self
-        if self.images and adapter.vision_target:
-            raise InvalidRequestError(
-                f"the prompt has an image, and the adapter updates the vision encoder ({adapter.vision_target}), which"
-                " is not supported; merge the adapter into the base, or train it on the language model alone",
-                "lora_request",
-            )
         cache_scope = self.cache_scope._replace(adapter=adapter.digest)
         return replace(self, adapter=adapter, lora_request=lora_request, cache_scope=cache_scope)

@@ -71,8 +71,8 @@ def a_tile_for_each_step(monkeypatch):
 
     def encode_one(feed):
         feed._thread = threading.current_thread()
-        key, tile = feed._take_next()
-        feed._deliver(key, feed._encode(tile))
+        key, *work = feed._take_next()
+        feed._deliver(key, feed._encode(*work))
         feed._thread = None
 
     monkeypatch.setattr(ImageFeed, "_start_thread", encode_one)

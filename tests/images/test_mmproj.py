@@ -113,7 +113,7 @@ def test_other_types_give_nearly_the_same_vectors(converted, convert, tmp_path, 
     def vectors(mmproj):
         sight = LLM(model, mmproj=mmproj, **SMALL).llm_engine.front_end.images.sight
         side = 70 if model_type == "gemma3" else 48
-        return sight.encode(np.float32(np.asarray(picture(side, side)) / 128 - 1), lambda: None)
+        return sight._load().encode(np.float32(np.asarray(picture(side, side)) / 128 - 1), lambda: None)
 
     expected = vectors(exact)
     assert np.linalg.norm(vectors(narrow) - expected) < 0.05 * np.linalg.norm(expected)

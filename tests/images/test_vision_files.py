@@ -109,6 +109,6 @@ def test_a_quantised_checkpoint_loads_its_tower(tmp_path, model_type, make_write
     def vectors(folder):
         sight = LLM(folder, **SMALL).llm_engine.front_end.images.sight
         side = 70 if model_type == "gemma3" else 48
-        return sight.encode(np.float32(np.random.default_rng(0).uniform(-1, 1, (side, side, 3))), lambda: None)
+        return sight._load().encode(np.float32(np.random.default_rng(0).uniform(-1, 1, (side, side, 3))), lambda: None)
 
     assert np.linalg.norm(vectors(quantised) - vectors(floats)) < 0.05 * np.linalg.norm(vectors(floats))

@@ -12,6 +12,7 @@ from PIL import Image
 
 from tests.support import TINY_BOS, TINY_CONFIGS, TINY_EOS, TINY_VOCAB, edit_json, save_tiny_tokenizer
 from treadle.images.picture import Picture, Size
+from treadle.images.spans import tiles_of
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VOCAB_SIZE = 320
@@ -238,8 +239,8 @@ def _processor(folder, config, settings):
 def image_vectors(llm, image, **mm_processor_kwargs):
     """What Treadle's encoder makes of all of an image's tiles."""
     sight = llm.llm_engine._model.sight
-    tiles = sight.tiles_of(Picture(b"", Size(*image.size), lambda: image), sight.processor(mm_processor_kwargs))
-    return np.concatenate([sight.encode(sight.pixels_of(tile), lambda: None) for tile in tiles])
+    tiles = tiles_of(Picture(b"", Size(*image.size), lambda: image), sight.processor(mm_processor_kwargs))
+    return np.concatenate([sight._load().encode(sight.pixels_of(tile), lambda: None) for tile in tiles])
 
 
 def cosines(first, second):

@@ -10,7 +10,6 @@ import torch
 import transformers
 
 from tests.checkpoint.quantised_files import awq, gptq, quantise
-from tests.images.tiny import picture, save_tiny_vlm
 from tests.lora.adapter_files import (
     ATTENTION,
     CONFIG,
@@ -36,7 +35,7 @@ from tests.support import (
     save_mxfp4_gpt_oss,
     save_tiny_model,
 )
-from treadle import LLM, CheckpointError, InvalidRequestError, PoolingParams
+from treadle import LLM, CheckpointError, PoolingParams
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following alpha_pattern keys")
 
@@ -245,26 +244,6 @@ def test_tensors_that_cannot_change_an_answer_are_passed_over(saved, tmp_path):
     ones = {f"{PREFIX}{name}.lora_{half}.weight": np.ones((4, 4), np.float32) for name in unused for half in "AB"}
     edit_adapter(tmp_path, lambda tensors: tensors | ones)
     assert matched(engine, tmp_path).digest == digest
-
-
-@pytest.mark.parametrize("model_type", ["idefics3", "gemma4", "qwen3_5"])
-def test_an_adapter_of_a_multimodal_model(tmp_path, model_type):
-    reference = save_tiny_vlm(tmp_path, model_type)
-    llm = LLM(tmp_path, dtype="float32", max_model_len=256, enable_lora=True)
-    engine, adapter = llm.llm_engine.core.executor, tmp_path / "adapter"
-    expected = peft_logits(adapter, reference.model, target_modules="all-linear", spread=0.05)
-    assert_agrees(load(tmp_path), adapter, expected)
-    assert matched(engine, adapter).vision_target
-
-    prompt = {"prompt": f"What is {reference.image_text}?", "multi_modal_data": {"image": picture()}}
-    with pytest.raises(InvalidRequestError, match="the adapter updates the vision encoder"):
-        llm.generate(prompt, greedy(1), lora_request=lora_request(adapter), use_tqdm=False)
-    # Training on text alone leaves those updates as they started.
-    is_kept = lambda name: "lora_A" in name or "language_model" in name or "text_model" in name  # noqa: E731
-    edit_adapter(adapter, lambda tensors: {name: each * is_kept(name) for name, each in tensors.items()})
-    requests = [lora_request(adapter), None]
-    outputs = llm.generate([prompt] * 2, greedy(1, logprobs=0), lora_request=requests, use_tqdm=False)
-    assert outputs[0].outputs[0].logprobs != outputs[1].outputs[0].logprobs
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ class LLMEngine:
             args.max_loras,
         )
         draft_models = [model.drafter.executor] if isinstance(model.drafter, ModelDrafter) else []
-        self.sleeper = Sleep(self.core, [model.executor, *draft_models])
+        self.sleeper = Sleep(self.core, [model.executor, *draft_models], model.sight)
         logger.info("%s: %s", args.model, self.infer_engine.describe())
 
     @classmethod

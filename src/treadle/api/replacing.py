@@ -21,6 +21,7 @@ def replace_weights(core: EngineCore, sight: Sight, weights: NamedTensors) -> No
     tensors = checked_tensors(weights, lambda name: executor.parameters.get(name) or sight.find_param(name), is_spare)
     with core.between_steps():
         executor.wake_up(weights=True, cache=False)
+        sight.wake_up()
     _run_uninterrupted(partial(_write, core, sight, tensors))
 
 

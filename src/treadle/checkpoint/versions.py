@@ -78,6 +78,11 @@ def confirm_version(version: FileVersion) -> FileVersion:
     return replace(version, stamp=None, hub_hash=None)
 
 
+def is_rewritten(old: FileVersion, new: FileVersion) -> bool:
+    """Whether a file is known to have been written between the two. A new mode, owner or link does not count."""
+    return bool(old.stamp and new.stamp and old.stamp.modified_ns != new.stamp.modified_ns)
+
+
 def content_hash(version: FileVersion, stop: threading.Event | None = None) -> str:
     """If that version is gone and its hash unknown, the result is random, so that it matches no other weights."""
     found = version.hub_hash or _recall(version)

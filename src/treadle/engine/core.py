@@ -114,6 +114,8 @@ class EngineCore:
         return [task for task in self._tasks.values() if task not in self.gate.queued]
 
     def submit(self, request: Request) -> GenerationHandle:
+        if request.images and request.adapter and self._sight:
+            self._sight.check_adapter(request.adapter)
         with self.lock:
             self.require_open()
             if request.request_id in self._tasks:

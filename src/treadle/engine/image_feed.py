@@ -14,7 +14,8 @@ from typing import Any
 
 from treadle.engine.observer import EngineStats
 from treadle.engine.scheduler import Scheduler
-from treadle.errors import EngineStateError
+from treadle.errors import EngineStateError, InvalidRequestError
+from treadle.executor.adapters import Adapter
 from treadle.executor.sight import Sight
 from treadle.executor.turns import Turns
 from treadle.images.spans import EncodedImages, ImageSpan, Tile
@@ -29,8 +30,8 @@ _TOKENS_AHEAD = 2048
 # Vectors are kept up to this size, for an image that comes again after other text, or whose blocks were reclaimed.
 _KEPT_BYTES = 256 << 20
 
-# A request's `CacheScope.salt` and `private_to`, and a tile's key.
-_Key = tuple[str | None, int | None, bytes]
+# A request's `CacheScope.salt` and `private_to`, its adapter's `vision_digest`, and a tile's key.
+_Key = tuple[str | None, int | None, bytes | None, bytes]
 
 
 class _UnwantedError(Exception):
@@ -171,17 +172,17 @@ class ImageFeed:
 
     def _run(self) -> None:
         while next_up := self._take_next():
-            key, tile = next_up
+            key, tile, adapter = next_up
             try:
-                self._deliver(key, self._encode(tile))
+                self._deliver(key, self._encode(tile, adapter))
             except _UnwantedError:
                 pass
             except Exception as error:
-                if not isinstance(error, EngineStateError):
+                if not isinstance(error, EngineStateError | InvalidRequestError):
                     logger.exception("an image could not be encoded")
                 self._deliver(key, _cause_of(error))
 
-    def _take_next(self) -> tuple[_Key, Tile] | None:
+    def _take_next(self) -> tuple[_Key, Tile, Adapter | None] | None:
         with self._lock:
             # If Ctrl-C came while this thread was being started, there may be another by now.
             if self._thread is not threading.current_thread():
@@ -194,18 +195,18 @@ class ImageFeed:
             span = self._wanted[task][0]
             self._key_in_hand = _key_of(task, span)
             self._is_key_wanted = True
-            return self._key_in_hand, span.tile
+            return self._key_in_hand, span.tile, task.request.adapter
 
     def _rank_of(self, task: Task) -> tuple[int, int, PriorityKey]:
         num_lacking = sum(span.tile.num_tokens for span in self._wanted[task])
         return task.request.priority, num_lacking if self._is_turn_of_least else 0, task.priority_key
 
-    def _encode(self, tile: Tile) -> Floats:
+    def _encode(self, tile: Tile, adapter: Adapter | None) -> Floats:
         pixels = self._sight.pixels_of(tile)
         try:
             self._turns.take()
             self._require_wanted()
-            return self._sight.encode(pixels, self._pause)
+            return self._sight.encode(pixels, self._pause, adapter)
         finally:
             self._turns.leave()
 
@@ -238,8 +239,8 @@ class ImageFeed:
 
 
 def _key_of(task: Task, span: ImageSpan) -> _Key:
-    scope = task.request.cache_scope
-    return scope.salt, scope.private_to, span.tile.key
+    scope, adapter = task.request.cache_scope, task.request.adapter
+    return scope.salt, scope.private_to, adapter.vision_digest if adapter else None, span.tile.key
 
 
 def _cause_of(error: Exception) -> str:

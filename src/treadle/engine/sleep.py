@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from treadle.engine.core import EngineCore
 from treadle.errors import ConfigError
 from treadle.executor.infer_engine import InferEngine
+from treadle.executor.sight import Sight
 from treadle.outputs import GenerationStatus
 
 PauseMode = Literal["abort", "wait", "keep"]
@@ -16,10 +17,11 @@ _TAGS = ("weights", "kv_cache", "scheduling")
 class Sleep:
     """A pause is a sleep of level 0. It takes two calls, between which the caller waits in its own way."""
 
-    def __init__(self, core: EngineCore, executors: Sequence[InferEngine]) -> None:
+    def __init__(self, core: EngineCore, executors: Sequence[InferEngine], sight: Sight) -> None:
         """`executors` are the model and any draft model."""
         self._core = core
         self._executors = executors
+        self._sight = sight
 
     @property
     def is_asleep(self) -> bool:
@@ -63,6 +65,9 @@ class Sleep:
                     core.empty_adapter_slots()
                 for executor in self._executors if level else ():
                     executor.sleep(discard_weights=level == 2)
+            # Only now has the tile in progress been given up.
+            if level == 2:
+                self._sight.discard()
 
     def wake_up(self, tags: Iterable[str] | None) -> bool:
         """Returns whether the engine is serving again, which it is once it has both its weights and its cache."""
@@ -76,6 +81,7 @@ class Sleep:
                 executor.wake_up(weights="weights" in tags, cache="kv_cache" in tags)
             if any(executor.residence.is_sleeping for executor in self._executors):
                 return False
+            self._sight.wake_up()
             self.resume()
         return True
 

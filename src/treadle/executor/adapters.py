@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.checkpoint.adapters.stored import StoredUpdate
 from treadle.executor.parameters import Parameter
 from treadle.values import to_floats
 from treadle.weights import MatrixUse, WeightUpdate
@@ -34,8 +35,13 @@ class Adapter:
     updates: tuple[TensorUpdate, ...]
     # A SHA-256 of its content.
     digest: bytes
-    # A matrix of the vision encoder that it changes, if any. Such updates are not applied.
-    vision_target: str | None = None
+    # Those of the vision encoder. They are fitted to it only for an image, so that text never needs its files.
+    vision_updates: tuple[StoredUpdate, ...] = ()
+
+    @property
+    def vision_digest(self) -> bytes | None:
+        """None if it leaves an image's vectors as they are."""
+        return self.digest if self.vision_updates else None
 
 
 def updates_for_rank(adapter: Adapter, parameters: Mapping[str, Parameter]) -> Iterator[WeightUpdate]:

@@ -47,6 +47,10 @@ class WeightsIdentity:
         """After they have been read again."""
         return self._ranks.call(RankWorker.loaded_files) == self._files_by_rank
 
+    def local_files(self) -> list[FileVersion]:
+        """As they were when they were read. Ranks on other hosts have copies of their own, which are left out."""
+        return [file for files in self._files_by_rank for file in files] if self._ranks.are_on_this_host else []
+
     def file_hashes(self) -> list[str]:
         if self._file_hashes is None:
             self._file_hashes = hash_files(self._ranks, self._files_by_rank)

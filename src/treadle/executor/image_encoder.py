@@ -3,10 +3,12 @@
 import hashlib
 import logging
 import socket
+import weakref
 from collections.abc import Callable
 from math import inf
 from typing import Any, cast
 
+import numpy as np
 import PIL
 from numpy.typing import NDArray
 
@@ -19,6 +21,8 @@ from treadle.checkpoint.vision import VisionFiles
 from treadle.config import CacheConfig, WeightFormat
 from treadle.errors import CheckpointError, ConfigError, InvalidRequestError
 from treadle.executor import ledger, machine
+from treadle.executor.adapter_matching.tower import fit_to_tower
+from treadle.executor.adapters import Adapter, updates_for_rank
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.cores import Cores
 from treadle.executor.loader import LoadRequest
@@ -43,10 +47,13 @@ class ImageEncoder:
     def __init__(self, tower: Tower, files: VisionFiles, request: LoadRequest, text_plan: LoadPlan) -> None:
         self._tower = tower
         self.replacements = ""
+        self.replaced_names: list[str] = []
+        self._stale_names: set[str] = set()
+        self._adapter_digest: bytes | None = None
         self._parameters = parameters = named_parameters(tower.weights, tower.other_prefixes)
-        find, self._files = files.tensors.open_tensors(parameters)
+        find, self.files = files.tensors.open_tensors(parameters)
         tensors = match_tensors(parameters, find)
-        refuse_unread_tensors(files.tensors, self._files, parameters)
+        refuse_unread_tensors(files.tensors, self.files, parameters)
 
         # With Ray, the GPUs belong to the ranks' processes.
         dist = text_plan.dist_config
@@ -59,6 +66,7 @@ class ImageEncoder:
         self._arithmetic = (is_native, name_formats(tower.weights, formats), attention_format)
 
         self._claim = ledger.Claim(request.engine)
+        weakref.finalize(self, self._claim.release)
         weight_bytes = capabilities_of(dist).weight_bytes(tower.weights, formats)
         # The RAM that is left for a tile. On a GPU, too little memory is an error that can be survived.
         self._spare_bytes: float = inf
@@ -72,7 +80,7 @@ class ImageEncoder:
             for parameter, tensor in tensors.items():
                 self._write(parameter, tensor)
             self._backend.allocate_cache(CacheConfig(kv_format=attention_format))
-            if not all(confirm_version(file).stamp for file in self._files):
+            if not all(confirm_version(file).stamp for file in self.files):
                 raise CheckpointError("the files of the vision encoder changed while it was being loaded")
         except BaseException:
             self._claim.release()
@@ -81,10 +89,22 @@ class ImageEncoder:
 
     def identity(self) -> str:
         """A hash of all that decides its vectors, but for a tile and `replacements`. It may read the files whole."""
-        hashes = [content_hash(file) for file in self._files]
+        hashes = [content_hash(file) for file in self.files]
         # Another release of Pillow might decode or resize otherwise.
         parts = (hashes, self._tower, self._arithmetic, PIL.__version__)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def mark_stale(self) -> None:
+        """Its files are no longer those of the text model, so only `load_param` can make it fit for use."""
+        self._stale_names = {parameter.source.name for parameter in self._parameters.values()}
+
+    def require_current(self) -> None:
+        if names := self._stale_names.copy():
+            raise InvalidRequestError(
+                "the vision encoder's files have changed since the model was loaded; load the model again, or give"
+                f" load_weights {len(names)} more tensors, such as {min(names)}",
+                "multi_modal_data",
+            )
 
     def check_size(self, tile_size: Size) -> None:
         """The system would sooner kill the process than refuse it the memory."""
@@ -105,20 +125,35 @@ class ImageEncoder:
         check_shape(name, values.shape, parameter.weight.shape_of(parameter.source))
         history = repr((self.replacements, name, values.dtype)).encode()
         self.replacements = hashlib.sha256(history + values.tobytes()).hexdigest()
+        if parameter.source.name not in self.replaced_names:
+            self.replaced_names.append(parameter.source.name)
         if isinstance(self._backend, CpuBackend):
             self._backend.weights.admit_floats(parameter.weight)
         self._write(parameter, array_tensor(parameter.weight, parameter.source, "", lambda: values))
+        self._stale_names.discard(parameter.source.name)
+        # The back end may have made new matrices, which an adapter in its slot does not know.
+        self.use_adapter(None)
+
+    def use_adapter(self, adapter: Adapter | None) -> None:
+        """For the tiles that follow. One slot will do, since filling it takes far less time than a tile does."""
+        digest = adapter.vision_digest if adapter else None
+        if digest == self._adapter_digest:
+            return
+        self._adapter_digest = None
+        self._backend.set_adapter(0, None)
+        if adapter and digest:
+            self._backend.set_adapter(0, updates_for_rank(fit_to_tower(adapter, self._tower), self._parameters))
+            self._adapter_digest = digest
 
     def encode(self, pixels: Floats, pause: Callable[[], None]) -> Floats:
         """Returns a vector for each of a tile's tokens. `pause` is called often, while the cores are idle."""
-        return cast(Floats, self._backend.forward(tile_inputs(self._tower, pixels), pause))
-
-    def release_claim(self) -> None:
-        """For an encoder that is left to the garbage collector."""
-        self._claim.release()
+        inputs = tile_inputs(self._tower, pixels)
+        if self._adapter_digest:
+            inputs.adapter_slots = np.zeros_like(inputs.input_ids)
+        return cast(Floats, self._backend.forward(inputs, pause))
 
     def close(self) -> None:
-        self.release_claim()
+        self._claim.release()
         self._backend.close()
 
     def _write(self, parameter: Parameter, tensor: Tensor) -> None:

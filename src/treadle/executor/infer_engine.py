@@ -15,6 +15,7 @@ from treadle.checkpoint import IMPLIED_KEY, Checkpoint, open_checkpoint, reposit
 from treadle.checkpoint.adapters.stored import StoredAdapter
 from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import check_shape
+from treadle.checkpoint.versions import FileVersion
 from treadle.config import CacheConfig, DistConfig, EngineArgs, ModelConfig, WeightFormat
 from treadle.errors import CheckpointError, ConfigError, InvalidRequestError
 from treadle.executor import weight_cache
@@ -203,6 +204,9 @@ class InferEngine:
     def weight_file_hashes(self) -> list[str]:
         """The SHA-256 of each file that the weights came from, as it was at the load. It may read them whole."""
         return self._identity.file_hashes()
+
+    def local_weight_files(self) -> list[FileVersion]:
+        return self._identity.local_files()
 
     def load_param(self, name: str, tensor: Any) -> None:
         """Takes a whole NumPy or torch tensor under its checkpoint name. A wrong name or shape changes nothing."""

@@ -28,7 +28,7 @@ class Residence:
         self._has_cache = self._are_weights_awake = False
         if discard_weights:
             self._are_weights_discarded = True
-            self.note_lost(self._identity.replaced_names, "sleep(level=2) discarded what load_weights had given")
+            self.note_discarded(self._identity.replaced_names)
             self._identity.forget_replacements()
             self._ranks.call(RankWorker.discard_backend)
         elif not self._are_weights_discarded:
@@ -62,6 +62,9 @@ class Residence:
 
     def note_lost(self, names: list[str], cause: str) -> None:
         self._lost |= dict.fromkeys(names, cause)
+
+    def note_discarded(self, replaced_names: list[str]) -> None:
+        self.note_lost(replaced_names, "sleep(level=2) discarded what load_weights had given")
 
     def note_given(self, name: str) -> None:
         self._lost.pop(name, None)

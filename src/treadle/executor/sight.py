@@ -4,17 +4,19 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treadle.checkpoint.versions import content_hash
+from treadle.checkpoint.versions import content_hash, is_rewritten
 from treadle.config import EngineArgs
 from treadle.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError
+from treadle.executor.adapters import Adapter
 from treadle.executor.infer_engine import InferEngine
 from treadle.executor.loader import LoadRequest
 from treadle.executor.parameters import Parameter, named_parameters, to_numpy
 from treadle.forks import hold_across_forks
-from treadle.images.picture import Picture
-from treadle.images.spans import Tile
+from treadle.images.spans import PromptImages, Tile
 from treadle.ops import Floats
 from treadle.text.tokenizer import Tokenizer
 
@@ -57,6 +59,9 @@ class Sight:
         self._found: _Found | str | None = None
         self._encoder: ImageEncoder | None = None
         self._encoder_identity = ""
+        self._is_discarded = False
+        # Each file as it was when the text model or the encoder first read it.
+        self._first_versions = {file.path: file for file in executor.local_weight_files()}
         self._cut_images: OrderedDict[object, list[Image]] = OrderedDict()
         self._is_closed = False
         self._loading = threading.RLock()
@@ -96,14 +101,25 @@ class Sight:
                 raise InvalidRequestError(f"this model cannot take images: {error}") from None
             raise InvalidRequestError(f"with these mm_processor_kwargs, {error}", "mm_processor_kwargs") from None
 
-    def tiles_of(self, picture: Picture, processor: "ImageProcessor") -> list[Tile]:
+    def admit(self, images: PromptImages) -> PromptImages:
         """The first call loads the encoder, so that a fault of the checkpoint refuses a request before it is served."""
         encoder = self._load()
-        layout = processor.lay_out(picture.size, picture.is_low_detail)
-        for size in set(layout.tile_sizes):
+        encoder.require_current()
+        for size in {span.tile.size for span in images.spans}:
             encoder.check_size(size)
-        indices = range(len(layout.tile_sizes))
-        return [Tile(picture, processor, layout, index, self._encoder_identity) for index in indices]
+        identity = self._encoder_identity
+        spans = (replace(span, tile=replace(span.tile, encoder_identity=identity)) for span in images.spans)
+        return replace(images, spans=tuple(spans))
+
+    def check_adapter(self, adapter: Adapter) -> None:
+        """For a request whose images have been admitted. It never waits for the encoder."""
+        from treadle.executor.adapter_matching.tower import fit_to_tower
+
+        assert isinstance(self._found, _Found)
+        try:
+            fit_to_tower(adapter, self._found.tower)
+        except CheckpointError as error:
+            raise InvalidRequestError(f"the adapter cannot be used with an image: {error}", "lora_request") from None
 
     def pixels_of(self, tile: Tile) -> Floats:
         self._require_open()
@@ -115,15 +131,20 @@ class Sight:
             self._cut_images.popitem(last=False)
         return tile.processor.normalised(tiles[tile.index])
 
-    def encode(self, pixels: Floats, pause: Callable[[], None]) -> Floats:
+    def encode(self, pixels: Floats, pause: Callable[[], None], adapter: Adapter | None = None) -> Floats:
+        """For a tile that has been admitted."""
+
         def pause_unless_closed() -> None:
             self._require_open()
             pause()
 
-        encoder = self._load()
         with self._encoding:
             self._require_open()
-            return encoder.encode(pixels, pause_unless_closed)
+            if self._encoder is None:
+                raise EngineStateError("the vision encoder is not in memory")
+            self._encoder.require_current()
+            self._encoder.use_adapter(adapter)
+            return self._encoder.encode(pixels, pause_unless_closed)
 
     def find_param(self, name: str) -> Parameter | None:
         """For a tensor of an encoder that is in the model's own checkpoint. The encoder is then ready to take it."""
@@ -142,14 +163,32 @@ class Sight:
         with self._encoding:
             encoder.load_param(name, values)
 
-    def close(self) -> None:
-        self._is_closed = True
+    def discard(self) -> None:
+        """Frees the encoder. It first waits for the tile in progress, which the caller should have given up."""
         with self._loading, self._encoding:
             if self._encoder:
-                self._encoder.close()
-            self._encoder = None
-            self._cut_images.clear()
+                self._is_discarded = True
+                self._executor.residence.note_discarded(self._encoder.replaced_names)
+            self._free()
+
+    def wake_up(self) -> None:
+        """Loads an encoder that was discarded. If that fails, text is still served, and the next image is told why."""
+        if self._is_discarded:
+            with suppress(InvalidRequestError):
+                self._load()
+            self._is_discarded = False
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._free()
         self._request.cores.release()
+
+    def _free(self) -> None:
+        with self._loading, self._encoding:
+            encoder, self._encoder = self._encoder, None
+            if encoder:
+                encoder.close()
+            self._cut_images.clear()
 
     def _find(self) -> _Found | str:
         from treadle.checkpoint.vision import open_vision
@@ -195,7 +234,8 @@ class Sight:
                     encoder = ImageEncoder(tower, files, self._request, self._executor.plan)
                 except (CheckpointError, ConfigError) as error:
                     raise InvalidRequestError(f"the model's vision encoder cannot be loaded: {error}") from None
-                weakref.finalize(self, encoder.release_claim)
+                if any(is_rewritten(self._first_versions.setdefault(file.path, file), file) for file in encoder.files):
+                    encoder.mark_stale()
                 # Only a cache on disk can meet the values of another encoder.
                 self._encoder_identity = encoder.identity() if self._args.disk_cache_config() else ""
                 self._encoder = encoder

@@ -207,6 +207,7 @@ class FrontEnd:
         self.model.check_ids("prompt", prompt.token_ids)
         if prompt.images:
             check_room(prompt.images, self._executor.plan.cache)
+            prompt = prompt._replace(images=self.images.sight.admit(prompt.images))
         return prompt
 
     def _turn_after_plain_prompt(self, token_ids: list[int], params: SamplingParams) -> Turn:

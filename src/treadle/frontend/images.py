@@ -12,7 +12,7 @@ from treadle.decoding.rules import ModelTraits
 from treadle.errors import InvalidRequestError
 from treadle.executor.sight import Sight
 from treadle.images.picture import Picture, UnreadableImageError
-from treadle.images.spans import ImageSpan, PromptImages, Tile
+from treadle.images.spans import ImageSpan, PromptImages, Tile, tiles_of
 from treadle.models.model import Stage
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class ImageFrontEnd:
         texts = [first_text]
         tiles: list[Tile] = []
         for picture, text_after in zip(pictures, later_texts, strict=True):
-            tiles += self.sight.tiles_of(picture, processor)
+            tiles += tiles_of(picture, processor)
             opening, *others = tiles[-1].layout.texts
             texts[-1] += opening
             texts += others
@@ -113,7 +113,7 @@ class ImageFrontEnd:
     ) -> tuple[list[int], PromptImages]:
         """The ids have a placeholder for each image, or else all the images' tokens, as an output's prompt has."""
         processor = self.sight.processor(overrides)
-        tiles_by_picture = [self.sight.tiles_of(picture, processor) for picture in pictures]
+        tiles_by_picture = [tiles_of(picture, processor) for picture in pictures]
         tiles = [tile for own in tiles_by_picture for tile in own]
         image_id = self._image_id(processor)
         if token_ids.count(image_id) == sum(tile.num_tokens for tile in tiles) > len(pictures):

@@ -21,13 +21,18 @@ class Tile:
     processor: "ImageProcessor"
     layout: "ImageLayout"
     index: int
-    # Stands for the encoder's weights and arithmetic.
-    encoder_identity: str
+    # Stands for the encoder's weights and arithmetic, once its request has been admitted.
+    encoder_identity: str = ""
+
+    @property
+    def size(self) -> Size:
+        """In pixels."""
+        return self.layout.tile_sizes[self.index]
 
     @cached_property
     def grid(self) -> Size:
         """In tokens."""
-        width, height = self.layout.tile_sizes[self.index]
+        width, height = self.size
         side = self.processor.patching.token_side
         return Size(width // side, height // side)
 
@@ -40,6 +45,11 @@ class Tile:
         """A hash of all that decides its vectors."""
         parts = (self.encoder_identity, self.processor.identity, self.picture.digest, self.layout, self.index)
         return hashlib.sha256(repr(parts).encode()).digest()
+
+
+def tiles_of(picture: Picture, processor: "ImageProcessor") -> list[Tile]:
+    layout = processor.lay_out(picture.size, picture.is_low_detail)
+    return [Tile(picture, processor, layout, index) for index in range(len(layout.tile_sizes))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,12 +47,13 @@ class AdapterMatcher:
             made_for = f"{stored.origin.name!r}" if stored.origin.name else "another base"
             raise CheckpointError(f"{error}; it was made for {made_for}") from None
         updates.sort(key=lambda each: each[:4])
-        _check(updates, max_rank)
+        vision_updates = sorted(filter(_changes_vision, stored.updates), key=lambda each: each.tensor_name)
+        unfitted = [TensorUpdate(*each[:2], 0, 0, each.reducing, each.expanding, each.scale) for each in vision_updates]
+        _check(updates + unfitted, max_rank)
         if doubt and doubt not in self._warnings:
             self._warnings.add(doubt)
             logger.warning("%s", doubt)
-        vision_target = _vision_target(stored.updates)
-        return Adapter(tuple(updates), _digest(updates, vision_target), vision_target)
+        return Adapter(tuple(updates), _digest(updates + unfitted), tuple(vision_updates))
 
 
 def _check(updates: list[TensorUpdate], max_rank: int) -> None:
@@ -68,8 +69,8 @@ def _check(updates: list[TensorUpdate], max_rank: int) -> None:
             raise CheckpointError(f"its update of {update.name} has values that are not finite")
 
 
-def _digest(updates: Iterable[TensorUpdate], vision_target: str | None) -> bytes:
-    hasher = hashlib.sha256((vision_target or "").encode())
+def _digest(updates: Iterable[TensorUpdate]) -> bytes:
+    hasher = hashlib.sha256()
     for update in updates:
         halves = (update.reducing, update.expanding)
         hasher.update(repr((update[:4], update.scale, [(half.shape, half.dtype) for half in halves])).encode())
@@ -78,10 +79,7 @@ def _digest(updates: Iterable[TensorUpdate], vision_target: str | None) -> bytes
     return hasher.digest()
 
 
-def _vision_target(updates: Iterable[StoredUpdate]) -> str | None:
+def _changes_vision(update: StoredUpdate) -> bool:
     """Training on text alone leaves one half of each such update at zero."""
-    for update in updates:
-        halves = (update.reducing, update.expanding)
-        if is_for_vision(update.tensor_name) and all(to_floats(half).any() for half in halves):
-            return update.tensor_name
-    return None
+    halves = (update.reducing, update.expanding)
+    return is_for_vision(update.tensor_name) and all(to_floats(half).any() for half in halves)

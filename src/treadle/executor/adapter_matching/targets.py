@@ -69,13 +69,9 @@ class Targets:
             yield from self._fit_experts(stored, found["module"], expert, found["part"])
             return
         parameter = self._require(name, name)
-        weight, source = parameter.weight, parameter.source
-        if not self._takes(stored, weight):
+        if not self._takes(stored, parameter.weight):
             raise CheckpointError(f"it updates {name}, to which no adapter can be applied")
-        num_rows, num_columns = sum(source.sections), weight.inputs or 0
-        shape = (num_columns, num_rows) if stored.use == "lookup" else (num_rows, num_columns)
-        stored = _with_shape(stored, source, shape)
-        yield TensorUpdate(source.name, stored.use, 0, 0, stored.reducing, stored.expanding, stored.scale)
+        yield fit_to_matrix(stored, parameter)
 
     def _require(self, name: str, stored_name: str) -> Parameter:
         if parameter := self.find(name):
@@ -111,6 +107,14 @@ class Targets:
             for each, rows in zip(parts, np.split(expanding, len(parts)), strict=True):
                 own = self._require(f"{module}.{index}.{each}_proj.weight", stored.tensor_name)
                 yield TensorUpdate(own.source.name, "product", index, 0, reducing, rows, stored.scale)
+
+
+def fit_to_matrix(stored: StoredUpdate, parameter: Parameter) -> TensorUpdate:
+    """For a tensor without experts."""
+    source = parameter.source
+    num_rows, num_columns = sum(source.sections), parameter.weight.inputs or 0
+    stored = _with_shape(stored, source, (num_columns, num_rows) if stored.use == "lookup" else (num_rows, num_columns))
+    return TensorUpdate(source.name, stored.use, 0, 0, stored.reducing, stored.expanding, stored.scale)
 
 
 def _with_shape(stored: StoredUpdate, source: Source, shape: tuple[int, ...]) -> StoredUpdate:

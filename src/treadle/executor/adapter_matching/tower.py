@@ -1,0 +1,24 @@
+"""Fits an adapter's updates of the vision encoder."""
+
+from treadle.errors import CheckpointError
+from treadle.executor.adapter_matching.targets import fit_to_matrix
+from treadle.executor.adapters import Adapter, TensorUpdate
+from treadle.executor.parameters import named_parameters
+from treadle.models.vision.tower import Tower
+
+
+def fit_to_tower(adapter: Adapter, tower: Tower) -> Adapter:
+    """Returns an adapter of the tower alone. It looks only at names and shapes, so it is quick."""
+    parameters = named_parameters(tower.weights, tower.other_prefixes)
+    updates: dict[str, TensorUpdate] = {}
+    for stored in adapter.vision_updates:
+        name = stored.tensor_name
+        parameter = parameters.get(name) or parameters.get(f"model.{name}")
+        if parameter is None:
+            raise CheckpointError(f"it updates {name}, which this model's vision encoder does not have")
+        if stored.use != "product" or parameter.weight.role not in ("layer", "patches") or not parameter.weight.inputs:
+            raise CheckpointError(f"it updates {name}, to which no adapter can be applied")
+        if parameter.source.name in updates:
+            raise CheckpointError(f"it updates {name} twice, under two names")
+        updates[parameter.source.name] = fit_to_matrix(stored, parameter)
+    return Adapter(tuple(updates.values()), adapter.digest)
