@@ -217,7 +217,9 @@ class Group(SequenceGroup):
         super().__init__(first, priority_key, job.width, job.max_tokens)
         self.in_lockstep, self.rules_cost, self.client = job.in_lockstep, job.rules_cost, job.client or self.client
         self.is_to_fork, self.computed = job.width > 1 and not job.in_lockstep, set()
-        self.request = SimpleNamespace(priority=job.priority, cache_scope=first.cache.prefix.scope, images=job.images)
+        self.request = SimpleNamespace(
+            priority=job.priority, cache_scope=first.cache.prefix.scope, images=job.images, adapter=None
+        )
 
     def num_schedulable(self, sequence):
         return 0 if sequence in self.computed else sequence.num_uncomputed - self.is_to_fork

@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from inspect import CO_GENERATOR
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -82,23 +83,23 @@ def test_a_stream_gets_all_its_tokens_while_the_encoder_is_within_a_tile(vlm_fol
 
 
 def test_the_native_plan_pauses_within_one_long_attention(tmp_path):
-    """Up to the end of its attention the plan has fewer calls than this takes pauses, which are 50 ms apart."""
+    """Up to the end of its attention the plan has fewer calls than this takes pauses."""
     save_tiny_vlm(tmp_path, "qwen3_5", vision={"depth": 1})
     llm = LLM(tmp_path, num_threads=1, max_model_len=512)
     ask(llm, prompt_with(0, model_type="qwen3_5"))
     encoder = llm.llm_engine._model.sight._encoder
-    pixels, calls = np.zeros((1536, 1536, 3), np.float32), itertools.count(1)
+    pixels = np.zeros((1536, 1536, 3), np.float32)
 
-    def pause():
-        if next(calls) == 12:
-            raise InterruptedError
+    def multiply_adds_within(num_pauses):
+        before = sum(encoder._backend.multiply_adds().values())
+        with pytest.raises(InterruptedError):
+            encoder.encode(pixels, mock.Mock(side_effect=[None] * num_pauses + [InterruptedError]))
+        return sum(encoder._backend.multiply_adds().values()) - before
 
-    before = encoder._backend.multiply_adds()
-    with pytest.raises(InterruptedError):
-        encoder.encode(pixels, pause)
+    # On a busy machine, the first product alone may take a dozen pauses.
+    done = next(filter(None, map(multiply_adds_within, (12, 48, 192))))
     # No product has run but those of the patches, and of the queries, keys and values.
-    done = sum(encoder._backend.multiply_adds().values()) - sum(before.values())
-    assert 0 < done <= 192**2 * (384 * 64 + 64 * 192)
+    assert done <= 192**2 * (384 * 64 + 64 * 192)
     assert ask(llm, prompt_with(1, model_type="qwen3_5")).num_encoded_tiles == 1
 
 
