@@ -4,9 +4,12 @@ import json
 
 import httpx
 import pytest
+from fastapi.testclient import TestClient
 from playwright.sync_api import expect
 
 from tests.server.browser import NARROW, WIDE, assert_accessible, assert_fits
+from treadle.server.app import create_app
+from treadle.server.catalog.catalog import Catalog
 
 
 def enter_key(page, key):
@@ -89,3 +92,10 @@ def test_the_files_are_open_and_name_no_model(serve):
     assert httpx.get(f"{server.url}/openapi.json").status_code == 401
     for path, status in {"swagger/swagger-ui.css": 200, "swagger/__init__.py": 404, "docs/nothing.js": 404}.items():
         assert httpx.get(f"{server.url}/static/{path}").status_code == status
+
+
+def test_the_same_is_open_when_the_app_is_mounted_under_a_prefix(serve):
+    http = TestClient(create_app(Catalog.of(serve(api_key="sesame").service)), root_path="/loom")
+    statuses = {"/docs": 200, "/static/docs/main.js": 200, "/health": 200, "/openapi.json": 401, "/v1/models": 401}
+    assert {path: http.get(f"/loom{path}").status_code for path in statuses} == statuses
+    assert http.post("/loom/v1/messages").json()["type"] == "error"

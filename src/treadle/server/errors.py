@@ -19,6 +19,12 @@ _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_
 _ANTHROPIC_TYPES = _TYPES | {413: "request_too_large"}
 
 
+def route_path(scope: Scope) -> str:
+    """The path without the prefix under which the app is mounted, as by Ray Serve's `route_prefix`."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", "").rstrip("/"))
+
+
 def speaks_anthropic(path: str) -> bool:
     return path.startswith("/v1/messages")
 
@@ -54,7 +60,7 @@ class ApiError(Exception):
         return self.anthropic_body() if speaks_anthropic(path) else self.body()
 
     def response(self, scope: Scope) -> JSONResponse:
-        return JSONResponse(self.body_for(scope["path"]), self.status, self.headers)
+        return JSONResponse(self.body_for(route_path(scope)), self.status, self.headers)
 
 
 class _Overflow(ApiError):

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from treadle.server.errors import ApiError
+from treadle.server.errors import ApiError, route_path
 from treadle.server.held_bodies import HeldBodies, Hold
 from treadle.server.json_body import read_json_body
 
@@ -39,12 +39,12 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         with self._held_bodies.holding(scope) as hold:
-            return await self._serve(scope, receive, send, hold if scope["path"] in _CONVERSATION_PATHS else None)
+            return await self._serve(scope, receive, send, hold if route_path(scope) in _CONVERSATION_PATHS else None)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send, hold: Hold | None) -> None:
         body = b""
         try:
-            if scope["path"] not in _OPEN_PATHS and not scope["path"].startswith(OPEN_FOLDER):
+            if route_path(scope) not in _OPEN_PATHS and not route_path(scope).startswith(OPEN_FOLDER):
                 self._check_key(Headers(scope=scope))
                 if _has_route(scope):
                     body = await read_json_body(Request(scope, receive), self._max_body_values, hold)
