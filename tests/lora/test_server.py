@@ -306,6 +306,7 @@ def test_requests_in_flight_show_in_the_metrics_and_finish_with_what_they_had(st
         wait_until(lambda: server.service.adapters.all()["warp"].module.path == str(paths["weft"]))
         clients.submit(server.service.adapters.unload, "weft")
         wait_until(lambda: len(cards(http)) == 2)
+    assert labels.pop("model_name") == "tiny"
     assert labels == {"max_lora": "1", "running_lora_adapters": "warp", "waiting_lora_adapters": "weft"}
     assert [each.result() for each in answers] == [expected["warp"], expected["weft"]]
     assert replacing.result().is_success

@@ -34,6 +34,7 @@ class LLMEngine:
     def __init__(self, args: EngineArgs, *, _cores: Cores | None = None) -> None:
         self.args = args = args.replace()
         self._model = model = load(args, _cores)
+        self.load_request = model.request
         self.processor = model.processor
         self.infer_engine = model.executor
         self.front_end = FrontEnd(args, model.processor, model.traits, model.executor, model.sight, model.pooling)

@@ -50,6 +50,7 @@ class LoadedModel:
     """A model in memory, with all that came with its weights."""
 
     args: EngineArgs
+    request: LoadRequest
     executor: InferEngine
     processor: Processor
     sight: Sight
@@ -131,6 +132,7 @@ def load(args: EngineArgs, cores: Cores | None = None) -> LoadedModel:
         drafter = NgramDrafter(speculation) if speculation else None
     return LoadedModel(
         args=args,
+        request=request,
         executor=executor,
         processor=processor,
         sight=Sight(args, request, executor, tokenizer, named_vision),

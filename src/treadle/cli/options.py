@@ -82,7 +82,8 @@ def _take_model(values: dict[str, Any]) -> str:
 def with_flags(command: Command) -> Command:
     """Gives a command flags for those of these parameters that it has.
 
-    `args` becomes EngineArgs, `sampling` the sampling flags that were given, and `settings` ServerSettings.
+    `args` becomes EngineArgs, `sampling` the sampling flags that were given, and `settings` ServerSettings. A command
+    with `**flags` gets the model and the flags of the engine and the server there, just as they were parsed.
     """
     own = inspect.signature(command).parameters
     engine = [_parameter_for(flag, "Engine") for flag in engine_flags(EngineArgs)]
@@ -90,11 +91,14 @@ def with_flags(command: Command) -> Command:
     if "sampling" in own:
         offered = [field for field in fields(SamplingParams) if field.name not in _NOT_SAMPLING_FLAGS]
         sampling = [_parameter_for(flag_for(field), "Sampling") for field in offered]
-    if "settings" in own:
+    if "settings" in own or "flags" in own:
         server = [each for name, each in inspect.signature(server_settings).parameters.items() if name != "args"]
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
+        if "flags" in own:
+            command(**values)
+            return
         values["args"] = EngineArgs(_take_model(values), **_take_given(values, engine))
         if sampling:
             values["sampling"] = _take_given(values, sampling)
@@ -107,7 +111,7 @@ def with_flags(command: Command) -> Command:
     others = [
         each.replace(kind=Parameter.KEYWORD_ONLY)
         for name, each in own.items()
-        if name not in ("args", "sampling", "settings")
+        if name not in ("args", "sampling", "settings", "flags")
     ]
     parameters = [_MODEL_ARGUMENT, *others, *server, *sampling, _MODEL_FLAG, *engine]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

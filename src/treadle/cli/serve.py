@@ -1,23 +1,52 @@
 """`treadle serve`"""
 
 import json
-from dataclasses import replace
-from typing import Annotated
+import re
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from treadle.api.async_llm import AsyncLLM
-from treadle.cli.default_speculation import with_default_speculation
 from treadle.cli.lora_flag import require_adapter_files
-from treadle.config import EngineArgs
+from treadle.cli.serve_config import read_config
+from treadle.cli.sigterm import exit_on_sigterm
+from treadle.config.checks import parse_count
 from treadle.errors import ConfigError, EngineStateError
-from treadle.server.lora.modules import environment_allows_updating
+from treadle.executor.machine import usable_memory
+from treadle.executor.memory import PROCESS_BYTES, format_size
 from treadle.server.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from socket import socket
+
+    from treadle.server.catalog.listed import ListedModel
+
+_CONFIG = "treadle.config"
+
+
+def _take_defaults(context: typer.Context, path: str | None) -> str | None:
+    """It runs before the other flags are read, so that those on the command line win over the file's."""
+    if path is not None:
+        config = context.meta[_CONFIG] = read_config(Path(path), context)
+        context.default_map = config.defaults
+    return path
 
 
 def serve(
-    args: EngineArgs,
-    settings: ServerSettings,
+    context: typer.Context,
+    more_models: Annotated[list[str] | None, typer.Argument(help="Further models; flags apply to them all.")] = None,
+    config: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", is_eager=True, callback=_take_defaults, help="YAML with flags and models."),
+    ] = None,
+    memory_budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The memory for all models together, such as 12G.")
+    ] = None,
+    pin: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Load this model at the start, and keep it; repeatable.")
+    ] = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 opens the server to the network.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar="TREADLE_API_KEY", help="Require this bearer token.")] = None,
@@ -42,31 +71,65 @@ def serve(
     connection_timeout: Annotated[
         float, typer.Option(min=1, max=86400, help="Seconds that a client may take to send or to read anything more.")
     ] = ServerSettings.connection_timeout,
+    **flags: Any,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs, reranking, and a chat page."""
-    from treadle.server.catalog.catalog import Catalog
+    """Serve one model or several: OpenAI's and Anthropic's APIs, reranking, and a chat page."""
+    from treadle.cli.serve_models import choose_entries, list_models
+    from treadle.server.catalog.opening import open_catalog
     from treadle.server.process import Server, bind
+
+    settings = {
+        "api_key": api_key,
+        "allowed_origins": [origin for given in allowed_origins or () for origin in _origins(given)],
+        "max_pending_requests": max_pending_requests,
+        "shutdown_timeout": shutdown_timeout,
+        "allow_any_model_name": allow_any_model_name,
+        "allow_runtime_lora_updating": allow_runtime_lora_updating,
+        "response_store_bytes": response_store_bytes,
+        "connection_timeout": connection_timeout,
+    }
+    first, as_flag = flags.pop("model"), flags.pop("model_flag")
+    if first is not None and as_flag is not None:
+        raise ConfigError(f"the model is given twice: as {first!r}, and with --model")
+    names = [name for name in (first, as_flag, *(more_models or ())) if name is not None]
+    models = list_models(choose_entries(names, context.meta.get(_CONFIG)), flags, pin or [], settings)
+    budget_bytes = _budget_bytes(memory_budget, flags["gpu_memory_utilization"])
+    has_disk_cache = any(model.args.disk_cache_config() for model in models)
+    with exit_on_sigterm() if has_disk_cache else nullcontext(), bind(host, port) as listener:
+        if len(models) == 1 and memory_budget is None:
+            _serve_alone(models[0], listener)
+        else:
+            with open_catalog(models, budget_bytes) as catalog:
+                Server(catalog).run([listener])
+
+
+def _serve_alone(model: "ListedModel", listener: "socket") -> None:
+    from treadle.server.catalog.catalog import Catalog
+    from treadle.server.process import Server
     from treadle.server.service import Service
 
-    settings = replace(
-        settings,
-        api_key=api_key,
-        allowed_origins=[origin for given in allowed_origins or () for origin in _origins(given)],
-        max_pending_requests=max_pending_requests,
-        shutdown_timeout=shutdown_timeout,
-        allow_any_model_name=allow_any_model_name,
-        allow_runtime_lora_updating=allow_runtime_lora_updating
-        or environment_allows_updating(args, settings.lora_modules),
-        response_store_bytes=response_store_bytes,
-        connection_timeout=connection_timeout,
-    )
-    with bind(host, port) as listener:
-        require_adapter_files(args, settings.lora_modules)
-        llm = AsyncLLM(settings.engine_args(with_default_speculation(args)))
-        Server(Catalog.of(Service(llm, settings))).run([listener])
+    require_adapter_files(model.args, model.settings.lora_modules)
+    llm = AsyncLLM(model.args)
+    Server(Catalog.of(Service(llm, model.settings))).run([listener])
     llm.shutdown()
     if llm.errored:
         raise EngineStateError("the engine failed, so the server has stopped")
+
+
+def _budget_bytes(size: str | None, share_of_ram: float | None) -> int | None:
+    if size is None:
+        return int(share_of_ram * usable_memory()) if share_of_ram else None
+    # People write 12GB and 12GiB too.
+    match = re.fullmatch(r"([\d.]+) ?([KMG])(i?)B", size.strip())
+    num_bytes = parse_count(
+        "--memory-budget", match[1] + (match[2] if match[3] else match[2].lower()) if match else size
+    )
+    if not num_bytes or num_bytes <= PROCESS_BYTES:
+        raise ConfigError(
+            f"--memory-budget {size} leaves nothing beside the server's own {format_size(PROCESS_BYTES)};"
+            " give a size such as 12G"
+        )
+    return num_bytes
 
 
 def _origins(given: str) -> list[str]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from treadle.backends.cpu import _native
 from treadle.backends.cpu.backend import choose_isa
+from treadle.errors import EngineStateError
 from treadle.executor.turns import Turns
 
 
@@ -15,6 +16,8 @@ class Cores:
     def __init__(self, is_shared: bool = False) -> None:
         self.is_shared = is_shared
         self.turns = Turns()
+        # Any thread may set this, to cut short the loads in progress. Steps have their turns already, and go on.
+        self.refuses_loads = False
         # Models that ask for different numbers of threads cannot have the same pool, but they still take turns.
         self._devices: dict[int, _native.Device] = {}
         self._lock = threading.Lock()
@@ -32,6 +35,8 @@ class Cores:
             yield None
         elif self.turns.is_held_here:
             yield self.turns.offer
+        elif self.refuses_loads:
+            raise EngineStateError("the server is shutting down")
         else:
             try:
                 self.turns.take()

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import socket
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any, cast
 
@@ -55,13 +55,9 @@ class ImageEncoder:
         tensors = match_tensors(parameters, find)
         refuse_unread_tensors(files.tensors, self.files, parameters)
 
-        # With Ray, the GPUs belong to the ranks' processes.
         dist = text_plan.dist_config
-        is_native = dist.backend == "native" or dist.distributed_executor_backend == "ray"
-        stored_types = {
-            each.source.name: tensor.type_name for each, tensor in tensors.items() if each.weight.is_quantisable
-        }
-        formats = choose_formats(tower.weights, stored_types, _format_beside(text_plan, request), is_native)
+        is_native = _is_native(text_plan)
+        formats = encoder_formats(tower, tensors, request, text_plan)
         attention_format = choose_cache_format(tower.weights, formats, is_kept=False)
         self._arithmetic = (is_native, name_formats(tower.weights, formats), attention_format)
 
@@ -108,10 +104,7 @@ class ImageEncoder:
 
     def check_size(self, tile_size: Size) -> None:
         """The system would sooner kill the process than refuse it the memory."""
-        patching = self._tower.patching
-        num_patches = tile_size.width * tile_size.height // patching.patch_side**2
-        widths = [weight.outputs for weight in find_all(Weight, self._tower.layers)]
-        num_bytes = num_patches * max([patching.values_per_patch, *widths]) * _ACTIVATION_BYTES
+        num_bytes = tile_bytes(self._tower, tile_size)
         if num_bytes > self._spare_bytes:
             raise InvalidRequestError(
                 f"encoding {tile_size.width} by {tile_size.height} pixels at once takes about {format_size(num_bytes)},"
@@ -171,6 +164,27 @@ class ImageEncoder:
             )
         self._claim.hold({host: weight_bytes})
         self._spare_bytes = spare_bytes - weight_bytes
+
+
+def encoder_formats(
+    tower: Tower, tensors: Mapping[Parameter, Tensor], request: LoadRequest, text_plan: LoadPlan
+) -> Formats:
+    types = {each.source.name: tensor.type_name for each, tensor in tensors.items() if each.weight.is_quantisable}
+    return choose_formats(tower.weights, types, _format_beside(text_plan, request), _is_native(text_plan))
+
+
+def tile_bytes(tower: Tower, tile_size: Size) -> int:
+    """An estimate of a tile's activations."""
+    patching = tower.patching
+    num_patches = tile_size.width * tile_size.height // patching.patch_side**2
+    widths = [weight.outputs for weight in find_all(Weight, tower.layers)]
+    return num_patches * max([patching.values_per_patch, *widths]) * _ACTIVATION_BYTES
+
+
+def _is_native(text_plan: LoadPlan) -> bool:
+    """With Ray, the GPUs belong to the ranks' processes."""
+    dist = text_plan.dist_config
+    return dist.backend == "native" or dist.distributed_executor_backend == "ray"
 
 
 def _format_beside(text_plan: LoadPlan, request: LoadRequest) -> WeightFormat | None:

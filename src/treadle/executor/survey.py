@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.hub import Repository
-from treadle.checkpoint.quantised import read_method
+from treadle.checkpoint.quantised import is_mxfp4, read_method
 from treadle.checkpoint.quantised.model import QuantisedModel
 from treadle.checkpoint.versions import FileVersion
 from treadle.config import DistConfig
@@ -16,10 +16,11 @@ from treadle.executor.loader import LoadRequest
 from treadle.executor.plan import LoadPlan, plan_load
 from treadle.executor.rank_worker import RankWorker
 from treadle.executor.sharding import split_model
+from treadle.executor.stored_types import least_types
 from treadle.models import build_model
 from treadle.models.model import Stage
 
-# No model is refused for its size here. Whoever has a budget does that.
+# With this, a plan has the largest cache that could be of use.
 _ENDLESS_MEMORY = 1 << 60
 
 
@@ -65,19 +66,30 @@ class Survey:
         return plan_load(plan.whole, stages, self.stored_types, options, budget).max_model_len
 
 
-def survey(request: LoadRequest) -> Survey:
+def survey(request: LoadRequest, ram_bytes: int | None = None) -> Survey:
+    """A model that cannot fit in `ram_bytes` is refused, and before its download if that can be told."""
     options = request.options
     demand = options.demand
     model = build_model(request.hf_config, demand.max_model_len, demand.with_predictor, demand.pooling)
     whole = Stage(model, range(len(model.layers)))
     stages = split_model(model, options.dist)
 
+    reader = RankWorker(whole, 0, DistConfig(backend="native"), "cpu")
+    resources = replace(reader.survey(), address_space=None)
+
+    def plan_within(memory_bytes: int, types: Mapping[str, str]) -> LoadPlan:
+        budget = MemoryBudget((replace(resources, memory_bytes=memory_bytes),) * len(stages))
+        # A share of the machine is not one of this memory.
+        cache = replace(options.cache, memory_utilization=None)
+        return plan_load(whole, stages, types, replace(options, cache=cache), budget)
+
     checkpoint: Checkpoint | None = request.checkpoint
     assert checkpoint is not None
-    if isinstance(checkpoint, Repository) and (method := read_method(request.hf_config)):
-        checkpoint = QuantisedModel(checkpoint, method)
-    reader = RankWorker(whole, 0, DistConfig(backend="native"), "cpu")
+    if isinstance(checkpoint, Repository):
+        method = read_method(request.hf_config)
+        if ram_bytes and request.device == "cpu":
+            plan_within(ram_bytes, least_types(whole, method, is_mxfp4(request.hf_config)))
+        checkpoint = QuantisedModel(checkpoint, method) if method else checkpoint
     stored_types = reader.open_checkpoint(checkpoint)
-    resources = replace(reader.survey(), memory_bytes=_ENDLESS_MEMORY, address_space=None)
-    plan = plan_load(whole, stages, stored_types, options, MemoryBudget((resources,) * len(stages)))
+    plan = plan_within(_ENDLESS_MEMORY, stored_types)
     return Survey(request, plan, reader.loaded_files(), stored_types)

@@ -23,6 +23,7 @@ _TOTALS = {
     "num_draft_tokens": ("spec_decode_num_draft_tokens", "Draft tokens checked."),
     "num_accepted_tokens": ("spec_decode_num_accepted_tokens", "Draft tokens accepted."),
 }
+_ADAPTER_TOTALS = {"num_adapter_loads": ("lora_loads", "Times that an adapter took a slot.")}
 
 
 @dataclass(eq=False)
@@ -30,29 +31,34 @@ class _Totals:
     """Shows the engine's own counters to Prometheus, added to those of the model's earlier engines."""
 
     model_name: str
+    counters: dict[str, tuple[str, str]]
     stats: EngineStats = field(default_factory=EngineStats)
-    earlier: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_TOTALS, 0))
+    earlier: dict[str, int] = field(default_factory=dict)
 
     def turn_to(self, stats: EngineStats) -> None:
-        self.earlier = {name: total + getattr(self.stats, name) for name, total in self.earlier.items()}
+        self.earlier = {name: self._total(name) for name in self.counters}
         self.stats = stats
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        for field_name, (name, text) in _TOTALS.items():
+        for field_name, (name, text) in self.counters.items():
             family = CounterMetricFamily(f"treadle:{name}", text, labels=["model_name"])
-            family.add_metric([self.model_name], self.earlier[field_name] + getattr(self.stats, field_name))
+            family.add_metric([self.model_name], self._total(field_name))
             yield family
+
+    def _total(self, field_name: str) -> int:
+        return self.earlier.get(field_name, 0) + int(getattr(self.stats, field_name))
 
 
 class Metrics:
     """One model's, which outlast its stays in memory. It is the engine's `Observer`."""
 
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, has_adapters: bool) -> None:
+        self._has_adapters = has_adapters
         self.registry = registry = CollectorRegistry()
         self._model_name = model_name
         self._engine: EngineCore | None = None
         self._of_adapters: AdapterMetrics | None = None
-        self._totals = _Totals(model_name)
+        self._totals = _Totals(model_name, _TOTALS | _ADAPTER_TOTALS if has_adapters else _TOTALS)
         registry.register(self._totals)
 
         def gauge(name: str, text: str, read: Callable[[EngineCore], float]) -> None:
@@ -85,12 +91,12 @@ class Metrics:
         labels = ["model_name", "finished_reason"]
         self._ended = Counter("treadle:request_success", "Requests ended, by reason.", labels, registry=registry)
 
-    def attach(self, engine: LLMEngine, has_adapters: bool) -> None:
+    def attach(self, engine: LLMEngine) -> None:
         self._engine = engine.core
         engine.core.observer = self
         self._totals.turn_to(engine.core.stats)
         self._loads.inc()
-        if has_adapters:
+        if self._has_adapters:
             self._of_adapters = AdapterMetrics(engine, self._model_name)
             self.registry.register(self._of_adapters)
 

@@ -79,6 +79,7 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._acceptor.stop()
         await super().shutdown(sockets)
+        await self._catalog.residency.until_settled()
 
     def _make_http(self, state: dict[str, Any]) -> asyncio.Protocol:
         protocol_class: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
@@ -106,5 +107,5 @@ class Server(uvicorn.Server):
             engine_stopped.add_done_callback(lambda _: loop.call_later(_GRACE_SECONDS, self._leave.set))
         if not self.should_exit:
             await self._leave.wait()
-        self._catalog.state.is_draining = True
+        self._catalog.begin_shutdown()
         loop.call_later(self._catalog.settings.shutdown_timeout, self._catalog.state.out_of_time.set)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
 from treadle.checkpoint.hub import resuming
+from treadle.checkpoint.hub.offline import why_offline
 from treadle.checkpoint.hub.resuming import RemoteFile
 from treadle.checkpoint.hub.small_files import SMALL_FILES
 from treadle.checkpoint.hub.snapshot import Snapshot, is_commit
@@ -246,6 +247,8 @@ class HubClient:
 
         if constants.HF_HUB_OFFLINE:
             raise HubError(f"cannot fetch {self.repository}: HF_HUB_OFFLINE is set")
+        if reason := why_offline():
+            raise HubError(f"cannot fetch {self.repository}: {reason}")
         # Loaded here, so that its third of a second counts against no deadline.
         import huggingface_hub.hf_api  # noqa: F401
 

@@ -58,6 +58,12 @@ def fetch_mmproj(hub: HubClient, model: Path) -> tuple[Path | None, list[str]]:
         return snapshot.folder / spares[0], names
 
 
+def lists_mmproj(hub: HubClient, model: Path) -> bool:
+    snapshot = Snapshot.holding(model, hub.repository, hub.download_dir)
+    model_name = model.absolute().relative_to(snapshot.folder.absolute()).as_posix()
+    return bool(mmprojs_in_repository(model_name, snapshot.listing() or snapshot.files()))
+
+
 def fetch_named_mmproj(hub: HubClient, model: Path, name: str) -> Path:
     snapshot = Snapshot.holding(model, hub.repository, hub.download_dir)
     names = snapshot.listing() or snapshot.files()

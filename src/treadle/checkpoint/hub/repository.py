@@ -92,6 +92,10 @@ class Repository:
         """The one that belongs to this GGUF file of a model on the Hub, if any, and the names of all the files."""
         return fetch_vision.fetch_mmproj(self.hub, model)
 
+    def lists_mmproj(self, model: Path) -> bool:
+        """Whether the cache knows of one. The Hub is not asked."""
+        return fetch_vision.lists_mmproj(self._hub, model)
+
     def fetch_named_mmproj(self, model: Path, name: str) -> Path:
         return fetch_vision.fetch_named_mmproj(self.hub, model, name)
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Pipe
 
 from treadle.child_environment import child_environment
@@ -126,6 +126,12 @@ class _Pool:
         if not self._idle:
             self._idle.append(self._start())
 
+    def end_idle(self) -> None:
+        # Another thread may take one at any time.
+        with suppress(IndexError):
+            while True:
+                self._end(self._idle.pop())
+
     def end_all(self) -> None:
         for worker in list(self._workers):
             worker.process.kill()
@@ -165,6 +171,10 @@ atexit.register(_pool.end_all)
 
 def start_spare_worker() -> None:
     _pool.start_spare()
+
+
+def end_idle_workers() -> None:
+    _pool.end_idle()
 
 
 def run_trial(trial: Trial, abandoned: threading.Event) -> Written:

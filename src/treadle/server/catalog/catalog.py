@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from treadle.executor.cores import Cores
 from treadle.server.catalog.abilities import Ability, abilities_of, is_made_for, routes_for
 from treadle.server.catalog.listed import ListedModel
 from treadle.server.catalog.residency import Residency
@@ -12,7 +13,8 @@ from treadle.server.state import ServerState
 
 
 class Catalog:
-    def __init__(self, models: list[ListedModel], room_bytes: int, state: ServerState) -> None:
+    def __init__(self, models: list[ListedModel], room_bytes: int, state: ServerState, cores: Cores) -> None:
+        self._cores = cores
         self.models = models
         self.state = state
         # Those that are about the server, such as its key, are the same for all models.
@@ -24,15 +26,15 @@ class Catalog:
         """For one model, which is loaded already and stays so."""
         engine = service.engine
         recipe = engine.front_end.pooling.recipe if engine.front_end.pools else None
-        model = ListedModel(engine.args, service.settings, abilities_of(recipe), is_pinned=True)
+        model = ListedModel(engine.args, service.settings, abilities_of(recipe), takes_images=None, is_pinned=True)
         model.arrive(service)
-        return cls([model], 0, service.state)
+        return cls([model], 0, service.state, engine.infer_engine.cores)
 
     @property
     def sole_service(self) -> Service | None:
         """If that one's engine fails, so does the server."""
         first = self.models[0]
-        return first.service if first.load is None else None
+        return first.service if not self._cores.is_shared else None
 
     def names(self) -> list[str]:
         return [name for model in self.models for name in model.names()]
@@ -52,9 +54,9 @@ class Catalog:
             raise unknown_model(name, self.names(), any(each.settings.has_adapters for each in self.models))
         model = model or self._first_for(ability)
         if model.fault:
-            raise ApiError(503, f"the model {model.name!r} could not be loaded: {model.fault}", "model")
-        # A model that is loaded says for itself what it cannot do, and what would help.
-        if ability and ability not in model.abilities and model.service is None:
+            raise model.unavailable(model.fault)
+        # A sole model says for itself what it cannot do, and what would help.
+        if ability and ability not in model.abilities and not self.sole_service:
             able = [each.name for each in self.models if ability in each.abilities]
             advice = f"{', '.join(able)} can" if able else "nor can any other here"
             raise ApiError(400, f"the model {model.name!r} cannot {ability}; {advice}", "model")
@@ -66,6 +68,11 @@ class Catalog:
             return usable[0]
         able = [model for model in usable if ability in model.abilities]
         return next(iter([model for model in able if is_made_for(ability, model.abilities)] or able or usable))
+
+    def begin_shutdown(self) -> None:
+        """Answers in progress go on, but nobody waits for a model any longer."""
+        self.state.is_draining = self._cores.refuses_loads = True
+        self.residency.refuse_waiters()
 
     def close(self) -> None:
         for model in self.models:

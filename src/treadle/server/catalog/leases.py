@@ -40,8 +40,6 @@ async def lease(model: ListedModel, http: Request) -> Service:
         http.scope[_HELD].callback(residency.release, model)
         return service
     limit = model.settings.max_pending_requests
-    if catalog.state.is_draining:
-        raise ApiError(503, "the server is shutting down")
     if residency.num_waiting(model) >= limit:
         raise ApiError(429, f"the queue is full, at {limit} requests", headers={"Retry-After": "1"})
     services: list[Service] = []
@@ -57,7 +55,7 @@ async def lease(model: ListedModel, http: Request) -> Service:
 
     # Other models' large requests need not wait for this load.
     let_next_in(http.scope)
-    await first_of(until_leased(), until_disconnect(), catalog.state.until_out_of_time())
+    await first_of(until_leased(), until_disconnect())
     return services[0]
 
 

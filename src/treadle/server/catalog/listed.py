@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from treadle.config import EngineArgs
 from treadle.server.catalog.abilities import Ability
+from treadle.server.errors import ApiError
 from treadle.server.lora.modules import LoraModule
 from treadle.server.lora.served import ServedAdapter
 from treadle.server.metrics import Metrics
@@ -19,6 +20,10 @@ class ListedModel:
     abilities: list[Ability] = field(default_factory=list)
     max_model_len: int | None = None
     has_chat_template: bool = False
+    # None for a model that came loaded, until someone asks.
+    takes_images: bool | None = False
+    # The names of the arguments and flags that it has only because all models do.
+    common_args: frozenset[str] = frozenset()
     # The most memory that it takes once it is loaded.
     num_bytes: int = 0
     # A pinned model is loaded at the start, and never leaves.
@@ -33,11 +38,24 @@ class ListedModel:
     kept_adapters: dict[str, ServedAdapter] | None = None
 
     def __post_init__(self) -> None:
-        self.metrics = Metrics(self.name)
+        self.metrics = Metrics(self.name, self.settings.has_adapters)
 
     @property
     def name(self) -> str:
         return self.settings.model_names[0]
+
+    @property
+    def shows_paths(self) -> bool:
+        """A server that renames a model does not tell clients where its files are."""
+        return self.args.model in self.settings.model_names
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.service is not None and not self.service.llm.errored
+
+    def unavailable(self, cause: str) -> ApiError:
+        cause = cause if self.shows_paths else "the server's log has the cause"
+        return ApiError(503, f"the model {self.name!r} could not be loaded: {cause}", "model")
 
     def adapters(self) -> dict[str, LoraModule]:
         served = self.service.adapters.all() if self.service else self.kept_adapters
@@ -52,7 +70,7 @@ class ListedModel:
         self.service = service
         self.max_model_len = service.engine.max_model_len
         self.has_chat_template = bool(self.settings.chat_template or service.engine.get_tokenizer().chat_template)
-        self.metrics.attach(service.engine, self.settings.has_adapters)
+        self.metrics.attach(service.engine)
 
     def depart(self) -> Service:
         """Returns its service, which the caller has to close."""

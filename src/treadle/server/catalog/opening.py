@@ -1,20 +1,25 @@
 """Makes the catalog of a server with several models: fetches them, shares out the memory, and loads the pinned ones."""
 
+import gc
 import logging
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 
 from treadle.api.async_llm import AsyncLLM
 from treadle.api.survey import EngineSurvey, survey_engine
+from treadle.checkpoint.hub.offline import staying_offline
 from treadle.errors import ConfigError, TreadleError
 from treadle.executor.cores import Cores
+from treadle.executor.machine import release_free_memory, usable_memory
 from treadle.executor.memory import MIN_USEFUL_TOKENS, PROCESS_BYTES, format_size
-from treadle.frontend.adapters import find_adapter_files
 from treadle.lora.request import LoRARequest
 from treadle.server.catalog.abilities import abilities_of
 from treadle.server.catalog.catalog import Catalog
+from treadle.server.catalog.common_args import fit_common_args
 from treadle.server.catalog.listed import ListedModel
-from treadle.server.catalog.sharing import Need, share_caches
+from treadle.server.catalog.sharing import Need, default_budget, share_caches
 from treadle.server.service import Service
 from treadle.server.state import ServerState
 
@@ -24,34 +29,53 @@ logger = logging.getLogger("treadle")
 _USUAL_TOKENS = 8192
 
 
-def open_catalog(models: list[ListedModel], budget_bytes: int) -> Catalog:
+@contextmanager
+def open_catalog(models: list[ListedModel], budget_bytes: int | None) -> Iterator[Catalog]:
     """A model that cannot be fetched, or does not fit, is listed with its fault. It fails only if they all do."""
     _check_names(models)
-    state = ServerState(models[0].settings)
-    cores = Cores(is_shared=True)
-    room_bytes = budget_bytes - PROCESS_BYTES
-    surveys = {model: found for model in models if (found := _survey(model))}
-    needs = [_need_of(model, found) for model, found in surveys.items()]
-    for (model, found), need, cache_bytes in zip(surveys.items(), needs, share_caches(needs, room_bytes), strict=True):
-        if cache_bytes is None:
-            needed = format_size(PROCESS_BYTES + need.fixed + need.least_cache)
-            beside = ", beside the pinned models" if any(each.is_pinned for each in models if each is not model) else ""
-            _fail(model, f"it needs {needed}, and --memory-budget is {format_size(budget_bytes)}{beside}")
-        else:
-            _give_room(model, found, need, cache_bytes)
-            model.load = partial(_load, found, cores, state)
+    ram_bytes = usable_memory()
+    surveys: dict[ListedModel, EngineSurvey] = {}
+    needs: dict[ListedModel, Need] = {}
+    for model in models:
+        with _failing_alone(model):
+            surveys[model] = _survey(model, budget_bytes or ram_bytes)
+            needs[model] = _need_of(model, surveys[model], ram_bytes)
 
-    catalog = Catalog(models, room_bytes, state)
-    try:
+    budget_bytes = budget_bytes or default_budget(list(needs.values()), ram_bytes)
+    logger.info("the memory budget is %s, of the machine's %s", format_size(budget_bytes), format_size(ram_bytes))
+    room_bytes = budget_bytes - PROCESS_BYTES
+    state, cores = ServerState(models[0].settings), Cores(is_shared=True)
+    for (model, need), cache_bytes in zip(needs.items(), share_caches(list(needs.values()), room_bytes), strict=True):
+        with _failing_alone(model):
+            if cache_bytes is None:
+                needed = format_size(PROCESS_BYTES + need.fixed + need.least_cache)
+                has_company = any(each.is_pinned and each is not model for each in needs)
+                beside = " beside the pinned models" if has_company else ""
+                raise ConfigError(f"it needs {needed}{beside}, and --memory-budget is {format_size(budget_bytes)}")
+            _give_room(model, surveys[model], need, cache_bytes)
+            model.load = partial(_load, surveys[model], cores, state)
+
+    catalog = Catalog(models, room_bytes, state, cores)
+    with _lasting_objects_frozen(), closing(catalog), staying_offline("the server downloads only when it starts"):
         for model in models:
             if model.is_pinned and model.load:
-                _load_pinned(model)
+                with _failing_alone(model):
+                    model.arrive(model.load(model))
         if all(model.fault for model in models):
             raise ConfigError("; ".join(f"{model.name}: {model.fault}" for model in models))
-    except BaseException:
-        catalog.close()
-        raise
-    return catalog
+        yield catalog
+
+
+@contextmanager
+def _lasting_objects_frozen() -> Iterator[None]:
+    """A model that leaves sets off a collection, which stops all others. It then passes over the modules' objects."""
+    gc.collect()
+    release_free_memory()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _check_names(models: list[ListedModel]) -> None:
@@ -60,27 +84,37 @@ def _check_names(models: list[ListedModel]) -> None:
         raise ConfigError(f"two models are called {taken[0]!r}; in a --config file, served_model_name tells them apart")
 
 
-def _survey(model: ListedModel) -> EngineSurvey | None:
+@contextmanager
+def _failing_alone(model: ListedModel) -> Iterator[None]:
     try:
-        for module in model.settings.lora_modules:
-            find_adapter_files(LoRARequest(module.name, 1, module.path), model.args)
-        found = survey_engine(model.args)
-    except (TreadleError, OSError) as error:
-        _fail(model, str(error))
-        return None
+        yield
+    except Exception as error:
+        model.fault = str(error) or type(error).__name__
+        model.abilities, model.load = [], None
+        is_expected = isinstance(error, TreadleError | OSError | MemoryError)
+        logger.error("%s cannot be served: %s", model.name, model.fault, exc_info=not is_expected)
+
+
+def _survey(model: ListedModel, ram_bytes: int) -> EngineSurvey:
+    fit_common_args(model)
+    adapters = [LoRARequest(module.name, 1, module.path) for module in model.settings.lora_modules]
+    found = survey_engine(model.args, adapters, ram_bytes)
     model.abilities = abilities_of(found.model.request.options.demand.pooling)
     model.has_chat_template = bool(model.settings.chat_template) or found.has_chat_template
+    model.takes_images = found.vision_bytes > 0
     return found
 
 
-def _need_of(model: ListedModel, found: EngineSurvey) -> Need:
-    own = found.model
-    least, usual = own.cache_bytes_for(MIN_USEFUL_TOKENS), own.cache_bytes_for(_USUAL_TOKENS)
+def _need_of(model: ListedModel, found: EngineSurvey, ram_bytes: int) -> Need:
+    own, fixed = found.model, found.bytes_without_cache
+    least, usual, most = (*map(own.cache_bytes_for, (MIN_USEFUL_TOKENS, _USUAL_TOKENS)), own.plan.cache_bytes)
     if found.draft_model:
         # Its cache grows with the target's, which therefore stays at its usual size.
-        fixed = found.bytes_without_cache + found.draft_model.cache_bytes_for(own.context_with(usual))
-        return Need(fixed, least, usual, usual, model.is_pinned)
-    return Need(found.bytes_without_cache, least, usual, own.plan.cache_bytes, model.is_pinned)
+        fixed += found.draft_model.cache_bytes_for(own.context_with(usual))
+        most = usual
+    if share := model.args.gpu_memory_utilization:
+        most = max(least, min(most, int(share * ram_bytes) - PROCESS_BYTES - fixed))
+    return Need(fixed, least, min(usual, most), most, model.is_pinned)
 
 
 def _give_room(model: ListedModel, found: EngineSurvey, need: Need, cache_bytes: int) -> None:
@@ -100,17 +134,3 @@ def _load(found: EngineSurvey, cores: Cores, state: ServerState, model: ListedMo
     except BaseException:
         llm.shutdown()
         raise
-
-
-def _load_pinned(model: ListedModel) -> None:
-    assert model.load
-    try:
-        model.arrive(model.load(model))
-    except (TreadleError, OSError, MemoryError) as error:
-        _fail(model, str(error) or type(error).__name__)
-
-
-def _fail(model: ListedModel, cause: str) -> None:
-    model.fault = cause
-    model.abilities = []
-    logger.error("%s cannot be served: %s", model.name, cause)

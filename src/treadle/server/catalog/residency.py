@@ -9,11 +9,12 @@ import asyncio
 import contextlib
 import gc
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from time import monotonic
 
 from treadle.errors import TreadleError
 from treadle.executor.machine import release_free_memory
+from treadle.frontend.grammars.workers import end_idle_workers
 from treadle.server.catalog.listed import ListedModel
 from treadle.server.errors import ApiError
 from treadle.server.service import Service
@@ -41,13 +42,19 @@ class Residency:
         # In the order in which the models came to be waited for.
         self._waiters: dict[ListedModel, list[asyncio.Future[Service]]] = {}
         self._waited_since: dict[ListedModel, float] = {}
+        # For each of those, the models that have been loaded ahead of it. Each may do that once.
+        self._overtakers: defaultdict[ListedModel, set[ListedModel]] = defaultdict(set)
         self._draining: list[ListedModel] = []
+        self._is_closed = False
         self._failures: dict[ListedModel, tuple[float, str]] = {}
         self._changed = asyncio.Event()
         self._manager: asyncio.Task[None] | None = None
 
     def num_waiting(self, model: ListedModel) -> int:
         return len(self._waiters.get(model, ()))
+
+    def has_just_failed(self, model: ListedModel) -> bool:
+        return model in self._failures and monotonic() < self._failures[model][0] + _SECONDS_UNTIL_RETRY
 
     def lease_now(self, model: ListedModel) -> Service | None:
         """None if the caller has to wait. Each lease needs a `release`."""
@@ -59,9 +66,10 @@ class Residency:
     async def lease(self, model: ListedModel) -> Service:
         if service := self.lease_now(model):
             return service
-        failed_at, cause = self._failures.get(model, (None, ""))
-        if failed_at and monotonic() < failed_at + _SECONDS_UNTIL_RETRY:
-            raise _unavailable(model, cause)
+        if self._is_closed:
+            raise ApiError(503, "the server is shutting down")
+        if self.has_just_failed(model):
+            raise model.unavailable(self._failures[model][1])
         waiter: asyncio.Future[Service] = asyncio.get_running_loop().create_future()
         self._waiters.setdefault(model, []).append(waiter)
         self._waited_since.setdefault(model, monotonic())
@@ -79,10 +87,22 @@ class Residency:
         self._last_used[model] = monotonic()
         self._changed.set()
 
+    def refuse_waiters(self) -> None:
+        """Now and from now on."""
+        self._is_closed = True
+        for model in list(self._waiters):
+            for waiter in self._take_waiters(model):
+                waiter.set_exception(ApiError(503, "the server is shutting down"))
+        self._changed.set()
+
+    async def until_settled(self) -> None:
+        """Once nobody waits, a load may still be running."""
+        if self._manager:
+            await self._manager
+
     def _takes_requests(self, model: ListedModel) -> bool:
         # An engine that has failed is replaced, if it can be.
-        is_broken = bool(model.service and model.service.llm.errored and model.load)
-        return model.service is not None and model not in self._draining and not is_broken
+        return (model.is_loaded or not model.load) and model.service is not None and model not in self._draining
 
     def _withdraw(self, model: ListedModel, waiter: asyncio.Future[Service]) -> None:
         if waiter in self._waiters.get(model, ()):
@@ -95,6 +115,7 @@ class Residency:
 
     def _take_waiters(self, model: ListedModel) -> list[asyncio.Future[Service]]:
         self._waited_since.pop(model, None)
+        self._overtakers.pop(model, None)
         return [waiter for waiter in self._waiters.pop(model, ()) if not waiter.done()]
 
     def _grant(self, model: ListedModel) -> None:
@@ -107,31 +128,32 @@ class Residency:
         """Runs while anyone waits, and does one load at a time."""
         while self._waiters:
             self._changed.clear()
-            wanted = [model for model in self._waiters if not model.service or model.service.llm.errored]
-            for model in wanted:
-                in_the_way = self._in_the_way_of(model)
-                if not any(self._num_leases[each] for each in in_the_way):
-                    await self._swap(in_the_way, model)
-                    break
+            wanted = [model for model in self._waiters if not model.is_loaded]
+            if not wanted:
+                self._drain([])
+            elif model := self._next_to_load(wanted):
+                for earlier in wanted[: wanted.index(model)]:
+                    self._overtakers[earlier].add(model)
+                await self._swap(self._in_the_way_of(model), model)
             else:
-                await self._wait_for_room(wanted[0] if wanted else None)
+                await self._wait_for_room(wanted[0])
         self._draining = []
 
-    async def _wait_for_room(self, model: ListedModel | None) -> None:
-        seconds_left = None
-        to_drain: list[ListedModel] = []
-        if model:
-            in_the_way = self._in_the_way_of(model)
-            stays = [self._stays_until.get(each, 0) for each in in_the_way]
-            due = max(self._waited_since[model] + _PATIENCE_SECONDS, *stays)
-            if due <= monotonic():
-                to_drain = in_the_way
-            else:
-                seconds_left = due - monotonic()
-        self._drain(to_drain)
-        if self._waiters:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), seconds_left)
+    def _next_to_load(self, wanted: list[ListedModel]) -> ListedModel | None:
+        """The first that has only idle models in its way."""
+        for index, model in enumerate(wanted):
+            may_go_ahead = not any(model in self._overtakers[earlier] for earlier in wanted[:index])
+            if may_go_ahead and not any(self._num_leases[each] for each in self._in_the_way_of(model)):
+                return model
+        return None
+
+    async def _wait_for_room(self, model: ListedModel) -> None:
+        in_the_way = self._in_the_way_of(model)
+        stays = [self._stays_until.get(each, 0) for each in in_the_way]
+        seconds_left = max(self._waited_since[model] + _PATIENCE_SECONDS, *stays) - monotonic()
+        self._drain(in_the_way if seconds_left <= 0 else [])
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), seconds_left if seconds_left > 0 else None)
 
     def _drain(self, models: list[ListedModel]) -> None:
         """All others take requests again."""
@@ -174,11 +196,12 @@ class Residency:
             service = await asyncio.to_thread(model.load, model)
         except Exception as error:
             is_expected = isinstance(error, TreadleError | OSError | MemoryError)
-            logger.error("%s could not be loaded: %s", model.name, error, exc_info=not is_expected)
+            if not self._is_closed:
+                logger.error("%s could not be loaded: %s", model.name, error, exc_info=not is_expected)
             cause = str(error) if isinstance(error, TreadleError) else type(error).__name__
             self._failures[model] = (monotonic(), cause)
             for waiter in self._take_waiters(model):
-                waiter.set_exception(_unavailable(model, cause))
+                waiter.set_exception(model.unavailable(cause))
             return
         model.arrive(service)
         now = self._last_used[model] = monotonic()
@@ -191,10 +214,8 @@ def _close_all(services: list[Service]) -> None:
         return
     while services:
         services.pop().close()
+    # All engines share these, and one starts again when it is needed.
+    end_idle_workers()
     # A tokenizer goes only with the last reference to its engine, and those form cycles.
     gc.collect()
     release_free_memory()
-
-
-def _unavailable(model: ListedModel, cause: str) -> ApiError:
-    return ApiError(503, f"the model {model.name!r} could not be loaded: {cause}", "model")

@@ -1,5 +1,6 @@
 """The routes that say which models there are, and how they are doing. None of them loads a model."""
 
+import asyncio
 import time
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ from fastapi import APIRouter, Path
 from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from treadle.api.modalities import takes_images
 from treadle.server.catalog.abilities import routes_for
 from treadle.server.catalog.catalog import Catalog
 from treadle.server.catalog.listed import ListedModel
@@ -16,20 +18,28 @@ from treadle.server.metrics import exposition
 
 def _lineage(model: ListedModel, name: str) -> dict[str, str | None]:
     """A server that does not say where its base is from does not say that of its adapters."""
-    base, base_names = model.args.model, model.settings.model_names
-    shows_paths = base in base_names
+    base_names, shows_paths = model.settings.model_names, model.shows_paths
     module = model.adapters().get(name)
     if module is None:
-        return {"root": base if shows_paths else name, "parent": None}
+        return {"root": model.args.model if shows_paths else name, "parent": None}
     parent = module.base_model_name if module.base_model_name in base_names else base_names[0]
     return {"root": module.path if shows_paths else name, "parent": parent}
+
+
+async def _modalities(model: ListedModel) -> list[str]:
+    if model.takes_images is None and model.service:
+        engine = model.service.engine
+        can_ask = "generate" in model.abilities
+        model.takes_images = can_ask and await asyncio.to_thread(takes_images, engine.args, engine.load_request)
+    return ["text", "image"] if model.takes_images else ["text"]
 
 
 def catalog_routes(catalog: Catalog) -> APIRouter:
     router = APIRouter()
     started = int(time.time())
 
-    def model_card(model: ListedModel, name: str) -> dict[str, Any]:
+    async def model_card(model: ListedModel, name: str) -> dict[str, Any]:
+        has_failed = model.fault or catalog.residency.has_just_failed(model)
         return {
             "id": name,
             "object": "model",
@@ -38,13 +48,15 @@ def catalog_routes(catalog: Catalog) -> APIRouter:
             **_lineage(model, name),
             "max_model_len": model.max_model_len,
             "routes": routes_for(model.abilities),
-            "status": "failed" if model.fault else "loaded" if model.service else "unloaded",
+            "input_modalities": await _modalities(model),
+            "status": "failed" if has_failed else "loaded" if model.is_loaded else "unloaded",
         }
 
     @router.get("/v1/models")
     async def models() -> dict[str, Any]:
         """Lists the names that a request may give as its `model`."""
-        return {"object": "list", "data": [model_card(each, name) for each in catalog.models for name in each.names()]}
+        cards = [await model_card(each, name) for each in catalog.models for name in each.names()]
+        return {"object": "list", "data": cards}
 
     @router.get("/v1/models/{name:path}")
     async def model(
@@ -52,7 +64,7 @@ def catalog_routes(catalog: Catalog) -> APIRouter:
     ) -> dict[str, Any]:
         """Describes one model or adapter, without loading it."""
         found = catalog.named(name) or catalog.choose(name, None)
-        return model_card(found, name or found.name)
+        return await model_card(found, name or found.name)
 
     @router.get("/health")
     async def health() -> dict[str, str]:

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# Other programs need RAM too.
+_GREATEST_DEFAULT_SHARE = 0.8
+
 
 class Need(NamedTuple):
     """What one model takes, in bytes."""
@@ -14,6 +17,12 @@ class Need(NamedTuple):
     usual_cache: int
     most_cache: int
     is_pinned: bool
+
+
+def default_budget(needs: Sequence[Need], ram_bytes: int) -> int:
+    """As for one engine, it is what the models need and half of the RAM that is then spare."""
+    needed = sum(need.fixed + need.usual_cache for need in needs)
+    return min((needed + ram_bytes) // 2, int(_GREATEST_DEFAULT_SHARE * ram_bytes))
 
 
 def share_caches(needs: Sequence[Need], room_bytes: int) -> list[int | None]:

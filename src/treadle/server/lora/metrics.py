@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from treadle.api.llm_engine import LLMEngine
 from treadle.tasks.task import Task
@@ -27,10 +27,7 @@ class AdapterMetrics:
             tasks = list(core.scheduler.running)
             running = _names(task for task in tasks if not task.awaits_adapter)
             waiting = _names([*(task for task in tasks if task.awaits_adapter), *core.scheduler.waiting])
-        labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+        labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters", "model_name"]
         info = GaugeMetricFamily("treadle:lora_requests_info", "The adapters of unfinished requests.", labels=labels)
-        info.add_metric([str(self.engine.args.max_loras), running, waiting], time.time())
+        info.add_metric([str(self.engine.args.max_loras), running, waiting, self.model_name], time.time())
         yield info
-        loads = CounterMetricFamily("treadle:lora_loads", "Times that an adapter took a slot.", labels=["model_name"])
-        loads.add_metric([self.model_name], core.stats.num_adapter_loads)
-        yield loads

@@ -128,7 +128,9 @@ _POOLING = {
 }
 _MODELS = {
     "GET /v1/models": Operation("List the models", "`data` has an entry for each name of a model or an adapter."),
-    "GET /v1/models/{name}": Operation("Describe a model", "The entry has its `routes`, `max_model_len` and `status`."),
+    "GET /v1/models/{name}": Operation(
+        "Describe a model", "The entry has its `routes`, `max_model_len`, `input_modalities` and `status`."
+    ),
     "POST /v1/load_lora_adapter": Operation(
         "Load an adapter",
         "A sentence says that the adapter was added.",
