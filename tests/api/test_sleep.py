@@ -22,7 +22,7 @@ from tests.support import (
     save_tiny_model,
     wait_until,
 )
-from treadle import LLM, AsyncLLM, EngineArgs, SamplingParams
+from treadle import LLM, AsyncLLM, EngineArgs, SamplingParams, TokenGenerator
 from treadle.errors import ConfigError, EngineStateError
 from treadle.executor import ledger
 
@@ -270,6 +270,16 @@ def test_a_call_on_another_thread_waits_while_its_request_is_kept(tiny):
         assert not future.done()
         llm.wake_up()
         assert future.result() == answer(llm, PROMPT, params)
+
+
+@pytest.mark.parametrize("mode", ["keep", "wait"])
+def test_a_generator_does_not_wait_for_its_own_thread_to_wake_the_engine(tiny_folder, mode):
+    generator = TokenGenerator(tiny_folder)
+    tokens = generator.generate(PROMPT, temperature=0)
+    next(tokens)
+    generator.llm_engine.sleep(mode=mode)
+    with pytest.raises(EngineStateError, match="wake_up"):
+        next(tokens)
 
 
 def test_replaced_weights_outlast_level_1_and_have_to_be_given_again_after_level_2(tiny, doubled):

@@ -196,7 +196,7 @@ class EngineCore:
 
     def step_for(self, handle: GenerationHandle) -> list[GenerationHandle]:
         """For a caller that blocks until this request has news. It may be the only one that could end a pause."""
-        if self._tasks.get(handle.request_id) in self.gate.queued:
+        if (task := self._tasks.get(handle.request_id)) and self.gate.would_wait_in_vain(task):
             self.executor.residence.require_nothing_lost()
             raise EngineStateError("the engine is asleep; call wake_up first")
         news = self.step()

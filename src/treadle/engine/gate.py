@@ -1,5 +1,7 @@
 """Whether the engine as a whole is serving. `sleep.py` opens and closes this gate, and `EngineCore` obeys it."""
 
+import threading
+
 from treadle.tasks.task import Task
 
 
@@ -11,6 +13,7 @@ class Gate:
         self.is_closed = False
         # No step runs either.
         self.is_frozen = False
+        self._closed_by: threading.Thread | None = None
         # Those that came since it closed, as an ordered set.
         self.queued: dict[Task, None] = {}
 
@@ -20,6 +23,14 @@ class Gate:
 
     def remove(self, task: Task) -> None:
         self.queued.pop(task, None)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._closed_by = threading.current_thread()
+
+    def would_wait_in_vain(self, task: Task) -> bool:
+        """Whether this thread may be the only one that could open the gate for the task."""
+        return task in self.queued or (self.is_frozen and self._closed_by is threading.current_thread())
 
     def freeze(self) -> None:
         self.is_closed = self.is_frozen = True

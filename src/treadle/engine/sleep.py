@@ -35,7 +35,7 @@ class Sleep:
         gate = core.gate
         with core.lock:
             core.require_open()
-            gate.is_closed = True
+            gate.close()
             if mode != "wait":
                 gate.freeze()
             tasks = core.served_tasks()
