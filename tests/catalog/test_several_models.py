@@ -328,6 +328,22 @@ def test_the_survey_counts_the_adapters_that_stay_in_memory(folder):
     assert three - two == (two - plain) / 2 > 2 * stored
 
 
+def test_a_model_calibrates_once_and_its_text_is_read_at_the_start(command, folder, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "saved"))
+    caplog.set_level(logging.INFO, "treadle")
+    (folder / "text.txt").write_text("A loom weaves cloth.")
+    (folder / "q4.yaml").write_text(
+        "models:\n- embedder\n- {model: other, quantization: q4, calibration: absent.txt}\n"
+        "- {model: chat, quantization: q4, calibration: text.txt}"
+    )
+    server = command("--config", "q4.yaml", *holding(1))
+    assert "absent.txt cannot be read" in server.models["other"].fault
+    first = ask(server, "chat")
+    ask(server, "embedder")
+    assert ask(server, "chat") == first
+    assert (samples(server)["model_loads_total", "chat"], caplog.text.count("calibrating q4")) == (2, 1)
+
+
 def test_the_models_have_one_pool_of_threads(command):
     server = command(*THREE, "--num-threads", 24)
 
