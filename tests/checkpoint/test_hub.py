@@ -58,10 +58,13 @@ def hub(monkeypatch, tmp_path):
     # The client has read its environment already, but a child process has not.
     monkeypatch.setenv("HF_ENDPOINT", server.url)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "home" / "hub"))
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "treadle"))
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    # Whatever `cache_dir` it is given, transformers looks for an adapter in the default cache.
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "home" / "hub"))
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + template[template.index("/{") :])
     for api in (hf_api.api, transformers_api):
