@@ -2,6 +2,7 @@
 
 import io
 import shlex
+import socket
 import subprocess
 import sys
 
@@ -56,6 +57,23 @@ def test_a_program_that_leaves_the_pipe_open_is_not_waited_for():
     with subprocess.Popen([*TAKE, "30", "ask"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         assert process.wait(20) == 0
         assert process.stdout.read() == "'ask'\n"
+
+
+@linux
+@pytest.mark.parametrize(("sent", "prompt"), [(b"", "ask"), (b"text", "text\n\nask")])
+def test_a_socket_as_node_gives_it_is_not_waited_for(sent, prompt):
+    parents, childs = socket.socketpair()
+    if sent:
+        parents.sendall(sent)
+        parents.shutdown(socket.SHUT_WR)
+    # The shell waits until this process has closed the child's end.
+    command = ["bash", "-c", f'read _ <&"$0"; exec {shlex.join(TAKE)} 30 ask']
+    gate, opener = socket.socketpair()
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "pass_fds": [gate.fileno()], "text": True}
+    with gate, subprocess.Popen([*command, str(gate.fileno())], stdin=childs, **pipes) as process, parents:
+        childs.close()
+        opener.close()
+        assert process.communicate(timeout=20)[0] == f"{prompt!r}\n"
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,8 @@ def _is_piped() -> bool:
 
 def _is_for_this_command() -> bool:
     status = os.fstat(_STDIN)
-    parents_use = _use_by_parent(status)
+    # Node.js and some sshd give a child one of a pair of sockets, and the system does not say who has the other.
+    parents_use = _use_by_parent(status) or ("writes" if stat.S_ISSOCK(status.st_mode) else None)
     is_begun = stat.S_ISREG(status.st_mode) and os.lseek(_STDIN, 0, os.SEEK_CUR) > 0
     if parents_use == "reads" or is_begun:
         if _has_unread_bytes(status):
