@@ -122,3 +122,10 @@ def test_an_encoder_says_what_it_is_for(treadle, tmp_path, num_labels, text):
     assert load(tmp_path, need, None).weight_bytes == need["weight_bytes"]
     if not num_labels:
         assert shown["embedding_width"] == len(LLM(tmp_path).embed("a", use_tqdm=False)[0].outputs.embedding)
+
+
+def test_a_publishers_control_characters_do_not_reach_the_terminal(treadle, tmp_path):
+    labels = {0: "\x1b[2Jgut", 1: "[red]übel\r"}
+    save_tiny(tmp_path, "bert", "AutoModelForSequenceClassification", id2label=labels)
+    assert r"classify (\x1b[2Jgut, [red]übel\r)" in treadle("show", tmp_path).out
+    assert treadle("show", tmp_path, "--json")["labels"] == list(labels.values())

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from treadle.cli.tables import size_text
+from treadle.cli.tables import printable, size_text
 
 _SECONDS_BETWEEN_LINES = 10.0
 
@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 def download_progress(title: str, total: int, done: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes how many bytes are there."""
     earlier = f", of which {size_text(done)} are there already" if done else ""
-    print(f"downloading {title}: {size_text(total)}{earlier}", file=sys.stderr)
+    print(f"downloading {printable(title)}: {size_text(total)}{earlier}", file=sys.stderr)
     with (_bar if sys.stderr.isatty() else _lines)(total, done) as show:
         yield show
 

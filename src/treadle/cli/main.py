@@ -18,6 +18,7 @@ from treadle.cli.pull import pull
 from treadle.cli.run_batch import run_batch
 from treadle.cli.serve import serve
 from treadle.cli.show import show
+from treadle.cli.tables import printable
 from treadle.errors import TreadleError
 from treadle.version import __version__
 
@@ -61,4 +62,4 @@ def main() -> None:
         message = str(error)
     except MemoryError:
         message = "out of memory; try -q q4, or a smaller --kv-cache-memory-bytes"
-    sys.exit("error: " + " ".join(message.split()))
+    sys.exit("error: " + printable(" ".join(message.split())))

@@ -15,7 +15,7 @@ from treadle.checkpoint.hub.resuming import resumable_downloads
 from treadle.checkpoint.hub.snapshot import Snapshot, is_commit
 from treadle.cli.download_progress import download_progress
 from treadle.cli.json_flag import json_object
-from treadle.cli.tables import size_text
+from treadle.cli.tables import printable, size_text
 from treadle.config import EngineArgs
 from treadle.errors import CheckpointError, ConfigError, TreadleError
 
@@ -72,7 +72,7 @@ def pull(
         except (TreadleError, OSError) as error:
             has_failed = True
             about = f"{args.model}: " if len(names) > 1 else ""
-            print(f"error: {about}{' '.join(str(error).split())}", file=sys.stderr)
+            print(f"error: {about}{printable(' '.join(str(error).split()))}", file=sys.stderr)
     raise typer.Exit(int(has_failed))
 
 
@@ -94,7 +94,8 @@ def _pull(args: EngineArgs, update: bool) -> None:
             logger.info("moved from the commit %s to %s", before.commit[:10], latest[0].commit[:10])
     elif hub:
         _mention_newer_commit(hub, before)
-    print(f"{args.model} is ready ({size_text(num_bytes)}). Next: {shlex.join(['treadle', *command, *_flags(args)])}")
+    next_command = printable(shlex.join(["treadle", *command, *_flags(args)]))
+    print(f"{args.model} is ready ({size_text(num_bytes)}). Next: {next_command}")
 
 
 def _fetch_model(args: EngineArgs) -> tuple[int, list[str]]:

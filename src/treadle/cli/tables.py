@@ -1,5 +1,6 @@
 """Plain tables and round figures. A name is never cut or wrapped, so it can be copied or piped."""
 
+import re
 import time
 from collections.abc import Collection, Sequence
 
@@ -8,10 +9,16 @@ _AGES = (("year", 365 * 86400), ("month", 30 * 86400), ("day", 86400), ("hour", 
 
 def print_table(rows: Sequence[Sequence[str]], numeric: Collection[int] = ()) -> None:
     """The columns of the numbers in `numeric` are aligned on the right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (each.rjust(widths[at]) if at in numeric else each.ljust(widths[at]) for at, each in enumerate(row))
         print("  ".join(cells).rstrip())
+
+
+def printable(text: str) -> str:
+    """For what a model's publisher wrote. A terminal would obey the control characters in it."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def size_text(num_bytes: int) -> str:
