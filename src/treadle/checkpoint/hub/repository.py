@@ -94,7 +94,7 @@ class Repository:
 
     def lists_mmproj(self, model: Path) -> bool:
         """Whether the cache knows of one. The Hub is not asked."""
-        return fetch_vision.lists_mmproj(self._hub, model)
+        return fetch_vision.lists_mmproj(self.hub, model)
 
     def fetch_named_mmproj(self, model: Path, name: str) -> Path:
         return fetch_vision.fetch_named_mmproj(self.hub, model, name)
