@@ -97,3 +97,11 @@ def reference():
     import transformers
 
     return functools.cache(lambda name: transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+
+
+@pytest.fixture(autouse=True)
+def _restore_sigterm():
+    """A command that ran in this process leaves it ignored, and every later child would inherit that."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
