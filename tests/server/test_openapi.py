@@ -4,12 +4,15 @@ import json
 import re
 from urllib.parse import quote
 
+import httpx
 import jsonschema
 import pytest
 from fastapi.openapi.models import OpenAPI
 
+from benchmarks.servers import running
 from tests.lora.adapter_files import write_adapter
-from tests.support import copy_model, edit_json
+from tests.pooling.tiny_families import frame_texts, save_tiny
+from tests.support import TREADLE, copy_model, edit_json
 
 NO_MODEL = "No model on this server can serve this route"
 
@@ -110,6 +113,20 @@ def base_model(tiny_folder, tmp_path):
     folder = copy_model(tiny_folder, tmp_path)
     edit_json(folder / "tokenizer_config.json", chat_template=None)
     return folder
+
+
+def test_every_example_works_on_a_server_with_a_model_of_each_kind(base_model, tiny_folder, tmp_path):
+    """The first models are the wrong ones for a chat, and none is loaded when the examples are written."""
+    embedder, reranker = tmp_path / "embedder", tmp_path / "reranker"
+    save_tiny(embedder, "bert", "AutoModel")
+    save_tiny(reranker, "bert", "AutoModelForSequenceClassification", num_labels=1)
+    for folder in (embedder, reranker):
+        frame_texts(folder, "<|begin|> $A <|end|>")
+    command = [TREADLE, "serve", embedder, base_model, reranker, tiny_folder, "--strict-requests"]
+    with running(command) as server, httpx.Client(base_url=server.url, timeout=60) as http:
+        operations = operations_of(http.get("/openapi.json").json())
+        assert send_examples(http) == dict.fromkeys(operations, ({200}, False))
+    assert bodies_of(operations["POST /v1/rerank"])[0]["model"] == str(reranker)
 
 
 @pytest.mark.parametrize("kind", ["chat", "base", "embed"])

@@ -82,7 +82,7 @@ def _model_for(operation: Operation, catalog: Catalog) -> ListedModel | None:
 
 
 def _present(generated: Json, path: str, operation: Operation, model: ListedModel | None) -> Json:
-    presented = generated | {"summary": operation.summary, "responses": _responses(path, operation)}
+    presented: Json = generated | {"summary": operation.summary, "responses": _responses(path, operation)}
     if model is None:
         presented["summary"] += " (no model here)"
         presented["description"] = f"{_NO_MODEL}\n\n{generated['description']}"
