@@ -39,12 +39,14 @@ def test_a_link_that_is_not_to_the_web_stays_text(address):
     assert html.replace("<p>", "").replace("</p>", "").count("<") == 0
 
 
-def test_code_is_highlighted_if_it_is_small_and_its_language_is_known():
+def test_code_is_highlighted_if_it_is_small_and_its_language_is_known(monkeypatch):
     assert '<span class="k">if</span>' in to_html("```Python title=a\nif a < b: pass")
     for language, more in [("nonesuch", ""), ('"><b>', ""), ("python", "#" * 501), ("python", "pass\n" * 4000)]:
         html = to_html(f"```{language}\nif a < b: pass\n{more}\n```")
         assert "<code>if a &lt; b: pass\n" in html
         assert "<b>" not in html
+    monkeypatch.setattr(markdown, "MAX_HIGHLIGHT_SECONDS", -1)
+    assert "<code>if slow &lt; 1\n</code>" in to_html("```python\nif slow < 1\n```")
 
 
 @pytest.mark.parametrize(

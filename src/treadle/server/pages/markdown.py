@@ -17,6 +17,7 @@ from pygments.lexers import get_all_lexers, get_lexer_by_name
 from treadle.server.errors import ApiError
 
 MAX_CPU_SECONDS = 2.0
+MAX_HIGHLIGHT_SECONDS = 0.5
 # A lexer's regular expressions cannot be interrupted, and some take quadratic time. Larger code is left plain.
 MAX_HIGHLIGHTED_CHARACTERS = 16_384
 MAX_HIGHLIGHTED_LINE = 500
@@ -41,7 +42,13 @@ def _check_time(state: Any, *_: object) -> bool:
 # An answer is rendered again and again as it grows, and only its last block changes.
 @functools.lru_cache(maxsize=32)
 def _highlighted(code: str, language: str) -> str:
-    return pygments.highlight(code, get_lexer_by_name(language, stripnl=False), _FORMATTER)
+    lexer = get_lexer_by_name(language, stripnl=False)
+    tokens, deadline = [], time.thread_time() + MAX_HIGHLIGHT_SECONDS
+    for token in lexer.get_tokens(code):
+        if time.thread_time() > deadline:
+            return escape(code)
+        tokens.append(token)
+    return pygments.format(tokens, _FORMATTER)
 
 
 def _can_highlight(code: str, language: str) -> bool:
