@@ -71,13 +71,13 @@ def allow_steps(server, count):
 
 def test_a_real_models_answers_follow_the_settings(page, smol_url, smol):
     page.goto(smol_url)
-    set_up(page, system="You write HTML.", temperature=0, max_tokens=12)
+    set_up(page, system="You write HTML.", temperature=0, max_tokens=8)
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     messages = [{"role": "system", "content": "You write HTML."}]
     for text in (f"Repeat this exactly: {MARKUP}", "Now write a <p> element."):
         converse(page, text)
         messages.append({"role": "user", "content": text})
-        messages.append({"role": "assistant", "content": smol.chat(messages, greedy(12))[0].outputs[0].text})
+        messages.append({"role": "assistant", "content": smol.chat(messages, greedy(8))[0].outputs[0].text})
         button(page, "Copy answer").last.click()
         assert page.evaluate("navigator.clipboard.readText()") == messages[-1]["content"]
     expect(questions(page).first).to_have_text(messages[1]["content"])
