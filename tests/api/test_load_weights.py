@@ -12,7 +12,15 @@ import transformers
 from safetensors.torch import load_file
 
 from tests.images.tiny import FAMILIES, picture, save_tiny_vlm
-from tests.support import TINY_CONFIGS, edit_tensors, generate_one, greedy, save_tiny_model, save_tiny_tokenizer
+from tests.support import (
+    TINY_CONFIGS,
+    edit_json,
+    edit_tensors,
+    generate_one,
+    greedy,
+    save_tiny_model,
+    save_tiny_tokenizer,
+)
 from treadle import LLM
 from treadle.errors import CheckpointError, EngineStateError
 from treadle.executor.rank_worker import RankWorker
@@ -198,3 +206,12 @@ def test_an_embedder_passes_over_the_heads_of_other_tasks(tmp_path, model_type):
     for name in ("pooler.dense.wieght", "poolr.dense.weight", "embeddings.word_embedings.weight"):
         with pytest.raises(CheckpointError, match="no tensor"):
             llm.load_weights({name: torch.ones(3)})
+
+
+@pytest.mark.parametrize("is_tiled", [False, True])
+def test_a_model_with_ggufs_order_of_value_heads_says_that_it_takes_that_order(tmp_path, caplog, is_tiled):
+    model = save_tiny_model(tmp_path, "qwen3_5_text")
+    edit_json(tmp_path / "config.json", linear_value_heads_tiled=is_tiled)
+    with LLM(tmp_path, skip_tokenizer_init=True, max_model_len=64) as llm:
+        llm.load_weights(model.state_dict())
+    assert ("GGUF's order" in caplog.text) == is_tiled

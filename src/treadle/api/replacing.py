@@ -1,5 +1,6 @@
 """Replaces weights, all of them or none."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import wait
 from functools import partial
@@ -9,6 +10,10 @@ from treadle.executor.new_weights import NamedTensors, NewTensor, SpareNames, ch
 from treadle.executor.parameters import Parameter
 from treadle.executor.ranks.base import Lane
 from treadle.executor.sight import Sight
+from treadle.models.model import Model, find_all
+from treadle.ops import DeltaSpec
+
+logger = logging.getLogger("treadle")
 
 _ACTION = "load weights"
 
@@ -19,10 +24,20 @@ def replace_weights(core: EngineCore, sight: Sight, weights: NamedTensors) -> No
     executor = core.executor
     is_spare = SpareNames(executor.plan.whole.model, executor.parameters, sees=lambda: not sight.why_blind())
     tensors = checked_tensors(weights, lambda name: executor.parameters.get(name) or sight.find_param(name), is_spare)
+    _warn_of_tiled_heads(executor.plan.whole.model, [tensor.name for tensor in tensors.values()])
     with core.between_steps():
         executor.wake_up(weights=True, cache=False)
         sight.wake_up()
     _run_uninterrupted(partial(_write, core, sight, tensors))
+
+
+def _warn_of_tiled_heads(model: Model, names: list[str]) -> None:
+    """Both orders have the same shape, so the wrong one cannot be refused."""
+    if any(spec.tiled for spec in find_all(DeltaSpec, model.layers)) and any(".linear_attn." in each for each in names):
+        logger.warning(
+            "this model takes linear_attn tensors with their value heads in GGUF's order; "
+            "those from transformers give wrong answers, so load the model from safetensors for them"
+        )
 
 
 def _write(core: EngineCore, sight: Sight, unwritten: dict[Parameter, NewTensor]) -> None:
