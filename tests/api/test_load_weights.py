@@ -212,6 +212,7 @@ def test_an_embedder_passes_over_the_heads_of_other_tasks(tmp_path, model_type):
 def test_a_model_with_ggufs_order_of_value_heads_says_that_it_takes_that_order(tmp_path, caplog, is_tiled):
     model = save_tiny_model(tmp_path, "qwen3_5_text")
     edit_json(tmp_path / "config.json", linear_value_heads_tiled=is_tiled)
-    with LLM(tmp_path, skip_tokenizer_init=True, max_model_len=64) as llm:
+    save_tiny_tokenizer(tmp_path)
+    with LLM(tmp_path, max_model_len=64) as llm:
         llm.load_weights(model.state_dict())
     assert ("GGUF's order" in caplog.text) == is_tiled
