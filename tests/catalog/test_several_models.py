@@ -201,6 +201,13 @@ def test_a_model_that_fails_at_the_start_harms_no_other(command, folder):
         command("chat", "--memory-budget", PROCESS_BYTES + (8 << 20))
 
 
+def test_unloading_the_adapter_of_a_model_that_failed_holds_up_no_other(command, folder):
+    server = command("./absent", "chat", "--allow-runtime-lora-updating", "--lora-modules", "warp=./lora")
+    reply = server.http.post("/v1/unload_lora_adapter", json={"lora_name": "warp"}, timeout=10)
+    assert "'./absent' could not be loaded" in refusal(reply, 503)
+    assert ask(server, "chat")
+
+
 def test_a_model_that_fails_at_its_load_is_tried_again_later(command, folder, monkeypatch):
     server = command("chat", "other")
     weights = folder / "other/model.safetensors"

@@ -68,6 +68,8 @@ class Residency:
             return service
         if self._is_closed:
             raise ApiError(503, "the server is shutting down")
+        if model.fault:
+            raise model.unavailable(model.fault)
         if self.has_just_failed(model):
             raise model.unavailable(self._failures[model][1])
         waiter: asyncio.Future[Service] = asyncio.get_running_loop().create_future()
