@@ -1,6 +1,7 @@
 """The sharing of memory and the comings and goings of models, with random sizes and clients, and no real engine."""
 
 import asyncio
+import contextlib
 import random
 import time
 from types import SimpleNamespace
@@ -153,3 +154,37 @@ def test_a_large_model_gets_in_though_small_ones_are_always_busy_and_take_each_o
             each.cancel()
 
     asyncio.run(run())
+
+
+def test_a_model_that_keeps_failing_takes_the_others_room_ever_less_often(monkeypatch):
+    world, clock, tries = new_world(0), SimpleNamespace(now=0), []
+    monkeypatch.setattr(residency, "_SECONDS_UNTIL_RETRY", 10)
+    monkeypatch.setattr(residency, "monotonic", lambda: clock.now)
+    model = FakeModel("m", 1, False, world)
+    model.load = lambda model: tries.append(clock.now) or model._load(model)
+
+    async def run():
+        manager = Residency([model], 1)
+        for clock.now in range(0, 1300, 10):
+            model.failure_rate = clock.now != 1270
+            with contextlib.suppress(ApiError):
+                await use(manager, model, 0)
+                model.depart()
+
+    asyncio.run(run())
+    assert tries == [0, 10, 30, 70, 150, 310, 630, 950, 1270, 1280, 1290]
+
+
+def test_a_model_whose_engine_has_failed_leaves_before_one_that_works():
+    world = new_world(0)
+    models = old, failed, new = [FakeModel(f"m{index}", 1, False, world) for index in range(3)]
+
+    async def run():
+        manager = Residency(models, 2)
+        await use(manager, old, 0)
+        await use(manager, failed, 0)
+        failed.service.llm.errored = True
+        await use(manager, new, 0)
+
+    asyncio.run(run())
+    assert [each.is_loaded for each in models] == [True, False, True]

@@ -27,8 +27,10 @@ _PATIENCE_SECONDS = 1.0
 # Otherwise the server could spend most of its time on loading.
 _LEAST_STAY_IN_LOADS = 4
 _LONGEST_LEAST_STAY_SECONDS = 20.0
-# After a load has failed, requests get its error for so long before it is tried again.
+# After a load has failed, requests get its error for so long before it is tried again. Each try may cost other models
+# their room, so the time doubles with each failure in a row.
 _SECONDS_UNTIL_RETRY = 10.0
+_MOST_DOUBLINGS = 5
 
 
 class Residency:
@@ -47,6 +49,7 @@ class Residency:
         self._draining: list[ListedModel] = []
         self._is_closed = False
         self._failures: dict[ListedModel, tuple[float, str]] = {}
+        self._failures_in_a_row: Counter[ListedModel] = Counter()
         self._changed = asyncio.Event()
         self._manager: asyncio.Task[None] | None = None
 
@@ -54,7 +57,10 @@ class Residency:
         return len(self._waiters.get(model, ()))
 
     def has_just_failed(self, model: ListedModel) -> bool:
-        return model in self._failures and monotonic() < self._failures[model][0] + _SECONDS_UNTIL_RETRY
+        if not (count := self._failures_in_a_row[model]):
+            return False
+        seconds: float = _SECONDS_UNTIL_RETRY * 2 ** min(count - 1, _MOST_DOUBLINGS)
+        return monotonic() < self._failures[model][0] + seconds
 
     def lease_now(self, model: ListedModel) -> Service | None:
         """None if the caller has to wait. Each lease needs a `release`."""
@@ -167,10 +173,11 @@ class Residency:
     def _in_the_way_of(self, wanted: ListedModel) -> list[ListedModel]:
         """The models that should leave for it: idle ones first, then those being drained, then the least busy."""
 
-        def order(model: ListedModel) -> tuple[bool, bool, int, float]:
+        def order(model: ListedModel) -> tuple[bool, bool, bool, int, float]:
             num_leases = self._num_leases[model]
             is_spared = num_leases > 0 and model not in self._draining
-            return num_leases > 0, is_spared, num_leases, self._last_used.get(model, 0)
+            # One whose engine has failed is of no more use.
+            return num_leases > 0, model.is_loaded, is_spared, num_leases, self._last_used.get(model, 0)
 
         others = [model for model in self._models if model.service and model is not wanted]
         shortfall = sum(model.num_bytes for model in [*others, wanted]) - self._room_bytes
@@ -202,10 +209,12 @@ class Residency:
                 logger.error("%s could not be loaded: %s", model.name, error, exc_info=not is_expected)
             cause = str(error) if isinstance(error, TreadleError) else type(error).__name__
             self._failures[model] = (monotonic(), cause)
+            self._failures_in_a_row[model] += 1
             for waiter in self._take_waiters(model):
                 waiter.set_exception(model.unavailable(cause))
             return
         model.arrive(service)
+        del self._failures_in_a_row[model]
         now = self._last_used[model] = monotonic()
         self._stays_until[model] = now + min(_LEAST_STAY_IN_LOADS * (now - start), _LONGEST_LEAST_STAY_SECONDS)
         self._grant(model)
