@@ -27,6 +27,7 @@ from treadle.executor.memory import PROCESS_BYTES
 from treadle.executor.rank_worker import RankWorker
 from treadle.frontend.grammars import workers
 from treadle.server.catalog import residency
+from treadle.server.completions import CompletionReply
 
 THREE = ("chat", "embedder", "reranker")
 COMPLETE, CHAT, EMBED, RERANK = "/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/rerank"
@@ -186,6 +187,28 @@ def test_a_client_that_leaves_while_waiting_causes_no_load_and_ends_the_draining
     let_go()
     first.result()
     assert samples(server)["model_loads_total", "embedder"] == 0
+
+
+def test_large_bodies_that_have_waited_for_a_model_are_still_prepared_one_at_a_time(command, monkeypatch):
+    server = command("chat", "other", *holding(1))
+    answer, let_go = hold_a_request(server, "chat")
+    large = [server.clients.submit(ask, server, "other", cache_salt="large", user="x" * (2 << 20)) for _ in range(2)]
+    wait_until(lambda: num_waiting(server, "other") == 2)
+    entered, may_go_on, prepare = [], threading.Event(), CompletionReply.prepare
+
+    def held(reply):
+        if reply.request.cache_salt:
+            entered.append(reply)
+            may_go_on.wait(30)
+        return prepare(reply)
+
+    monkeypatch.setattr(CompletionReply, "prepare", held)
+    let_go()
+    wait_until(lambda: entered)
+    expected, num_at_once = ask(server, "other"), len(entered)
+    may_go_on.set()
+    assert num_at_once == 1
+    assert [each.result() for each in [answer, *large]] == [expected] * 3
 
 
 def test_a_model_that_fails_at_the_start_harms_no_other(command, folder):

@@ -12,7 +12,7 @@ from treadle.server.catalog.catalog import Catalog
 from treadle.server.catalog.listed import ListedModel
 from treadle.server.errors import ApiError
 from treadle.server.exchange import first_of
-from treadle.server.large_bodies import let_next_in
+from treadle.server.large_bodies import stepping_aside
 from treadle.server.report import CLIENT_LEFT
 from treadle.server.service import Service
 
@@ -54,8 +54,8 @@ async def lease(model: ListedModel, http: Request) -> Service:
         raise ApiError(CLIENT_LEFT, "the client has left")
 
     # Other models' large requests need not wait for this load.
-    let_next_in(http.scope)
-    await first_of(until_leased(), until_disconnect())
+    async with stepping_aside(http.scope):
+        await first_of(until_leased(), until_disconnect())
     return services[0]
 
 

@@ -16,6 +16,7 @@ from treadle.server.catalog.leases import lease
 from treadle.server.catalog.listed import ListedModel
 from treadle.server.errors import ApiError
 from treadle.server.fields import Body, settle
+from treadle.server.large_bodies import let_next_in
 from treadle.server.lora.modules import MAX_ADAPTERS, LoraModule
 from treadle.server.report import RequestReport
 from treadle.server.service import Service
@@ -56,6 +57,8 @@ def lora_routes(catalog: Catalog) -> APIRouter:
     async def load_lora_adapter(request: LoadAdapterRequest, report: RequestReport, http: Request) -> Response:
         """Reads and checks an adapter, and offers it as a model."""
         request = settle(request, report)
+        # Whoever is changing them may be waiting for a large body's turn.
+        let_next_in(http.scope)
         async with changing:
             service = await lease(_base_for(catalog, request), http)
             await run_in_threadpool(_load, service, request)
@@ -66,6 +69,7 @@ def lora_routes(catalog: Catalog) -> APIRouter:
     async def unload_lora_adapter(request: UnloadAdapterRequest, report: RequestReport, http: Request) -> Response:
         """Stops offering an adapter. Requests that already have it finish with it."""
         name = settle(request, report).lora_name
+        let_next_in(http.scope)
         async with changing:
             base = catalog.named(name)
             if not (base and name in base.adapters() and base.settings.allow_runtime_lora_updating):
