@@ -11,6 +11,7 @@ import weakref
 
 import psutil
 import pytest
+from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.checkpoint.fake_hub import NAME
@@ -136,6 +137,17 @@ def test_models_are_fetched_at_the_start_and_never_for_a_request(command, folder
     tokenizer.unlink(missing_ok=True)
     assert "downloads only when it starts" in refusal(post(server, NAME), 503)
     assert not hub.requests
+
+
+def test_a_model_comes_back_at_its_commit_though_the_cache_has_moved_on(command, folder, hub, cache):
+    hub.publish(contents(folder / "chat"))
+    server = command("embedder", NAME, "--download-dir", cache, *holding(1))
+    expected = ask(server, NAME)
+    ask(server, "embedder")
+    edit_json(folder / "other/config.json", rms_norm_eps=0.5)
+    hub.publish(contents(folder / "other"))
+    snapshot_download(NAME, cache_dir=cache)
+    assert ask(server, NAME) == expected != logprobs_alone("other")
 
 
 def test_a_model_that_cannot_fit_is_refused_before_its_download(command, folder, hub, cache):

@@ -9,7 +9,9 @@ from functools import partial
 
 from treadle.api.async_llm import AsyncLLM
 from treadle.api.survey import EngineSurvey, survey_engine
+from treadle.checkpoint import repository_of
 from treadle.checkpoint.hub.offline import staying_offline
+from treadle.checkpoint.hub.snapshot import Snapshot
 from treadle.errors import ConfigError, TreadleError
 from treadle.executor.cores import Cores
 from treadle.executor.machine import release_free_memory, usable_memory
@@ -99,10 +101,18 @@ def _survey(model: ListedModel, ram_bytes: int) -> EngineSurvey:
     fit_common_args(model)
     adapters = [LoRARequest(module.name, 1, module.path) for module in model.settings.lora_modules]
     found = survey_engine(model.args, adapters, ram_bytes)
+    _stay_at_commit(model, found)
     model.abilities = abilities_of(found.model.request.options.demand.pooling)
     model.has_chat_template = bool(model.settings.chat_template) or found.has_chat_template
     model.takes_images = found.vision_bytes > 0
     return found
+
+
+def _stay_at_commit(model: ListedModel, found: EngineSurvey) -> None:
+    """Another program may move the branch in the cache, and the model would then come back with other answers."""
+    if not (repository := repository_of(model.args)).is_local:
+        snapshot = Snapshot.holding(found.paths[0], repository.hub.repository, repository.download_dir)
+        model.args = model.args.replace(revision=snapshot.commit)
 
 
 def _need_of(model: ListedModel, found: EngineSurvey, ram_bytes: int) -> Need:
