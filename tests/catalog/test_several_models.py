@@ -449,6 +449,16 @@ def test_the_caches_fit_the_budget_and_a_load_has_the_context_that_was_listed(co
     assert PROCESS_BYTES + sum(sum(plan.ram_by_host().values()) for plan in plans) <= 5e8
 
 
+def test_a_draft_models_cache_is_counted_though_it_holds_many_contexts(command):
+    drafting = json.dumps({"model": "other", "num_speculative_tokens": 2})
+    server = command("chat", "embedder", "--num-kv-blocks", 8000, "--speculative-config", drafting)
+    ask(server, "chat")
+    model = server.models["chat"]
+    plans = [each.plan for each in (model.service.engine.infer_engine, model.service.engine.core.drafter.executor)]
+    taken = sum(rank.weight_bytes + rank.activation_bytes for plan in plans for rank in plan.ranks)
+    assert 16 << 20 < model.num_bytes - taken - sum(plan.cache_bytes for plan in plans) < 17 << 20
+
+
 def see(server, name):
     messages = [{"role": "user", "content": [image_part(picture(40, 30))]}]
     return server.http.post(CHAT, json={"model": name, "messages": messages, "max_tokens": 1})

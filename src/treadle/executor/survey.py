@@ -13,7 +13,7 @@ from treadle.executor.budget import MemoryBudget
 from treadle.executor.cache_sizes import CacheSizer, cache_bytes
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.loader import LoadRequest
-from treadle.executor.plan import LoadPlan, plan_load
+from treadle.executor.plan import LoadOptions, LoadPlan, plan_load
 from treadle.executor.rank_worker import RankWorker
 from treadle.executor.sharding import split_model
 from treadle.executor.stored_types import least_types
@@ -55,15 +55,25 @@ class Survey:
         num_blocks = sizer.blocks_for(sizer.required_tokens or min(num_tokens, sizer.context))
         return cache_bytes(stages, sizer.layout(num_blocks), backend)
 
-    def context_with(self, num_cache_bytes: int) -> int:
-        """The `max_model_len` that results from this `kv_cache_memory_bytes`."""
-        plan = self.plan
+    def plan_with(self, num_cache_bytes: int) -> LoadPlan:
+        """The plan that results from this `kv_cache_memory_bytes`."""
         if self.has_fixed_cache:
-            return plan.max_model_len
-        options = replace(self.request.options, cache=replace(self.request.options.cache, memory_bytes=num_cache_bytes))
+            return self.plan
+        options = self.request.options
+        return self._plan_for(replace(options, cache=replace(options.cache, memory_bytes=num_cache_bytes)))
+
+    def cache_bytes_beside(self, target: LoadPlan) -> int:
+        """For a draft model, whose cache holds as many tokens as its target's, whatever their contexts are."""
+        options = self.request.options
+        demand = replace(options.demand, target_cache_tokens=target.cache.num_blocks * target.cache.block_size)
+        cache = replace(options.cache, memory_utilization=None)
+        return self._plan_for(replace(options, demand=demand, cache=cache)).cache_bytes
+
+    def _plan_for(self, options: LoadOptions) -> LoadPlan:
+        plan = self.plan
         budget = MemoryBudget(tuple(rank.resources for rank in plan.ranks))
         stages = [rank.stage for rank in plan.ranks]
-        return plan_load(plan.whole, stages, self.stored_types, options, budget).max_model_len
+        return plan_load(plan.whole, stages, self.stored_types, options, budget)
 
 
 def survey(request: LoadRequest, ram_bytes: int | None = None) -> Survey:

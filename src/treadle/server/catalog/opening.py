@@ -120,7 +120,7 @@ def _need_of(model: ListedModel, found: EngineSurvey, ram_bytes: int) -> Need:
     least, usual, most = (*map(own.cache_bytes_for, (MIN_USEFUL_TOKENS, _USUAL_TOKENS)), own.plan.cache_bytes)
     if found.draft_model:
         # Its cache grows with the target's, which therefore stays at its usual size.
-        fixed += found.draft_model.cache_bytes_for(own.context_with(usual))
+        fixed += found.draft_model.cache_bytes_beside(own.plan_with(usual))
         most = usual
     if share := model.args.gpu_memory_utilization:
         most = max(least, min(most, int(share * ram_bytes) - PROCESS_BYTES - fixed))
@@ -131,7 +131,7 @@ def _give_room(model: ListedModel, found: EngineSurvey, need: Need, cache_bytes:
     if not found.model.has_fixed_cache:
         model.args = model.args.replace(kv_cache_memory_bytes=cache_bytes)
     model.num_bytes = need.fixed + cache_bytes
-    model.max_model_len = context = found.model.context_with(cache_bytes)
+    model.max_model_len = context = found.model.plan_with(cache_bytes).max_model_len
     logger.info("%s: up to %s, for a context of %d", model.name, format_size(model.num_bytes), context)
 
 
