@@ -124,6 +124,22 @@ def test_a_request_goes_by_its_name_or_its_route_and_gets_the_answer_of_the_mode
     assert server.http.get("/tokenizer_info", params={"model": "none"}).status_code == 404
 
 
+def test_a_request_without_a_name_passes_over_models_that_would_not_do(command, folder):
+    edit_json(folder / "other/tokenizer_config.json", chat_template=None)
+    server = command("embedder", "other", "chat", "./absent")
+    messages = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    for route, body in [
+        (CHAT, messages),
+        ("/v1/messages", messages),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 16}),
+    ]:
+        assert server.http.post(route, json=body).json().get("model") == "chat"
+    assert server.http.post("/tokenize", json={"prompt": "a"}).is_success
+    assert loaded(server) == {"chat", "other"}
+    assert post(server, None, COMPLETE).json()["model"] == "other"
+    assert "./absent could not be loaded" in refusal(server.http.post("/classify", json={"input": "a"}), 400)
+
+
 def test_models_are_fetched_at_the_start_and_never_for_a_request(command, folder, hub, cache):
     hub.publish(contents(folder / "chat"))
     server = command("embedder", NAME, "--download-dir", cache, *holding(1))

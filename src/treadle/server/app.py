@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from treadle.errors import TreadleError
 from treadle.server.catalog.catalog import Catalog
-from treadle.server.catalog.leases import GeneratingService, Leases
+from treadle.server.catalog.leases import ChatService, GeneratingService, Leases
 from treadle.server.catalog.routes import catalog_routes
 from treadle.server.chat import ChatReply
 from treadle.server.completions import CompletionReply
@@ -41,7 +41,7 @@ def create_app(catalog: Catalog) -> FastAPI:
 
     # Routes that read a conversation are not async, so that they run off the event loop.
     @app.post("/v1/chat/completions")
-    def chat_completions(request: ChatRequest, report: RequestReport, service: GeneratingService) -> Response:
+    def chat_completions(request: ChatRequest, report: RequestReport, service: ChatService) -> Response:
         """Answers a conversation, which may have images and tools."""
         return Exchange(ChatReply(service, settle(request, report), report))
 
@@ -54,13 +54,13 @@ def create_app(catalog: Catalog) -> FastAPI:
     app.include_router(responses_routes(settings))
 
     @app.post("/v1/messages")
-    def messages(request: MessagesRequest, report: RequestReport, service: GeneratingService) -> Response:
+    def messages(request: MessagesRequest, report: RequestReport, service: ChatService) -> Response:
         """Answers a conversation in Anthropic's form, as the chat route would."""
         return Exchange(MessagesReply(service, settle(request, report), report))
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(
-        request: MessagesRequest, report: RequestReport, service: GeneratingService, http: Request
+        request: MessagesRequest, report: RequestReport, service: ChatService, http: Request
     ) -> dict[str, int]:
         """Counts the tokens of the prompt that such a request would have, without running the model."""
         await run_in_threadpool(find_model, service, request.model)

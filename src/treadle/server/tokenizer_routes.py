@@ -20,7 +20,9 @@ from treadle.server.service import Service
 from treadle.server.settings import MAX_TOKENIZE_CHARACTERS
 
 # `AnyService` reads it. It is declared for /docs.
-_ModelInQuery = Annotated[str | None, Query(description="This names one of `/v1/models`. The default is the first.")]
+_ModelInQuery = Annotated[
+    str | None, Query(description="This names a model. The default is that of `/v1/completions`.")
+]
 
 
 async def tokenize_chat(

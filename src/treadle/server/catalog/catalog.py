@@ -47,27 +47,29 @@ class Catalog:
         """The model of this name, or the base of the adapter."""
         return next((model for model in self.models if name in model.names()), None)
 
-    def choose(self, name: str | None, ability: Ability | None) -> ListedModel:
+    def choose(self, name: str | None, ability: Ability | None, is_chat: bool = False) -> ListedModel:
         """A request that names none goes to the first model that can serve it. One that was made for it goes before."""
         model = self.named(name) if name else None
         if name and model is None and not self.settings.allow_any_model_name:
             raise unknown_model(name, self.names(), any(each.settings.has_adapters for each in self.models))
-        model = model or self._first_for(ability)
+        # Clients such as lm-eval name no model when they tokenise, and then send the ids to one that generates.
+        model = model or self._first_for(ability or "generate", is_chat)
         if model.fault:
             raise model.unavailable(model.fault)
         # A sole model says for itself what it cannot do, and what would help.
         if ability and ability not in model.abilities and not self.sole_service:
             able = [each.name for each in self.models if ability in each.abilities]
-            advice = f"{', '.join(able)} can" if able else "nor can any other here"
+            failed = [each.name for each in self.models if each.fault]
+            none_can = f"{', '.join(failed)} could not be loaded" if failed else "nor can any other here"
+            advice = f"{', '.join(able)} can" if able else none_can
             raise ApiError(400, f"the model {model.name!r} cannot {ability}; {advice}", "model")
         return model
 
-    def _first_for(self, ability: Ability | None) -> ListedModel:
+    def _first_for(self, ability: Ability, is_chat: bool) -> ListedModel:
         usable = [model for model in self.models if not model.fault]
-        if ability is None:
-            return usable[0]
         able = [model for model in usable if ability in model.abilities]
-        return next(iter([model for model in able if is_made_for(ability, model.abilities)] or able or usable))
+        able = [model for model in able if is_made_for(ability, model.abilities)] or able
+        return next(iter([model for model in able if is_chat and model.has_chat_template] or able or usable))
 
     def begin_shutdown(self) -> None:
         """Answers in progress go on, but nobody waits for a model any longer."""

@@ -69,10 +69,10 @@ async def _name_in(http: Request) -> str | None:
     return None
 
 
-def _service_that(ability: Ability | None) -> Callable[[Request], Awaitable[Service]]:
+def _service_that(ability: Ability | None, is_chat: bool = False) -> Callable[[Request], Awaitable[Service]]:
     async def dependency(http: Request) -> Service:
         catalog: Catalog = http.scope[_CATALOG]
-        service = await lease(catalog.choose(await _name_in(http), ability), http)
+        service = await lease(catalog.choose(await _name_in(http), ability, is_chat), http)
         # This comes before any complaint about the request's fields.
         if ability == "generate":
             service.engine.front_end.require_generation()
@@ -84,6 +84,7 @@ def _service_that(ability: Ability | None) -> Callable[[Request], Awaitable[Serv
 # A route's parameter of one of these types gets the service.
 AnyService = Annotated[Service, Depends(_service_that(None))]
 GeneratingService = Annotated[Service, Depends(_service_that("generate"))]
+ChatService = Annotated[Service, Depends(_service_that("generate", is_chat=True))]
 EmbeddingService = Annotated[Service, Depends(_service_that("embed"))]
 ScoringService = Annotated[Service, Depends(_service_that("score"))]
 ClassifyingService = Annotated[Service, Depends(_service_that("classify"))]

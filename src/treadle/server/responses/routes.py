@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Request
 from fastapi.responses import Response
 
-from treadle.server.catalog.leases import GeneratingService
+from treadle.server.catalog.leases import ChatService
 from treadle.server.exchange import Exchange
 from treadle.server.fields import Json, settle
 from treadle.server.held_bodies import hold_of
@@ -23,9 +23,7 @@ def responses_routes(settings: ServerSettings) -> APIRouter:
     store = ResponseStore(settings.response_store_bytes)
 
     @router.post("/v1/responses")
-    def responses(
-        request: ResponsesRequest, report: RequestReport, http: Request, service: GeneratingService
-    ) -> Response:
+    def responses(request: ResponsesRequest, report: RequestReport, http: Request, service: ChatService) -> Response:
         """Answers a text or a list of items, and stores the response unless `store` is false."""
         request = settle(request, report)
         # A small body may stand for a conversation with many images.
