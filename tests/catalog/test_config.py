@@ -205,3 +205,8 @@ def test_the_manuals_file_is_taken(given):
 def test_two_models_need_two_names(run_serve):
     with pytest.raises(TreadleError, match="two models are called 'a'"):
         run_serve("a", "a", "--port", 0)
+
+
+def test_a_second_key_is_not_taken_for_a_model(given):
+    with pytest.raises(TreadleError, match="--api-key takes one key"):
+        given("chat", "--api-key", "first", "second")

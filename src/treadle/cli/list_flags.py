@@ -4,6 +4,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from treadle.errors import ConfigError
+
 _LIST_FLAGS = ("--allowed-media-domains", "--lora-modules")
 
 
@@ -22,4 +24,9 @@ class CommandWithLists(TyperCommand):
             elif flag and words[-1] != flag:
                 words.append(flag)
             words.append(word)
-        return super().parse_args(ctx, words)
+        rest = super().parse_args(ctx, words)
+        # A second key would pass for a model's name, and so reach the Hub, the log and /v1/models.
+        for word, after_value in zip(args, args[2:], strict=False):
+            if word.replace("_", "-") == "--api-key" and after_value in (ctx.params.get("more_models") or ()):
+                raise ConfigError("--api-key takes one key; further models go before it")
+        return rest
