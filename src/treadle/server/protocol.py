@@ -299,7 +299,7 @@ class TokenizeRequest(ChatOptions):
     unsupported: ClassVar = TEMPLATES
 
     model: str | None = None
-    """This names one of `/v1/models`. Without it, the request goes to the first model that can serve it."""
+    """This names one of `/v1/models`. Without it, the request goes where a completion would."""
     prompt: str | None = Field(default=None, max_length=MAX_TOKENIZE_CHARACTERS)
     """This is the text to turn into ids. Give either this or `messages`."""
     messages: Messages | None = None
@@ -314,6 +314,6 @@ class DetokenizeRequest(Body):
     """Ids to turn into text."""
 
     model: str | None = None
-    """This names one of `/v1/models`. Without it, the request goes to the first model that can serve it."""
+    """This names one of `/v1/models`. Without it, the request goes where a completion would."""
     tokens: TokenIds
     """These are the token ids to turn into text."""
