@@ -109,6 +109,11 @@ def test_the_command_line_wins_over_the_defaults_but_not_over_a_models_own(given
     ]
 
 
+def test_what_looks_like_a_number_stays_as_it_was_written(given):
+    (model,) = given(text="model: org/chat\nrevision: 1.10\ngpu_memory_utilization: 0.50").models
+    assert (model.args.revision, model.args.gpu_memory_utilization) == ("1.10", 0.5)
+
+
 def test_vllms_flat_file_serves_one_model_as_the_flags_would(given):
     text = (
         'model: org/a\nhost: "127.0.0.1"\ntrust-remote-code: true\nserved-model-name: a\ngpu-memory-utilization: 0.5\n'

@@ -480,6 +480,24 @@ def see(server, name):
     return server.http.post(CHAT, json={"model": name, "messages": messages, "max_tokens": 1})
 
 
+def test_a_request_with_an_image_and_no_name_goes_to_a_model_that_sees(command, folder):
+    save_tiny_vlm(folder / "seeing", "idefics3")
+    server = command("chat", "seeing", *SMALL[2:4], "--num-kv-blocks", 64)
+    url = image_part(picture(40, 30))["image_url"]["url"]
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]}
+    shot = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [shot]}]}
+    question = {"role": "user", "content": "an image"}
+    shown = {"role": "user", "content": [{"type": "input_image", "image_url": url}]}
+    assert see(server, None).json()["model"] == "seeing"
+    for route, body, model in [
+        ("/v1/messages", {"messages": [question, call, result], "max_tokens": 1}, "seeing"),
+        ("/v1/responses", {"input": [shown], "max_output_tokens": 16}, "seeing"),
+        (CHAT, {"messages": [question], "max_tokens": 1}, "chat"),
+    ]:
+        assert server.http.post(route, json=body).json().get("model") == model
+
+
 def test_an_encoder_is_listed_and_counted(command, folder):
     save_tiny_vlm(folder / "seeing", "idefics3")
     shutil.copytree(folder / "seeing", folder / "unsettled", ignore=shutil.ignore_patterns("*processor_config.json"))

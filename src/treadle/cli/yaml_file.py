@@ -1,10 +1,24 @@
-"""Reads YAML, without two of its traps."""
+"""Reads YAML, without three of its traps."""
 
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
 from treadle.errors import ConfigError
+
+
+class _WrittenFloat(float):
+    """As text it is what the file says, so that a revision such as 1.10 does not become 1.1."""
+
+    _text: str
+
+    def __new__(cls, value: float, text: str) -> Self:
+        number = super().__new__(cls, value)
+        number._text = text
+        return number
+
+    def __str__(self) -> str:
+        return self._text
 
 
 class _Loader(yaml.SafeLoader):
@@ -22,8 +36,12 @@ class _Loader(yaml.SafeLoader):
         """A key or a commit such as 0123456 is not an octal number."""
         return node.value if len(node.value) > 1 and node.value.startswith("0") else self.construct_yaml_int(node)
 
+    def real(self, node: yaml.ScalarNode) -> float:
+        return _WrittenFloat(self.construct_yaml_float(node), node.value)
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.integer)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.real)
 
 
 def parse_yaml(text: str, file_name: str) -> Any:

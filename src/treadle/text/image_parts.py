@@ -43,6 +43,20 @@ def image_in(part: Any, is_result: bool = False) -> ImagePart | None:
     return ImagePart(str(kind), source, fields.get("detail") == "low")
 
 
+def has_image(history: list[Any]) -> bool:
+    """It takes the unchecked messages of any protocol, and looks into tools' results too."""
+    unseen = [*history]
+    while unseen:
+        item = unseen.pop()
+        if isinstance(item, list):
+            unseen += item
+        elif isinstance(item, Mapping):
+            if image_in(item):
+                return True
+            unseen += [item.get("content"), item.get("output")]
+    return False
+
+
 def as_url(content: Any) -> Any:
     """Base64 becomes a data URL. The file's own bytes tell its format, so the URL need not."""
     is_base64 = isinstance(content, str) and not _URL.match(content)

@@ -1,6 +1,6 @@
 """All the models of a server, and which of them a request is for."""
 
-from typing import Self
+from typing import Any, Self
 
 from treadle.executor.cores import Cores
 from treadle.server.catalog.abilities import Ability, abilities_of, is_made_for, routes_for
@@ -10,6 +10,7 @@ from treadle.server.errors import ApiError
 from treadle.server.served_models import unknown_model
 from treadle.server.service import Service
 from treadle.server.state import ServerState
+from treadle.text.image_parts import has_image
 
 
 class Catalog:
@@ -47,13 +48,16 @@ class Catalog:
         """The model of this name, or the base of the adapter."""
         return next((model for model in self.models if name in model.names()), None)
 
-    def choose(self, name: str | None, ability: Ability | None, is_chat: bool = False) -> ListedModel:
-        """A request that names none goes to the first model that can serve it. One that was made for it goes before."""
+    def choose(self, name: str | None, ability: Ability | None, history: list[Any] | None = None) -> ListedModel:
+        """A request that names none goes to the first model that can serve it. One that was made for it goes before.
+
+        `history` is a chat's, as it was sent, and is None for other requests.
+        """
         model = self.named(name) if name else None
         if name and model is None and not self.settings.allow_any_model_name:
             raise unknown_model(name, self.names(), any(each.settings.has_adapters for each in self.models))
         # Clients such as lm-eval name no model when they tokenise, and then send the ids to one that generates.
-        model = model or self._first_for(ability or "generate", is_chat)
+        model = model or self._first_for(ability or "generate", history)
         if model.fault:
             raise model.unavailable(model.fault)
         # A sole model says for itself what it cannot do, and what would help.
@@ -65,11 +69,16 @@ class Catalog:
             raise ApiError(400, f"the model {model.name!r} cannot {ability}; {advice}", "model")
         return model
 
-    def _first_for(self, ability: Ability, is_chat: bool) -> ListedModel:
+    def _first_for(self, ability: Ability, history: list[Any] | None) -> ListedModel:
         usable = [model for model in self.models if not model.fault]
         able = [model for model in usable if ability in model.abilities]
         able = [model for model in able if is_made_for(ability, model.abilities)] or able
-        return next(iter([model for model in able if is_chat and model.has_chat_template] or able or usable))
+        if history is not None:
+            able = [model for model in able if model.has_chat_template] or able
+            seeing = [model for model in able if model.takes_images]
+            if seeing and seeing[0] is not able[0] and has_image(history):
+                able = seeing
+        return (able or usable)[0]
 
     def begin_shutdown(self) -> None:
         """Answers in progress go on, but nobody waits for a model any longer."""

@@ -1,8 +1,8 @@
 """Gives each route the service of its request's model, which stays in memory until the reply has been sent."""
 
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import Annotated
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -59,20 +59,23 @@ async def lease(model: ListedModel, http: Request) -> Service:
     return services[0]
 
 
-async def _name_in(http: Request) -> str | None:
+async def _fields_of(http: Request) -> Mapping[str, Any]:
     """FastAPI has parsed the body by now, but has not checked it."""
     if http.method == "GET":
-        return http.query_params.get("model")
-    with contextlib.suppress(ValueError, AttributeError, RecursionError):
-        name = (await http.json()).get("model")
-        return name if isinstance(name, str) else None
-    return None
+        return http.query_params
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(body := await http.json(), dict):
+            return body
+    return {}
 
 
 def _service_that(ability: Ability | None, is_chat: bool = False) -> Callable[[Request], Awaitable[Service]]:
     async def dependency(http: Request) -> Service:
         catalog: Catalog = http.scope[_CATALOG]
-        service = await lease(catalog.choose(await _name_in(http), ability, is_chat), http)
+        fields = await _fields_of(http)
+        name = fields["model"] if isinstance(fields.get("model"), str) else None
+        history = [fields.get("messages"), fields.get("input")] if is_chat else None
+        service = await lease(catalog.choose(name, ability, history), http)
         # This comes before any complaint about the request's fields.
         if ability == "generate":
             service.engine.front_end.require_generation()
