@@ -23,6 +23,7 @@ from treadle import (
     SamplingParams,
     TokenGenerator,
 )
+from treadle.sampling_params import BeamSearchParams
 
 ENDLESS = greedy(500, ignore_eos=True)
 
@@ -57,7 +58,7 @@ def test_every_form_of_prompt(tiny, like):
         (ids_prompt([262] * 1025), "1025 tokens, but the context holds 1024"),
         ({"prompt_token_ids": [1], "prompt": 5}, "must be a string"),
         ({"prompt_token_ids": [1.5]}, "integers"),
-        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "has an image, but this model takes only text"),
         ("a\ud800", "not valid Unicode"),
         pytest.param("a" * 10**7, "10000000 characters", id="huge"),
         (None, "a prompt is a string"),
@@ -216,6 +217,8 @@ def test_chat_goes_through_generate_with_prompts_as_dictionaries(tiny_folder):
     llm = Logged(tiny_folder)
     (result,) = llm.chat([{"role": "user", "content": "hi"}], greedy(1))
     assert llm.seen == [{"prompt": result.prompt, "prompt_token_ids": result.prompt_token_ids}]
+    llm.beam_search(["hi"], BeamSearchParams(beam_width=2, max_tokens=1))
+    assert llm.seen == ["hi"]
 
 
 @pytest.mark.parametrize(

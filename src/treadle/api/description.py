@@ -16,6 +16,7 @@ from treadle.checkpoint.hub.snapshot import Snapshot
 from treadle.checkpoint.hub.weight_names import weight_names
 from treadle.checkpoint.vision import open_named_mmproj, open_vision
 from treadle.config import EngineArgs
+from treadle.config.images import TEXT_ONLY
 from treadle.errors import CheckpointError, InvalidRequestError
 from treadle.executor.infer_engine import request_for
 from treadle.executor.loader import LoadRequest
@@ -201,7 +202,7 @@ def _vision_parameters(args: EngineArgs, request: LoadRequest, width: int) -> in
         files = open_named_mmproj(checkpoint, config, args.mmproj) if args.mmproj else open_vision(checkpoint, config)
         if isinstance(files, str):
             # Most GGUF models that could go with an mmproj file never had one.
-            is_text_only = files.startswith("this model takes only text")
+            is_text_only = files.startswith(TEXT_ONLY)
             return 0 if is_text_only else f"it takes no images: {files}"
         if not (family := VISION_FAMILIES.get(str(files.config.get("model_type")))):
             return "it takes no images: its vision encoder is not supported"

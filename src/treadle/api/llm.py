@@ -104,7 +104,7 @@ class LLM(PoolingCalls):
             front_end.tokenise_chat(chat, will_truncate=bool(getattr(params, "truncate_prompt_tokens", None)))
             for chat, params in zip(chats, all_params, strict=True)
         ]
-        return self.generate(prompts, all_params, use_tqdm, lora_request=lora_request)
+        return self.generate(prompts, all_params, use_tqdm, **_lora_keyword(lora_request))
 
     def beam_search(
         self,
@@ -122,7 +122,7 @@ class LLM(PoolingCalls):
                 "temperature cannot be used with beam search, which does not sample", "temperature"
             )
         beam_params = SamplingParams(num_beams=width, n=width, logprobs=0, **options)
-        results = self.generate(prompts, beam_params, use_tqdm, lora_request=lora_request)
+        results = self.generate(prompts, beam_params, use_tqdm, **_lora_keyword(lora_request))
         return [BeamSearchOutput(self._beams_of(result, params)) for result in results]
 
     def get_tokenizer(self) -> Tokenizer:
@@ -193,3 +193,8 @@ def _score_of(beam: CompletionOutput, params: BeamSearchParams) -> float:
     if beam.score is not None:
         return beam.score
     return float(beam.cumulative_logprob / max(1, len(beam.token_ids)) ** params.length_penalty)
+
+
+def _lora_keyword(lora_request: LoraRequests) -> dict[str, Any]:
+    """It is left out if there is no adapter, since a subclass's `generate` may not take it."""
+    return {} if lora_request is None else {"lora_request": lora_request}

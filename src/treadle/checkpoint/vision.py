@@ -10,6 +10,7 @@ from treadle.checkpoint.quantised import read_method
 from treadle.checkpoint.quantised.model import QuantisedModel
 from treadle.checkpoint.tensors import TensorFinder
 from treadle.checkpoint.versions import FileVersion
+from treadle.config.images import TEXT_ONLY
 from treadle.errors import ConfigError
 
 
@@ -54,7 +55,7 @@ def open_named_mmproj(checkpoint: Checkpoint, hf_config: Mapping[str, Any], name
 
 def _open_safetensors(repository: Repository, hf_config: Mapping[str, Any]) -> VisionFiles | str:
     if not hf_config.get("vision_config"):
-        return "this model takes only text"
+        return TEXT_ONLY
     settings = repository.image_settings()
     if settings is None:
         # As in transformers. A guess at the sizes and the means would give worse answers without a sign.

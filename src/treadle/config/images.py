@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from treadle.config.checks import require_positive
 from treadle.errors import ConfigError
 
+# Why a model that was never made to see refuses an image.
+TEXT_ONLY = "this model takes only text"
+
 _DEFAULT_MAX_IMAGES = 100
 _DOMAIN = re.compile(r"(?:(?P<name>[\w.-]+)|\[(?P<address>[0-9a-f:.]+)\])(?::(?P<port>[0-9]{1,5}))?")
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.checkpoint.versions import content_hash, is_rewritten
 from treadle.config import EngineArgs
+from treadle.config.images import TEXT_ONLY
 from treadle.errors import CheckpointError, ConfigError, EngineStateError, InvalidRequestError
 from treadle.executor.adapters import Adapter
 from treadle.executor.infer_engine import InferEngine
@@ -199,7 +200,7 @@ class Sight:
             return f"{argument} allows no images"
         request = self._request
         if request.checkpoint is None:
-            return "this model takes only text"
+            return TEXT_ONLY
         try:
             files = self._named_files or open_vision(request.checkpoint, request.hf_config)
             if isinstance(files, str):

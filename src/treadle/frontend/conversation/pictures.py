@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from treadle.config.images import TEXT_ONLY
 from treadle.errors import InvalidRequestError, TooManyImagesError
 from treadle.frontend.images import ImageFrontEnd
 from treadle.images.picture import Picture, UnreadableImageError
@@ -46,7 +47,7 @@ def take_out_images(conversation: Any, images: ImageFrontEnd | None, known: Know
         return TaggedConversation(conversation, [], [])
     chosen = [part for part, is_result in found if not is_result]
     try:
-        why_blind = images.sight.why_blind() if images else "this model takes only text"
+        why_blind = images.sight.why_blind() if images else TEXT_ONLY
     except InvalidRequestError as error:
         # The encoder's files cannot be fetched, or are of a kind that cannot be read.
         if chosen:

@@ -14,7 +14,6 @@ from time import monotonic
 
 from treadle.errors import TreadleError
 from treadle.executor.machine import release_free_memory
-from treadle.frontend.grammars.workers import end_idle_workers
 from treadle.server.catalog.listed import ListedModel
 from treadle.server.errors import ApiError
 from treadle.server.service import Service
@@ -223,6 +222,9 @@ class Residency:
 def _close_all(services: list[Service]) -> None:
     if not services:
         return
+    # A server that is never given a grammar need not import llguidance at its start.
+    from treadle.frontend.grammars.workers import end_idle_workers
+
     while services:
         services.pop().close()
     # All engines share these, and one starts again when it is needed.

@@ -11,9 +11,9 @@ from treadle.checkpoint.gguf.mmproj.projectors import PROJECTORS
 from treadle.checkpoint.gguf.model import GgufModel
 from treadle.checkpoint.hub.fetch_vision import UnknownFilesError
 from treadle.checkpoint.hub.mmproj_names import mmproj_files, mmprojs_in_folder
+from treadle.config.images import TEXT_ONLY
 from treadle.errors import CheckpointError
 
-_TEXT_ONLY = "this model takes only text"
 _HOW_TO_NAME = "give its path as the engine argument mmproj (--mmproj)"
 _MAX_LISTED = 8
 
@@ -36,7 +36,7 @@ def named_mmproj(model: GgufModel, hf_config: Mapping[str, Any], name: str) -> M
 def find_mmproj(model: GgufModel, hf_config: Mapping[str, Any]) -> Mmproj | str:
     """Or else, why the model cannot see."""
     if not any(model.architecture in projector.architectures for projector in PROJECTORS.values()):
-        return _TEXT_ONLY
+        return TEXT_ONLY
     if (ollamas := model.repository.ollama_model) and (projectors := ollamas.blobs("projector")):
         return Mmproj(projectors[0], model.architecture, hf_config)
     if model.repository.is_local:
@@ -49,7 +49,7 @@ def find_mmproj(model: GgufModel, hf_config: Mapping[str, Any]) -> Mmproj | str:
         try:
             path, others = model.repository.fetch_mmproj(model.path)
         except UnknownFilesError as error:
-            return f"{_TEXT_ONLY} without an mmproj file, and {error}; if it has one, {_HOW_TO_NAME}"
+            return f"{TEXT_ONLY} without an mmproj file, and {error}; if it has one, {_HOW_TO_NAME}"
         if path:
             return Mmproj(path, model.architecture, hf_config)
         place = "in its repository"
@@ -62,7 +62,7 @@ def find_mmproj(model: GgufModel, hf_config: Mapping[str, Any]) -> Mmproj | str:
         lack = f"none of those {place} is clearly its own ({doubtful})"
     else:
         lack = f"there is none {place}"
-    return f"{_TEXT_ONLY} without an mmproj file, and {lack}; if it has one, {_HOW_TO_NAME}"
+    return f"{TEXT_ONLY} without an mmproj file, and {lack}; if it has one, {_HOW_TO_NAME}"
 
 
 def _has_same_origin(model: GgufModel, file_name: str) -> bool:
