@@ -1,5 +1,6 @@
 import functools
 import itertools
+import os
 import signal
 
 import pytest
@@ -16,6 +17,10 @@ ON_BOTH_BACKENDS = {"api", "cache", "decoding", "engine", "models"}
 def pytest_configure():
     # A runner in the background inherits an ignored SIGINT, and would pass that on to its children.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Ray reads these when it is first imported, by whichever test that is.
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Otherwise it swaps 127.0.0.1 for the address that faces the internet.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 
 def pytest_generate_tests(metafunc):

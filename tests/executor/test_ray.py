@@ -21,9 +21,6 @@ PROMPT = "a prompt that is longer than a block"
 @pytest.fixture(scope="module")
 def ray():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        # Otherwise Ray swaps 127.0.0.1 for the address that faces the internet.
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         import ray
         from ray.cluster_utils import Cluster
 
