@@ -33,8 +33,6 @@ GREEDY = "hello", "--temperature", 0, "--max-tokens", 4, "--num-threads", 1
 @pytest.fixture
 def pull(treadle, hub, cache, monkeypatch):
     monkeypatch.setattr(client, "_SECONDS_BEFORE_RETRIES", (0, 0))
-    # On a busy machine, even a Hub on loopback can miss the usual deadline.
-    monkeypatch.setattr("treadle.cli.pull.SHORT_WAIT_SECONDS", 60)
     return lambda *arguments: treadle("pull", *arguments, "--download-dir", cache)
 
 
