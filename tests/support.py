@@ -327,3 +327,17 @@ def reference_logits(model, token_ids):
 
 def run_cli(*arguments, **options):
     return subprocess.run([TREADLE, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+def interrupted_step(step, calls_left, is_counted):
+    """Runs the step, with a Ctrl-C at the counted call for which `calls_left` gives 0."""
+
+    def count_down(frame, *_):
+        if is_counted(frame) and not next(calls_left):
+            raise KeyboardInterrupt
+
+    sys.settrace(count_down)
+    try:
+        return step()
+    finally:
+        sys.settrace(None)

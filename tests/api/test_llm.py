@@ -10,7 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support import assert_no_block_is_held, generate_one, greedy, ids_prompt, random_ids, run_to_end
+from tests.support import (
+    assert_no_block_is_held,
+    generate_one,
+    greedy,
+    ids_prompt,
+    interrupted_step,
+    random_ids,
+    run_to_end,
+)
 from treadle import (
     LLM,
     ConfigError,
@@ -250,19 +258,12 @@ def test_ctrl_c_at_any_call_of_a_step_leaves_the_engine_usable(tiny_folder, fiel
     params = SamplingParams(**{"seed": 0, "max_tokens": 2, "ignore_eos": True} | fields)
     expected, core = generate_one(llm, "hi", params).outputs, llm.llm_engine.core
 
-    def interrupted_step(calls_left, step=core.step):
-        def count_down(frame, *_):
-            if "treadle" in frame.f_globals["__name__"] and not next(calls_left):
-                raise KeyboardInterrupt
+    def is_counted(frame):
+        return "treadle" in frame.f_globals["__name__"]
 
-        sys.settrace(count_down)
-        try:
-            return step()
-        finally:
-            sys.settrace(None)
-
+    step = core.step
     for num_calls in range(2000):
-        core.step = functools.partial(interrupted_step, itertools.count(num_calls, -1))
+        core.step = functools.partial(interrupted_step, step, itertools.count(num_calls, -1), is_counted)
         try:
             assert generate_one(llm, "hi", params).outputs == expected
             break

@@ -17,7 +17,7 @@ import pytest
 
 from tests.images.asking import PARAMS, ask, prompt_with
 from tests.images.tiny import picture, save_tiny_vlm
-from tests.support import ROOT, assert_no_block_is_held, greedy, run_to_end, wait_until
+from tests.support import ROOT, assert_no_block_is_held, greedy, interrupted_step, run_to_end, wait_until
 from treadle import LLM, AsyncLLM, EngineArgs, GenerationStatus
 from treadle.executor.image_encoder import ImageEncoder
 
@@ -194,21 +194,13 @@ def test_ctrl_c_at_any_call_of_a_step_with_an_image_leaves_the_engine_usable(vlm
     llm, prompt, params = LLM(vlm_folder(), enable_prefix_caching=False), prompt_with(0, **ONE_TILE), greedy(1)
     expected, core = ask(llm, prompt, params).outputs, llm.llm_engine.core
 
-    def interrupted_step(calls_left, step=core.step):
-        def count_down(frame, *_):
-            # A generator that is being closed would swallow it.
-            is_counted = "treadle.engine" in frame.f_globals["__name__"] and not frame.f_code.co_flags & CO_GENERATOR
-            if is_counted and not next(calls_left):
-                raise KeyboardInterrupt
+    def is_counted(frame):
+        # A generator that is being closed would swallow it.
+        return "treadle.engine" in frame.f_globals["__name__"] and not frame.f_code.co_flags & CO_GENERATOR
 
-        sys.settrace(count_down)
-        try:
-            return step()
-        finally:
-            sys.settrace(None)
-
+    step = core.step
     for num_calls in range(2000):
-        core.step = functools.partial(interrupted_step, itertools.count(num_calls, -1))
+        core.step = functools.partial(interrupted_step, step, itertools.count(num_calls, -1), is_counted)
         try:
             assert ask(llm, prompt, params).outputs == expected
             break
