@@ -17,6 +17,7 @@ from treadle import EngineArgs
 from treadle.checkpoint import repository_of
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SERVER_URL = "http://127.0.0.1:8000"
 # A block with these needs another tool, host or model.
 OUT_OF_REACH = r"^(ray|lm_eval|docker|serve run|python -m benchmarks)|GGUF|\.gguf|bundle/"
 
@@ -40,6 +41,8 @@ PROSE = r"([A-Za-z]+,? ){4}[A-Za-z]+"
 # The whole output of each Python example, by its page and its number there. A new example needs an entry.
 PYTHON_PRINTS = {
     "README-0": rf" {PROSE}.*\n.*Paris.*",
+    "getting-started-0": r".*Paris.*",
+    "getting-started-1": r".*Paris.*\n.*(?i:silk|cotton|wool).*",
     "structured-output-0": r'\{\s*"city":\s*"Paris"\s*\}',
     "images-0": r"(?i:.*river.*)",
     "new-models-0": rf" {PROSE}.*weav.*",
@@ -79,7 +82,13 @@ def test_a_python_example_prints_what_it_should(name, capsys, monkeypatch, tmp_p
         monkeypatch.chdir(tmp_path)
     # Some examples draw at random, and give no seed.
     monkeypatch.setattr(EngineArgs, "seed", 0)
-    exec(PYTHON[name], {"__name__": "__main__"})
+    code = PYTHON[name].replace("HuggingFaceTB/SmolLM2-360M-Instruct", SMOL)
+    with contextlib.ExitStack() as servers:
+        if SERVER_URL in code:
+            # A download would count against the time that a server has to start.
+            real(SMOL, "native")
+            code = code.replace(SERVER_URL, servers.enter_context(running([TREADLE, "serve", SMOL])).url)
+        exec(code, {"__name__": "__main__"})
     output = capsys.readouterr().out.rstrip()
     assert re.fullmatch(PYTHON_PRINTS[name], output, re.S), output
 
@@ -103,14 +112,14 @@ def test_a_shell_example_runs_with_the_smallest_model(name, tmp_path, real, monk
     real(SMOL, "native")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    (tmp_path / "requests.jsonl").write_text(blocks("json")["command-line-0"])
-    (tmp_path / "batch.jsonl").write_text(blocks("json")["command-line-1"])
+    (tmp_path / "requests.jsonl").write_text(blocks("json")["bulk-jobs-0"])
+    (tmp_path / "batch.jsonl").write_text(blocks("json")["bulk-jobs-1"])
     (tmp_path / "texts.txt").write_text("A loom weaves cloth.\nSheep give wool.\nFabric is woven on a machine.\n")
     provide_adapters(SHELL[name], tmp_path)
     script, url = re.sub(r"MODEL|HuggingFaceTB/\S+", SMOL, SHELL[name]).replace("\\\n", ""), ""
     with contextlib.ExitStack() as servers:
         for line in script.splitlines():
-            match shlex.split(line.removesuffix("&").replace("http://127.0.0.1:8000", url), comments=True):
+            match shlex.split(line.removesuffix("&").replace(SERVER_URL, url), comments=True):
                 case ["treadle", "serve", *flags]:
                     url = servers.enter_context(running([TREADLE, "serve", *flags, "--seed", "0"])).url
                 case ["treadle", "bench", *flags]:
