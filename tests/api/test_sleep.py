@@ -339,3 +339,16 @@ def test_memory_is_given_back_and_the_ledger_knows(tmp_path, engine_options):
         assert claimed() == (awake - num_bytes if level == 1 else of_others)
     llm.wake_up()
     assert claimed() == awake
+
+
+@pytest.mark.backend("native")
+@pytest.mark.parametrize("level", [None, 2])
+def test_a_closed_engine_says_so_whether_or_not_it_was_asleep(tiny, level):
+    llm = tiny()
+    if level:
+        llm.sleep(level)
+    llm.close()
+    engine = llm.llm_engine
+    for call in (llm.wake_up, engine.sleeper.resume, lambda: llm.load_weights({}), lambda: engine.reset_cache(None)):
+        with pytest.raises(EngineStateError, match="is closed"):
+            call()

@@ -368,7 +368,7 @@ def disk_works(monkeypatch):
 def test_no_step_waits_for_a_write_and_no_block_does(tiny_folder, tmp_path, disk_works):
     prompts = [random_ids(150, seed) for seed in range(3)]
     with LLM(tiny_folder, prefix_cache_dir=tmp_path, num_kv_blocks=10) as llm:
-        queue = llm.llm_engine.core._disk._store
+        queue = llm.llm_engine.core.roster.disk._store
         cold = [answer(llm, prompt) for prompt in prompts]
         assert_no_block_is_held(llm.llm_engine)
         assert not pieces_in(tmp_path)

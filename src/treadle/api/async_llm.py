@@ -31,7 +31,7 @@ class AsyncLLM:
 
     def __init__(self, engine_args: EngineArgs, *, _cores: Cores | None = None) -> None:
         self.llm_engine = LLMEngine(engine_args, _cores=_cores)
-        self.engine_thread = EngineThread(self.llm_engine.core)
+        self.engine_thread = EngineThread(self.llm_engine.lifecycle)
         # Also on garbage collection and at exit.
         self._stop = weakref.finalize(self, self.engine_thread.stop)
 

@@ -10,8 +10,8 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from treadle.engine.core import EngineCore
 from treadle.engine.handle import GenerationHandle
+from treadle.engine.lifecycle import Lifecycle
 from treadle.errors import EngineStateError
 from treadle.outputs import GenerationStatus, RequestOutput, VectorOutput
 from treadle.request import Request
@@ -51,12 +51,13 @@ def _is_awaited(handle: GenerationHandle) -> bool:
 class EngineThread:
     """It steps while there is work and sleeps otherwise. It only tells readers of news, which they fetch themselves."""
 
-    def __init__(self, core: EngineCore) -> None:
+    def __init__(self, lifecycle: Lifecycle) -> None:
         self.failure: BaseException | None = None
         # Done once the thread has ended and closed the engine. Marking it as running keeps a waiter from cancelling it.
         self.stopped: Future[None] = Future()
         self.stopped.set_running_or_notify_cancel()
-        self._core = core
+        self._lifecycle = lifecycle
+        self._core = lifecycle.core
         self._inboxes: dict[Request, _Inbox] = {}
         self._is_stopping = False
         self._start()
@@ -148,7 +149,7 @@ class EngineThread:
             logger.exception("the engine failed")
             self.failure = error
         finally:
-            self._core.close()
+            self._lifecycle.close()
             self._notify(list(self._inboxes))
             self.stopped.set_result(None)
 

@@ -11,6 +11,7 @@ from treadle.api.replacing import replace_weights
 from treadle.config import CacheConfig, EngineArgs
 from treadle.engine.core import EngineCore
 from treadle.engine.handle import GenerationHandle
+from treadle.engine.lifecycle import Lifecycle
 from treadle.engine.observer import EngineStats
 from treadle.engine.sleep import PauseMode, Sleep
 from treadle.engine.speculation.draft_model import ModelDrafter
@@ -50,7 +51,8 @@ class LLMEngine:
             args.max_loras,
         )
         draft_models = [model.drafter.executor] if isinstance(model.drafter, ModelDrafter) else []
-        self.sleeper = Sleep(self.core, [model.executor, *draft_models], model.sight)
+        self.lifecycle = Lifecycle(self.core, model.sight)
+        self.sleeper = Sleep(self.lifecycle, [model.executor, *draft_models])
         logger.info("%s: %s", args.model, self.infer_engine.describe())
 
     @classmethod
@@ -137,7 +139,7 @@ class LLMEngine:
 
         Unfinished requests must have been kept by `sleep`. They compute their tokens again with the new weights.
         """
-        replace_weights(self.core, self._model.sight, weights)
+        replace_weights(self.lifecycle, weights)
 
     def sleep(self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True) -> None:
         """Level 0 stops the steps, 1 also frees the KV cache, and 2 the weights too. New requests queue.
@@ -177,7 +179,8 @@ class LLMEngine:
         return self.front_end.adapters.pin(lora_id)
 
     def reset_cache(self, config: CacheConfig) -> None:
-        with self.core.idle("reset the cache"):
+        self.core.require_open()
+        with self.lifecycle.idle("reset the cache"):
             self.infer_engine.reset_cache(config)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
@@ -187,9 +190,9 @@ class LLMEngine:
         With `reset_connector`, the files in `prefix_cache_dir` are deleted too, whichever model they are of.
         """
         try:
-            with self.core.idle("reset the prefix cache"):
+            with self.lifecycle.idle("reset the prefix cache"):
                 if reset_connector:
-                    self.core.clear_disk()
+                    self.lifecycle.clear_disk()
                 return True
         except EngineStateError:
             if reset_running_requests:
@@ -198,4 +201,4 @@ class LLMEngine:
 
     def close(self) -> None:
         """Stops unfinished requests, finishes any writes to disk, and frees the weights, the cache and the threads."""
-        self.core.close()
+        self.lifecycle.close()

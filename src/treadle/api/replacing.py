@@ -5,11 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from functools import partial
 
-from treadle.engine.core import EngineCore
+from treadle.engine.lifecycle import Lifecycle
 from treadle.executor.new_weights import NamedTensors, NewTensor, SpareNames, checked_tensors
 from treadle.executor.parameters import Parameter
 from treadle.executor.ranks.base import Lane
-from treadle.executor.sight import Sight
 from treadle.models.model import Model, find_all
 from treadle.ops import DeltaSpec
 
@@ -18,17 +17,19 @@ logger = logging.getLogger("treadle")
 _ACTION = "load weights"
 
 
-def replace_weights(core: EngineCore, sight: Sight, weights: NamedTensors) -> None:
+def replace_weights(lifecycle: Lifecycle, weights: NamedTensors) -> None:
+    core, sight = lifecycle.core, lifecycle.sight
+    core.require_open()
     # Before a generator is used up. It then runs without any lock, so it may take long, or call the engine.
-    core.require_idle(_ACTION)
+    lifecycle.require_idle(_ACTION)
     executor = core.executor
     is_spare = SpareNames(executor.plan.whole.model, executor.parameters, sees=lambda: not sight.why_blind())
     tensors = checked_tensors(weights, lambda name: executor.parameters.get(name) or sight.find_param(name), is_spare)
     _warn_of_tiled_heads(executor.plan.whole.model, [tensor.name for tensor in tensors.values()])
-    with core.between_steps():
+    with core.step_lock:
         executor.wake_up(weights=True, cache=False)
         sight.wake_up()
-    _run_uninterrupted(partial(_write, core, sight, tensors))
+    _run_uninterrupted(partial(_write, lifecycle, tensors))
 
 
 def _warn_of_tiled_heads(model: Model, names: list[str]) -> None:
@@ -40,9 +41,9 @@ def _warn_of_tiled_heads(model: Model, names: list[str]) -> None:
         )
 
 
-def _write(core: EngineCore, sight: Sight, unwritten: dict[Parameter, NewTensor]) -> None:
-    executor = core.executor
-    with core.idle(_ACTION):
+def _write(lifecycle: Lifecycle, unwritten: dict[Parameter, NewTensor]) -> None:
+    executor = lifecycle.core.executor
+    with lifecycle.idle(_ACTION):
         executor.residence.require_weights()
         try:
             for parameter in list(unwritten):
@@ -50,12 +51,12 @@ def _write(core: EngineCore, sight: Sight, unwritten: dict[Parameter, NewTensor]
                 if name in executor.parameters:
                     executor.load_param(name, values)
                 else:
-                    sight.load_param(name, values)
+                    lifecycle.sight.load_param(name, values)
                     executor.residence.note_given(parameter.source.name)
                 del unwritten[parameter]
         # Such as for lack of memory. The old values are gone, so nothing may be answered until the rest has come.
         except BaseException:
-            core.gate.freeze()
+            lifecycle.core.roster.gate.freeze()
             executor.residence.note_lost([each.source.name for each in unwritten], "writing the weights failed midway")
             raise
 

@@ -3,31 +3,27 @@
 import logging
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from treadle.cache.manager import CacheManager
 from treadle.config import DiskCacheConfig, EngineArgs, SchedulerConfig
 from treadle.decoding.rows import RowResult
 from treadle.decoding.rules import ModelTraits
 from treadle.engine.adapter_slots import AdapterSlots
 from treadle.engine.batch import Batch
-from treadle.engine.gate import Gate
 from treadle.engine.handle import GenerationHandle
 from treadle.engine.image_feed import ImageFeed
 from treadle.engine.masks import Masks
 from treadle.engine.observer import EngineStats, Observer
 from treadle.engine.pacer import Pacer
 from treadle.engine.pooling_batch import new_batch
+from treadle.engine.roster import Roster
 from treadle.engine.scheduler import Scheduler, SchedulerOutput
 from treadle.engine.speculation.budget import DraftBudget
 from treadle.engine.speculation.drafter import Drafter, Drafts, draft_candidates
 from treadle.engine.speculation.estimates import StepCost
-from treadle.errors import EngineStateError, InvalidRequestError
+from treadle.errors import EngineStateError
 from treadle.executor.adapters import Adapter
 from treadle.executor.infer_engine import InferEngine
 from treadle.executor.sight import Sight
@@ -53,7 +49,7 @@ class EngineCore:
     """The scheduler and the model, behind `submit` and `step`. Any thread may call it.
 
     `lock` guards the tasks and the cache's accounts. It is not held while the model runs, so a caller that submits,
-    reads or cancels never waits for a step.
+    reads or cancels never waits for a step. `lifecycle.py` and `sleep.py` have what is done between steps.
     """
 
     def __init__(
@@ -71,37 +67,46 @@ class EngineCore:
         self.executor = executor
         self.drafter = drafter
         self.stats = EngineStats()
-        self.gate = Gate()
+        self.is_closed = False
         self.observer: Observer | None = None
         # Tells the thread that steps the engine, if there is one, that it may have work.
         self.wake: Callable[[], None] = lambda: None
         self.lock = threading.RLock()
         # Held for a whole step, and taken before `lock`.
-        self._step_lock = threading.RLock()
-        self._disk: DiskCache | None = None
+        self.step_lock = threading.RLock()
+        disk: DiskCache | None = None
         if disk_config and executor.plan.cache.holds_values:
             from treadle.engine import disk_cache
 
-            self._disk = disk_cache.DiskCache(disk_config, executor, self.stats, self._step_lock, self.lock)
-        hold_across_forks(self, self._step_lock, self.lock)
+            disk = disk_cache.DiskCache(disk_config, executor, self.stats, self.step_lock, self.lock)
+        hold_across_forks(self, self.step_lock, self.lock)
+        self.roster = Roster(
+            executor=executor,
+            model=model,
+            config=config,
+            masks=Masks(model.vocab_size, max_grammar_mask_seconds),
+            adapters=AdapterSlots(max_loras, executor, self.lock, self.stats),
+            disk=disk,
+            sight=sight,
+            lock=self.lock,
+            stats=self.stats,
+        )
 
+        self._tasks = self.roster.tasks
         self._model = model
         self._vocabulary = vocabulary
         self._config = config
-        self._masks = Masks(model.vocab_size, max_grammar_mask_seconds)
         self._sight = sight
         self._turns = executor.cores.turns
-        # It is made with the first image.
-        self._images: ImageFeed | None = None
-        self._adapters = AdapterSlots(max_loras, executor, self.lock, self.stats)
         self._pacer = Pacer()
         self._step_cost = StepCost()
-        self._is_closed = False
-        # The unfinished tasks, by request id.
-        self._tasks: dict[str, Task] = {}
         # The tasks that have advanced or ended since the news was last taken, as an ordered set.
         self._news: dict[Task, None] = {}
-        self._reset_scheduler()
+        self.forget_cache()
+
+    @property
+    def scheduler(self) -> Scheduler[Task]:
+        return self.roster.scheduler
 
     # Requests.
 
@@ -109,25 +114,18 @@ class EngineCore:
     def num_unfinished(self) -> int:
         return len(self._tasks)
 
-    def served_tasks(self) -> list[Task]:
-        """The unfinished ones that are not waiting at the gate."""
-        return [task for task in self._tasks.values() if task not in self.gate.queued]
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise EngineStateError("the engine is closed")
 
     def submit(self, request: Request) -> GenerationHandle:
         if request.images and request.adapter and self._sight:
             self._sight.check_adapter(request.adapter)
         with self.lock:
             self.require_open()
-            if request.request_id in self._tasks:
-                raise InvalidRequestError(f"the request id {request.request_id!r} is already in use", "request_id")
             task = start_task(request, self.scheduler.cache_manager, self._vocabulary)
-            self._masks.add(task)
-            if request.images:
-                self._image_feed().add(task)
-            self.gate.add(task)
-            self._tasks[request.request_id] = task
-            self._enqueue(task)
-        self._announce_change()
+            self.roster.add(task)
+        self.announce_change()
         return GenerationHandle(self, task)
 
     def find(self, request_id: str) -> GenerationHandle | None:
@@ -144,7 +142,7 @@ class EngineCore:
     def set_paused(self, task: Task, paused: bool) -> None:
         with self.lock:
             task.paused = paused
-        self._announce_change()
+        self.announce_change()
 
     def end(
         self, task: Task, status: GenerationStatus, reason: FinishReason = "abort", cause: str | None = None
@@ -157,31 +155,34 @@ class EngineCore:
             if task.status is GenerationStatus.RUNNING:
                 task.cut_short(reason, cause)
                 self._retire(task, status)
-        self._announce_change()
+        self.announce_change()
+
+    def release_adapter(self, adapter: Adapter) -> None:
+        """Frees what it takes in the back end, unless an unfinished request has it."""
+        with self.step_lock:
+            if not self.is_closed:
+                self.roster.adapters.release(adapter)
+
+    def announce_change(self) -> None:
+        """Some request may now be able to run."""
+        self.roster.masks.announce_change()
+        self.wake()
 
     def _fail(self, task: Task, cause: str) -> None:
         self.end(task, GenerationStatus.STOP, "abort", cause)
 
-    def _enqueue(self, task: Task) -> None:
-        if task in self.gate.queued:
-            return
-        self._adapters.add(task)
-        if self._disk:
-            self._disk.add(task)
-        self.scheduler.add(task)
+    def _retire(self, task: Task, status: GenerationStatus) -> None:
+        task.metrics.finished_time = time.time()
+        task.metrics.num_generation_tokens = sum(sequence.num_generated for sequence in task.results)
+        self.roster.remove(task)
+        task.status = status
+        if self.drafter:
+            self.drafter.note_end(task.request, task.results)
+        if self.observer:
+            self.observer.request_ended(task)
+        self._news[task] = None
 
-    def _image_feed(self) -> ImageFeed:
-        if self._images is None:
-            assert self._sight
-            self._images = ImageFeed(self._sight, self._turns, self.lock, self.stats, self._masks.announce_change)
-            weakref.finalize(self, self._images.abandon)
-        return self._images
-
-    def _announce_change(self) -> None:
-        self._masks.announce_change()
-        self.wake()
-
-    # The engine as a whole.
+    # Stepping.
 
     def step(self, paced: bool = False) -> list[GenerationHandle] | None:
         """Runs one batch. Returns the requests that may have news, or None if there was nothing to do.
@@ -190,35 +191,60 @@ class EngineCore:
         on their masks or images, it waits for one, and may return no news.
         """
         while (news := self._step_now(paced)) is None and self._is_anyone_stalled():
-            if not self._masks.changed.wait(_SECONDS_STALLED):
+            if not self.roster.masks.changed.wait(_SECONDS_STALLED):
                 return []
         return news
 
     def step_for(self, handle: GenerationHandle) -> list[GenerationHandle]:
         """For a caller that blocks until this request has news. It may be the only one that could end a pause."""
-        if (task := self._tasks.get(handle.request_id)) and self.gate.would_wait_in_vain(task):
+        if (task := self._tasks.get(handle.request_id)) and self.roster.gate.would_wait_in_vain(task):
             self.executor.residence.require_nothing_lost()
             raise EngineStateError("the engine is asleep; call wake_up first")
         news = self.step()
         # Another thread has paused the engine, and has kept the request.
-        if news is None and self.gate.is_frozen:
+        if news is None and self.roster.gate.is_frozen:
             time.sleep(_SECONDS_STALLED)
         return news or []
 
+    def take_news(self) -> list[GenerationHandle]:
+        with self.lock:
+            news = [GenerationHandle(self, task) for task in self._news]
+            self._news.clear()
+        return news
+
+    def finish_writes(self) -> None:
+        """Waits until the prefix cache on disk has all that has been computed."""
+        with self.step_lock:
+            if self.roster.disk:
+                self.roster.disk.finish()
+
+    def forget_cache(self) -> None:
+        """For a caller that holds `step_lock`. Unfinished tasks keep their tokens, and compute them again."""
+        disk = self.roster.disk
+        # Tiles' keys stand for the encoder's files, and outlive any tensors that are written over those.
+        replacements = self._sight.replacements if self._sight else ""
+        model_key = disk.model_key() + replacements.encode() if disk else None
+        with self.lock:
+            self.roster.restart(model_key)
+            if self.drafter:
+                self.drafter.reset()
+            # A step may have been interrupted between a task's last token and its end.
+            for task in [task for task in self._tasks.values() if not task.live]:
+                self._retire(task, GenerationStatus.FINISHED)
+
     def _is_anyone_stalled(self) -> bool:
         with self.lock:
-            if self.gate.is_frozen:
-                return False
-            return self._masks.is_anyone_stalled or bool(self._images and self._images.is_anyone_waiting)
+            return self.roster.is_anyone_stalled
 
     def _step_now(self, paced: bool) -> list[GenerationHandle] | None:
-        with self._step_lock:
-            if self.gate.is_frozen:
+        roster = self.roster
+        with self.step_lock:
+            if roster.gate.is_frozen:
                 return self.take_news() or None
             try:
-                if shares_cores := self._images is not None or self.executor.cores.is_shared:
+                if shares_cores := roster.images is not None or self.executor.cores.is_shared:
                     self._turns.take()
-                has_run = self._run_batch_with_disk(self._disk, paced) if self._disk else self._run_batch(paced)
+                has_run = self._run_batch_with_disk(roster.disk, paced) if roster.disk else self._run_batch(paced)
                 if shares_cores:
                     self._turns.leave()
             except BaseException:
@@ -234,87 +260,14 @@ class EngineCore:
             # What earlier steps computed is sound, and this is the last chance to save it.
             self.finish_writes()
         finally:
-            self._reset_scheduler()
-
-    def take_news(self) -> list[GenerationHandle]:
-        with self.lock:
-            news = [GenerationHandle(self, task) for task in self._news]
-            self._news.clear()
-        return news
-
-    def require_open(self) -> None:
-        if self._is_closed:
-            raise EngineStateError("the engine is closed")
-
-    def require_idle(self, action: str) -> None:
-        with self.lock:
-            if (tasks := self.served_tasks()) and not self.gate.is_frozen:
-                raise EngineStateError(f"cannot {action} while {len(tasks)} requests are unfinished")
-
-    def between_steps(self) -> AbstractContextManager[object]:
-        return self._step_lock
-
-    @contextmanager
-    def idle(self, action: str) -> Iterator[None]:
-        """For changes to the weights or the cache, after which nothing cached is valid. Requests may come meanwhile."""
-        with self._step_lock:
-            self.require_idle(action)
-            self.finish_writes()
-            try:
-                yield
-            finally:
-                if self._images is not None:
-                    with self.lock:
-                        self._images.forget()
-                self._reset_scheduler()
-
-    def resume(self) -> None:
-        with self.lock:
-            for task in self.gate.open():
-                self._enqueue(task)
-        self._announce_change()
-
-    def empty_adapter_slots(self) -> None:
-        self._adapters.clear()
-
-    def close(self) -> None:
-        self._is_closed = True
-        with self._step_lock, self.lock:
-            for task in list(self._tasks.values()):
-                self.end(task, GenerationStatus.STOP)
-            self.finish_writes()
-            self.executor.close()
-            if self.drafter:
-                self.drafter.close()
-        if self._sight:
-            # A signal's handler may be calling from within a step, and the encoder needs a turn in order to stop.
-            self._turns.leave()
-            self._sight.close()
-
-    def release_adapter(self, adapter: Adapter) -> None:
-        """Frees what it takes in the back end, unless an unfinished request has it."""
-        with self._step_lock:
-            if not self._is_closed:
-                self._adapters.release(adapter)
-
-    def clear_disk(self) -> None:
-        """Deletes the files of the prefix cache on disk, if there is one."""
-        with self._step_lock:
-            if self._disk:
-                self._disk.clear()
-
-    def finish_writes(self) -> None:
-        """Waits until the prefix cache on disk has all that has been computed."""
-        with self._step_lock:
-            if self._disk:
-                self._disk.finish()
+            self.forget_cache()
 
     # One step.
 
     def _run_batch_with_disk(self, disk: "DiskCache", paced: bool) -> bool:
         # Someone has changed the executor directly. What followed would be saved under the wrong key.
-        if disk.is_stale and not self._is_closed:
-            self._reset_scheduler()
+        if disk.is_stale and not self.is_closed:
+            self.forget_cache()
         disk.begin_step()
         has_run = self._run_batch(paced)
         disk.end_step(is_idle=not self._tasks)
@@ -323,21 +276,23 @@ class EngineCore:
 
     def _run_batch(self, paced: bool) -> bool:
         """Returns False if nothing could be scheduled."""
-        if self._masks or self._images:
-            self._masks.begin_step()
-        if self._masks:
+        roster = self.roster
+        masks, adapters = roster.masks, roster.adapters
+        if masks or roster.images:
+            masks.begin_step()
+        if masks:
             self._prepare_masks()
-        if self._adapters:
-            self._adapters.fill(self.scheduler, paced, self._fail)
+        if adapters:
+            adapters.fill(self.scheduler, paced, self._fail)
         drafts = self._draft(self.drafter) if self.drafter else None
         # The masks of drafts are part of what their rows cost.
         start_clock = perf_counter()
-        if drafts and self._masks:
+        if drafts and masks:
             self._prepare_masks_of(drafts)
         start_time = time.time()
         with self.lock:
-            if self._images:
-                self._prepare_images(self._images)
+            if roster.images:
+                self._prepare_images(roster.images)
             schedule = self.scheduler.schedule(self._paced_tokens() if paced else None, drafts)
             self._count_preemptions(schedule)
             if not schedule.groups:
@@ -345,8 +300,8 @@ class EngineCore:
                 return False
             batch, result_slices = self._make_batch(schedule)
             inputs = batch.build()
-            if self._adapters:
-                inputs.adapter_slots = self._adapters.slots_of_rows(schedule, inputs)
+            if adapters:
+                inputs.adapter_slots = adapters.slots_of_rows(schedule, inputs)
 
         rows = batch.run(self.executor, schedule.copies, inputs)
 
@@ -360,10 +315,10 @@ class EngineCore:
 
     def _prepare_masks(self) -> None:
         with self.lock:
-            jobs = self._masks.start_next()
-        self._masks.wait_for(jobs)
+            jobs = self.roster.masks.start_next()
+        self.roster.masks.wait_for(jobs)
         with self.lock:
-            for task, cause in self._masks.collect():
+            for task, cause in self.roster.masks.collect():
                 self._fail(task, cause)
 
     def _prepare_images(self, images: ImageFeed) -> None:
@@ -373,10 +328,10 @@ class EngineCore:
 
     def _prepare_masks_of(self, drafts: Drafts) -> None:
         with self.lock:
-            jobs = self._masks.start_for_drafts(drafts)
-        self._masks.wait_for(jobs)
+            jobs = self.roster.masks.start_for_drafts(drafts)
+        self.roster.masks.wait_for(jobs)
         with self.lock:
-            self._masks.drop_unprepared(drafts)
+            self.roster.masks.drop_unprepared(drafts)
 
     def _draft(self, drafter: Drafter) -> Drafts:
         with self.lock:
@@ -420,7 +375,7 @@ class EngineCore:
         num_without_drafts = sum(not sequence.num_uncomputed for sequence in sequences) if draft_lengths else 0
         for sequence in sequences:
             sequence.cache.settle()
-        self._masks.note_advance(task)
+        self.roster.masks.note_advance(task)
         try:
             num_generated = task.accept_rows(sequences, rows)
         # This runs a request's own parameters through the tokenizer. If that fails, the other requests go on.
@@ -459,52 +414,3 @@ class EngineCore:
         # show what a draft costs.
         if self.drafter and num_logit_rows > schedule.num_tokens / 2:
             self._step_cost.observe(schedule.num_tokens, seconds)
-
-    def _retire(self, task: Task, status: GenerationStatus) -> None:
-        task.metrics.finished_time = time.time()
-        task.metrics.num_generation_tokens = sum(sequence.num_generated for sequence in task.results)
-        self.scheduler.remove(task)
-        self.gate.remove(task)
-        self._masks.remove(task)
-        self._adapters.remove(task)
-        if self._images:
-            self._images.remove(task)
-        # Ctrl-C may have come before the task was fully added, or halfway through an earlier call of this.
-        if self._tasks.get(task.request.request_id) is task:
-            del self._tasks[task.request.request_id]
-        task.status = status
-        if self.drafter:
-            self.drafter.note_end(task.request, task.results)
-        if self.observer:
-            self.observer.request_ended(task)
-        self._news[task] = None
-
-    def _reset_scheduler(self) -> None:
-        """Forgets all that is cached. Unfinished tasks keep their tokens, and compute them again."""
-        # Tiles' keys stand for the encoder's files, and outlive any tensors that are written over those.
-        replacements = self._sight.replacements if self._sight else ""
-        model_key = self._disk.model_key() + replacements.encode() if self._disk else None
-        with self.lock:
-            layout = self.executor.plan.cache
-            config = replace(self._config, max_num_seqs=1) if layout.cache_type == "static" else self._config
-            if not layout.holds_values:
-                config = replace(config, enable_chunked_prefill=False)
-            cache_manager = CacheManager(layout, self._model.eos_ids, model_key)
-            self.scheduler: Scheduler[Task] = Scheduler(config, cache_manager)
-            if self._disk:
-                self._disk.attach(self.scheduler)
-            if self.drafter:
-                self.drafter.reset()
-            for task in list(self._tasks.values()):
-                request = task.request
-                for sequence in task.live:
-                    sequence.cache = cache_manager.new_sequence(
-                        sequence.token_ids, request.cache_scope, request.evicts, request.images
-                    )
-                    sequence.drafts = []
-                task.awaits_image = False
-                self._masks.note_advance(task)
-                if task.live:
-                    self._enqueue(task)
-                else:
-                    self._retire(task, GenerationStatus.FINISHED)

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal, get_args
 
-from treadle.engine.core import EngineCore
+from treadle.engine.lifecycle import Lifecycle
 from treadle.errors import ConfigError
 from treadle.executor.infer_engine import InferEngine
-from treadle.executor.sight import Sight
 from treadle.outputs import GenerationStatus
 
 PauseMode = Literal["abort", "wait", "keep"]
@@ -17,28 +16,30 @@ _TAGS = ("weights", "kv_cache", "scheduling")
 class Sleep:
     """A pause is a sleep of level 0. It takes two calls, between which the caller waits in its own way."""
 
-    def __init__(self, core: EngineCore, executors: Sequence[InferEngine], sight: Sight) -> None:
+    def __init__(self, lifecycle: Lifecycle, executors: Sequence[InferEngine]) -> None:
         """`executors` are the model and any draft model."""
-        self._core = core
+        self._lifecycle = lifecycle
+        self._core = lifecycle.core
+        self._gate = lifecycle.core.roster.gate
         self._executors = executors
-        self._sight = sight
+        self._sight = lifecycle.sight
 
     @property
     def is_asleep(self) -> bool:
-        return self._core.gate.is_closed
+        return self._gate.is_closed
 
     def begin(self, level: int, mode: PauseMode) -> Callable[[], bool]:
         """From now on new requests queue. What it returns says whether earlier ones still have to be waited for."""
         _require_one_of("level", level, _LEVELS)
         _require_one_of("mode", mode, get_args(PauseMode))
         core = self._core
-        gate = core.gate
+        gate = self._gate
         with core.lock:
             core.require_open()
             gate.close()
             if mode != "wait":
                 gate.freeze()
-            tasks = core.served_tasks()
+            tasks = core.roster.served_tasks()
             if mode == "abort":
                 for task in tasks:
                     core.end(task, GenerationStatus.STOP)
@@ -55,14 +56,14 @@ class Sleep:
         """Waits for the step in progress, which is the last."""
         core = self._core
         # Before the wait, so that no step goes first, and after it, since another thread may have resumed the engine.
-        core.gate.freeze()
-        with core.between_steps():
-            core.gate.freeze()
+        self._gate.freeze()
+        with core.step_lock:
+            self._gate.freeze()
             if not (level or clear_cache):
                 return
-            with core.idle("sleep"):
+            with self._lifecycle.idle("sleep"):
                 if level == 2:
-                    core.empty_adapter_slots()
+                    core.roster.adapters.clear()
                 for executor in self._executors if level else ():
                     executor.sleep(discard_weights=level == 2)
             # Only now has the tile in progress been given up.
@@ -74,9 +75,10 @@ class Sleep:
         tags = _TAGS if tags is None else [tags] if isinstance(tags, str) else list(tags) or _TAGS
         for tag in tags:
             _require_one_of("a tag", tag, _TAGS)
+        self._core.require_open()
         if not self.is_asleep:
             return True
-        with self._core.between_steps():
+        with self._core.step_lock:
             for executor in self._executors:
                 executor.wake_up(weights="weights" in tags, cache="kv_cache" in tags)
             if any(executor.residence.is_sleeping for executor in self._executors):
@@ -86,11 +88,16 @@ class Sleep:
         return True
 
     def resume(self) -> None:
-        if self.is_asleep:
-            with self._core.between_steps():
-                for executor in self._executors:
-                    executor.residence.require_ready()
-                self._core.resume()
+        core = self._core
+        core.require_open()
+        if not self.is_asleep:
+            return
+        with core.step_lock:
+            for executor in self._executors:
+                executor.residence.require_ready()
+            with core.lock:
+                core.roster.open_gate()
+        core.announce_change()
 
 
 def _require_one_of(name: str, value: object, choices: Collection[object]) -> None:

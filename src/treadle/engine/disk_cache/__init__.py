@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_TRIES = 0.05
 
 
 class DiskCache:
-    """All that `EngineCore` sees of the disk. It calls `add` with its `lock` held, and all else with `step_lock`."""
+    """All that the engine sees of the disk. It calls `add` with its `lock` held, and all else with `step_lock`."""
 
     def __init__(
         self,
