@@ -19,7 +19,7 @@ from treadle.checkpoint import repository_of
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SERVER_URL = "http://127.0.0.1:8000"
 # A block with these needs another tool, host or model.
-OUT_OF_REACH = r"^(ray|lm_eval|docker|serve run|python -m benchmarks)|GGUF|\.gguf|bundle/"
+OUT_OF_REACH = r"^(ray|lm_eval|docker|serve run|python -m benchmarks)|OWNER/|GGUF|\.gguf|bundle/"
 
 
 def blocks(language):
@@ -53,11 +53,13 @@ PYTHON_PRINTS = {
     "python-3": r"260 -1\.\d+\n1215 -1\.\d+\n282 -0\.\d+\n1315 -2\.\d+",
     "adapters-0": rf"formal +{PROSE}.*\nNone +{PROSE}.*",
     "embeddings-0": r"384\n-1\d\.\d Bread .*\n-?\d\.\d Cloth .*",
-    "sampling-0": r"-33\.\d+",
+    "sampling-0": rf"0 +{PROSE}[^.]*\n1 +{PROSE}[^.]*",
+    "sampling-1": r"-33\.\d+",
+    "tokenizers-0": r"\[504, 3575, 282\] The capital of",
     "scaling-0": rf" {PROSE}.*",
     "training-0": r"64 tokens",
     "speculation-0": r"The warp runs lengthwise, .* drawn across it\. \([1-9]\d* of \d+ drafts were right\)",
-    "speculation-1": r"200 tokens, in a cache of 128",
+    "long-contexts-0": r"200 tokens, in a cache of 128",
 }
 
 
