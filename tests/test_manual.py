@@ -186,3 +186,8 @@ def test_links_lead_to_pages_and_headings(page):
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_index_links_to_every_page():
+    linked = set(re.findall(r"\]\(([^)#]+)", (ROOT / "docs/README.md").read_text()))
+    assert {page.name for page in ROOT.glob("docs/*.md")} - linked == {"README.md"}
