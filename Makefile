@@ -90,7 +90,7 @@ $(MISTRAL_COMMON)/installed: | .venv/installed
 
 .venv-dist/installed:
 	$(PYTHON) -m venv .venv-dist
-	.venv-dist/bin/pip install --quiet auditwheel build patchelf
+	.venv-dist/bin/pip install --quiet auditwheel build patchelf uv
 	touch $@
 
 .venv-demo/installed: $(NATIVE)

@@ -1,26 +1,34 @@
 #!/usr/bin/env bash
-# Installs Treadle as a stranger would, outside the checkout: from the wheel in dist/, from the sdist there, and from
-# the last commit by a git URL. Each has to answer a question. `make check-install` builds dist/ and runs this.
+# Installs Treadle as a stranger would, outside the checkout: from the wheel in dist/, with the newest and with the oldest
+# dependencies that it allows, and from the last commit by a git URL. Each has to do the main job, and to be small.
+# `make check-install` builds the wheel from the sdist and runs this.
 set -euo pipefail
 source=$(realpath "$(dirname "$0")/..")
+wheel=$(ls "$source"/dist/treadle-*manylinux*.whl)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 check() {
-  local name=$1
-  shift
-  python3 -m venv "$name"
-  "$name/bin/pip" install --quiet "$@"
-  "$name/bin/treadle" generate HuggingFaceTB/SmolLM2-135M-Instruct -q q8 --chat --temperature 0 \
-    "What is the capital of France?" | grep Paris
-  echo "$name: installed in $(du -sm "$name" | cut -f1) MB, and it answers"
+  local name=$1 megabytes
+  # The path has the checkout's tests and benchmarks, and not its src/.
+  PYTHONPATH=$source "$name/bin/python" -m tests.main_job
+  ls "$name"/lib/python*/site-packages/treadle/{py.typed,backends/cpu/_native.pyi}
+  megabytes=$(du -s --block-size=1MB "$name" | cut -f1)
+  echo "$name: it does the main job, and takes $megabytes MB"
+  test "$megabytes" -lt 250
 }
 
+for name in newest oldest git; do python3 -m venv "$name"; done
+
 # With only binaries allowed, no compiler can be involved.
-check wheel --only-binary :all: "$source"/dist/treadle-*manylinux*.whl
-test "$(du -sm wheel | cut -f1)" -lt 250
-test ! -e wheel/lib/python*/site-packages/torch
-ls wheel/lib/python*/site-packages/treadle/{py.typed,backends/cpu/_native.pyi}
-check sdist "$source"/dist/treadle-*.tar.gz
-check git "git+file://$source"
+newest/bin/pip install --quiet --only-binary :all: "$wheel"
+check newest
+
+# pip cannot choose the oldest versions, and uv can.
+"$source/.venv-dist/bin/uv" pip install --quiet --python oldest --resolution lowest-direct -r "$source/pyproject.toml"
+oldest/bin/pip install --quiet --no-deps "$wheel"
+check oldest
+
+git/bin/pip install --quiet "git+file://$source"
+check git
