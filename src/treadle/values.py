@@ -12,6 +12,9 @@ from treadle.weights import GROUP_SIZE
 # NumPy has no bfloat16, and the package that adds one takes over half a second to import.
 BFLOAT16 = np.dtype([("bfloat16_bits", np.uint16)])
 DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": BFLOAT16}
+# The bits of infinity. Those of any NaN are higher, apart from the sign.
+_INFINITY_BITS = {np.dtype(np.float16): 0x7C00, BFLOAT16: 0x7F80}
+_SIGN_BIT = 0x8000
 
 
 @dataclass(frozen=True)
@@ -52,3 +55,12 @@ def to_floats(values: Values) -> NDArray[np.float32]:
         # The library took each byte for inputs i and i + 16, so the halves of each group are interleaved again.
         floats = floats.reshape(-1, 2, GROUP_SIZE // 2).transpose(0, 2, 1).reshape(floats.shape)
     return floats[:, values.columns or slice(None)]
+
+
+def are_finite(values: NDArray[Any]) -> bool:
+    """Whether they would all be finite as float32. It makes no copy, since a tensor may take gigabytes."""
+    if infinity := _INFINITY_BITS.get(values.dtype):
+        most_positive, most_negative = values.view(np.int16).max(), values.view(np.uint16).max()
+        return bool(most_positive < infinity and most_negative < _SIGN_BIT + infinity)
+    largest = float(np.finfo(np.float32).max)
+    return -largest <= float(values.min()) and float(values.max()) <= largest

@@ -21,9 +21,20 @@ GROUP_SIZE = 32
 #   router      a small matrix whose outputs steer, such as by choosing experts
 #   taps        the kernel of a convolution
 #   patches     the projection of an image's patches
+#   bound       one number at which values are clamped, which may be infinite
 #   mapped      an embedding that is too large to load, whose rows are read from the file
 Role = Literal[
-    "layer", "vocabulary", "positions", "token_types", "distances", "pooler", "router", "taps", "patches", "mapped"
+    "layer",
+    "vocabulary",
+    "positions",
+    "token_types",
+    "distances",
+    "pooler",
+    "router",
+    "taps",
+    "patches",
+    "bound",
+    "mapped",
 ]
 # A tied embedding is one matrix that is used in both ways.
 MatrixUse = Literal["product", "lookup"]

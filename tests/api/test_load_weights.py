@@ -81,6 +81,33 @@ def test_a_failed_call_changes_nothing(tmp_path, options):
     assert all(now != then for now, then in zip(state(llm), before, strict=True))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
+def test_values_that_are_not_finite_are_refused_and_the_largest_finite_ones_are_not(tiny, doubled, dtype):
+    def with_value(value):
+        tensor = doubled[NORM].to(dtype, copy=True)
+        tensor[5] = value
+        return {**doubled, NORM: tensor}
+
+    llm = tiny()
+    before = state(llm)
+    # The last is finite only as float64, which no weight is kept in.
+    for value in (np.nan, -np.nan, np.inf, -np.inf, *([1e300] if dtype is torch.float64 else [])):
+        with pytest.raises(CheckpointError, match=f"{NORM} has values that are not finite"):
+            llm.load_weights(with_value(value))
+    assert state(llm) == before
+    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    for value in (largest, -largest):
+        llm.load_weights(with_value(value))
+
+
+def test_the_bounds_of_gemmas_encoder_may_be_infinite(tmp_path):
+    weights = save_tiny_vlm(tmp_path, "gemma4", vision={"use_clipped_linears": True}).model.state_dict()
+    llm, name = LLM(tmp_path), next(name for name in weights if name.endswith("input_max"))
+    llm.load_weights({name: torch.tensor(np.inf)})
+    with pytest.raises(CheckpointError, match="not finite"):
+        llm.load_weights({name: torch.tensor(np.nan)})
+
+
 def test_a_generator_may_reuse_its_buffer(tiny, doubled):
     def in_one_buffer():
         buffer = torch.empty(max(map(torch.numel, doubled.values())), dtype=torch.bfloat16)

@@ -12,6 +12,7 @@ from treadle.checkpoint.unread import are_copies, needs_no_reading
 from treadle.errors import CheckpointError
 from treadle.executor.parameters import Parameter, to_numpy
 from treadle.models.model import Model
+from treadle.values import are_finite, to_floats
 
 NamedTensors = Iterable[tuple[str, Any]] | Mapping[str, Any]
 # Gives None for a name that the model does not have.
@@ -55,11 +56,20 @@ def checked_tensors(
             raise CheckpointError(f"the model has no tensor {name}")
         values = to_numpy(name, tensor)
         check_shape(name, values.shape, parameter.weight.shape_of(parameter.source))
+        _check_values(name, values, parameter)
         earlier = checked.get(parameter)
         if earlier and earlier.name != name and not are_copies(earlier.values, values):
             raise CheckpointError(f"{earlier.name} and {name} are one tensor in this model, but their values differ")
         checked[parameter] = NewTensor(earlier.name if earlier else name, values.copy() if must_copy else values)
     return checked
+
+
+def _check_values(name: str, values: NDArray[Any], parameter: Parameter) -> None:
+    """A trainer that has diverged hands over NaN, with which every later request would fail."""
+    may_be_infinite = parameter.weight.role == "bound"
+    is_usable = not np.isnan(to_floats(values)).any() if may_be_infinite else are_finite(values)
+    if not is_usable:
+        raise CheckpointError(f"{name} has values that are not finite")
 
 
 def _pairs(weights: NamedTensors) -> Iterator[tuple[str, Any]]:

@@ -116,8 +116,8 @@ def _linear(modules: Mapping[str, int], inputs: int, gated: bool = False) -> Lin
 
 def _clipped(module: str, outputs: int, inputs: int) -> ClippedLinear:
     def bounds(side: str) -> tuple[Weight, Weight]:
-        low, high = (Weight((Source(f"{module}.{side}_{end}", (1,), stored_shape=()),)) for end in ("min", "max"))
-        return low, high
+        low, high = (Source(f"{module}.{side}_{end}", (1,), stored_shape=()) for end in ("min", "max"))
+        return Weight((low,), role="bound"), Weight((high,), role="bound")
 
     return ClippedLinear(_linear({module: outputs}, inputs), bounds("input"), bounds("output"))
 
