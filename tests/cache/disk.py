@@ -6,6 +6,17 @@ from treadle import LLM
 # Nine whole blocks can be skipped.
 PROMPT, NUM_SKIPPABLE = random_ids(150), 144
 PARAMS = greedy(5, ignore_eos=True, logprobs=3)
+# The source of a registered family, with a place for its scale of attention.
+FAMILY = """
+from treadle import register_model
+from treadle.modeling import DecoderConfig, decoder_layer, decoder_model, read_config, read_rope, self_attention
+
+@register_model("llama")
+def build(hf_config):
+    config = read_config(DecoderConfig, hf_config)
+    rope = read_rope(hf_config, config.head_size)
+    return decoder_model(config, lambda at: decoder_layer(config, at, self_attention(config, at, rope, scale=%s)))
+"""
 
 
 def answer(llm, token_ids=PROMPT, params=PARAMS, **fields):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.cache.disk import NUM_SKIPPABLE, PARAMS, PROMPT, answer, pieces_in, run_once
+from tests.cache.disk import FAMILY, NUM_SKIPPABLE, PARAMS, PROMPT, answer, pieces_in, run_once
 from tests.engine.mixes import check_mixes
 from tests.predictors import save_with_predictor
 from tests.support import (
@@ -223,18 +223,6 @@ def test_another_version_gets_no_hit(tiny_folder, tmp_path, monkeypatch, version
     run_once(tiny_folder, tmp_path)
     monkeypatch.setattr(*version, 0)
     assert run_once(tiny_folder, tmp_path).num_cached_tokens == 0
-
-
-FAMILY = """
-from treadle import register_model
-from treadle.modeling import DecoderConfig, decoder_layer, decoder_model, read_config, read_rope, self_attention
-
-@register_model("llama")
-def build(hf_config):
-    config = read_config(DecoderConfig, hf_config)
-    rope = read_rope(hf_config, config.head_size)
-    return decoder_model(config, lambda at: decoder_layer(config, at, self_attention(config, at, rope, scale=%s)))
-"""
 
 
 @pytest.mark.parametrize("has_file", [True, False])

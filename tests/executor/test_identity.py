@@ -11,9 +11,10 @@ import time
 import numpy as np
 import pytest
 
+from tests.cache.disk import FAMILY
 from tests.checkpoint.gguf_files import write_llama
 from tests.support import all_logits, edit_json, random_ids, save_tiny_model
-from treadle import LLM, EngineArgs, InferEngine
+from treadle import LLM, EngineArgs, InferEngine, models
 from treadle.api.loading import load
 from treadle.checkpoint import versions
 from treadle.executor.rank_worker import RankWorker
@@ -229,3 +230,18 @@ def test_a_loaded_models_fingerprint_covers_all_that_decides_an_answer(folder):
     change_weights(folder)
     seen.append(whole())
     assert len(set(seen)) == len(seen)
+
+
+def test_the_code_of_a_registered_family_is_in_the_fingerprint_and_in_the_key_of_calibrated_weights(
+    tiny_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(models, "_FAMILIES", dict(models._FAMILIES))
+    path, fingerprints = tmp_path / "family.py", []
+    for scale in (0.5, 0.75):
+        path.write_text(FAMILY % scale)
+        exec(compile(FAMILY % scale, path, "exec"), {})
+        engine = InferEngine.from_pretrained(tiny_folder, quantization="q4")
+        packed_afresh = InferEngine.from_pretrained(tiny_folder, quantization="q4", weight_cache_bytes=0)
+        np.testing.assert_array_equal(all_logits(engine, random_ids(20)), all_logits(packed_afresh, random_ids(20)))
+        fingerprints.append(engine.fingerprint())
+    assert fingerprints[0] != fingerprints[1]

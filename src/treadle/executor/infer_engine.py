@@ -174,7 +174,6 @@ class InferEngine:
             __version__,
             weight_cache.LAYOUT_VERSION,
             self._settings_of_logits(),
-            self._family_source_hash,
             # A predictor has its values in the same entries.
             [plan.formats.parts(weight) for weight in plan.whole.weights],
             [rank.stage.indices for rank in plan.ranks],
@@ -199,6 +198,7 @@ class InferEngine:
             plan.dist_config.tensor_parallel_size,
             (plan.cache.eviction, plan.cache.block_size) if plan.cache.eviction else None,
             *([plan.whole.model.pooler, plan.whole.has_cache] if plan.whole.model.pooler else []),
+            *([self._family_source_hash] if self._family_source_hash else []),
         )
 
     def weight_file_hashes(self) -> list[str]:

@@ -13,6 +13,7 @@ from treadle.executor.plan import LoadPlan
 from treadle.executor.rank_worker import RankWorker, Selection
 from treadle.executor.ranks.base import Ranks
 from treadle.executor.weight_cache import LAYOUT_VERSION
+from treadle.models import family_source_hash
 from treadle.progress import progress_bar
 from treadle.quant.choice import has_quantised_matrices
 from treadle.quant.formats import FORMATS
@@ -65,6 +66,7 @@ def _key(ranks: Ranks, plan: LoadPlan, hf_config: Mapping[str, Any], calibration
     weights = [weight for rank in plan.ranks for weight in rank.stage.weights]
     files = ranks.call(RankWorker.loaded_files)
     pooler = plan.whole.model.pooler
+    source_hash = family_source_hash(hf_config)
     settings = (
         __version__,
         LAYOUT_VERSION,
@@ -78,6 +80,8 @@ def _key(ranks: Ranks, plan: LoadPlan, hf_config: Mapping[str, Any], calibration
         calibration,
         # It decides which rows the matrices observe.
         *([pooler] if pooler and calibration else []),
+        # Calibration runs the code of a family that the user has registered.
+        *([source_hash] if source_hash and calibration else []),
     )
     return hashlib.sha256(repr(settings).encode()).hexdigest()
 
