@@ -110,7 +110,12 @@ class Request:
     lora_request: LoRARequest | None = None
 
     def with_adapter(self, adapter: Adapter | None, lora_request: LoRARequest | None = None) -> Self:
+        """Raises `InvalidRequestError` if the request has images, and the adapter does not fit their encoder."""
         if adapter is None:
             return self
+        if self.images and self.images.tower:
+            from treadle.executor.adapter_matching.tower import require_fit_to_tower
+
+            require_fit_to_tower(adapter, self.images.tower)
         cache_scope = self.cache_scope._replace(adapter=adapter.digest)
         return replace(self, adapter=adapter, lora_request=lora_request, cache_scope=cache_scope)

@@ -92,4 +92,9 @@ def test_an_update_that_does_not_fit_the_encoder_refuses_only_images(folder, tmp
     with pytest.raises(InvalidRequestError, match=message):
         answers(llm, [None, tmp_path])
     assert not llm.llm_engine.has_unfinished_requests()
+    # A server makes its requests before it begins a stream, and submits them only afterwards.
+    front_end = llm.llm_engine.front_end
+    request = front_end.make_request("streamed", prompt_with(0), PARAMS)
+    with pytest.raises(InvalidRequestError, match=message):
+        request.with_adapter(front_end.adapters.resolve(lora_request(tmp_path)))
     assert llm.generate("Text", PARAMS, lora_request=lora_request(tmp_path), use_tqdm=False)[0].outputs[0].token_ids

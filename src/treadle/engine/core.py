@@ -119,8 +119,6 @@ class EngineCore:
             raise EngineStateError("the engine is closed")
 
     def submit(self, request: Request) -> GenerationHandle:
-        if request.images and request.adapter and self._sight:
-            self._sight.check_adapter(request.adapter)
         with self.lock:
             self.require_open()
             task = start_task(request, self.scheduler.cache_manager, self._vocabulary)

@@ -110,17 +110,7 @@ class Sight:
             encoder.check_size(size)
         identity = self._encoder_identity
         spans = (replace(span, tile=replace(span.tile, encoder_identity=identity)) for span in images.spans)
-        return replace(images, spans=tuple(spans))
-
-    def check_adapter(self, adapter: Adapter) -> None:
-        """For a request whose images have been admitted. It never waits for the encoder."""
-        from treadle.executor.adapter_matching.tower import fit_to_tower
-
-        assert isinstance(self._found, _Found)
-        try:
-            fit_to_tower(adapter, self._found.tower)
-        except CheckpointError as error:
-            raise InvalidRequestError(f"the adapter cannot be used with an image: {error}", "lora_request") from None
+        return replace(images, spans=tuple(spans), tower=self._require().tower)
 
     def pixels_of(self, tile: Tile) -> Floats:
         self._require_open()

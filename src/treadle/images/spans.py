@@ -11,6 +11,7 @@ from treadle.ops import Floats
 
 if TYPE_CHECKING:
     from treadle.images.processor import ImageLayout, ImageProcessor
+    from treadle.models.vision.tower import Tower
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +74,8 @@ class PromptImages:
     are_seen_whole: bool
     # A span's tokens are placed by their row and column, and the text after it counts on from its longer side.
     have_axes: bool
+    # The network that will encode them, once their request has been admitted.
+    tower: "Tower | None" = field(default=None, repr=False, compare=False)
 
     @property
     def end(self) -> int:

@@ -1,6 +1,6 @@
 """Fits an adapter's updates of the vision encoder."""
 
-from treadle.errors import CheckpointError
+from treadle.errors import CheckpointError, InvalidRequestError
 from treadle.executor.adapter_matching.targets import fit_to_matrix
 from treadle.executor.adapters import Adapter, TensorUpdate
 from treadle.executor.parameters import named_parameters
@@ -22,3 +22,13 @@ def fit_to_tower(adapter: Adapter, tower: Tower) -> Adapter:
             raise CheckpointError(f"it updates {name} twice, under two names")
         updates[parameter.source.name] = fit_to_matrix(stored, parameter)
     return Adapter(tuple(updates.values()), adapter.digest)
+
+
+def require_fit_to_tower(adapter: Adapter, tower: Tower) -> None:
+    """Refuses a request that has images, if its adapter could not be applied to their encoder."""
+    if not adapter.vision_updates:
+        return
+    try:
+        fit_to_tower(adapter, tower)
+    except CheckpointError as error:
+        raise InvalidRequestError(f"the adapter cannot be used with an image: {error}", "lora_request") from None
