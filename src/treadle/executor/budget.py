@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+# With this many bytes, a plan has the largest cache that could be of use.
+ENDLESS_MEMORY = 1 << 60
+
 
 @dataclass(frozen=True, kw_only=True)
 class AddressSpace:

@@ -8,6 +8,8 @@ from treadle.backends.cpu.states import state_slot_bytes
 from treadle.backends.cpu.weights import packed_bytes
 from treadle.config import CacheConfig, CacheFormat, DistConfig, WeightFormat
 from treadle.errors import ConfigError
+from treadle.executor.activations import native_activation_bytes, torch_activation_bytes
+from treadle.models.model import Stage
 from treadle.ops import AttentionSpec, StateSpec
 from treadle.quant.choice import Formats
 from treadle.quant.formats import FORMATS
@@ -32,6 +34,8 @@ class Capabilities:
     weight_bytes: Callable[[Sequence[Weight], Formats], int]
     cache_bytes_per_token: Callable[[Sequence[AttentionSpec], CacheFormat], int]
     state_slot_bytes: Callable[[Sequence[StateSpec], CacheFormat], int]
+    # Takes a stage, the most tokens in a step, and the number of threads.
+    activation_bytes: Callable[[Stage, int, int], int]
     # What a rank takes beside weights, cache and activations.
     overhead_bytes: int = 0
 
@@ -60,6 +64,7 @@ _BY_NAME = {
         weight_bytes=packed_bytes,
         cache_bytes_per_token=cache_bytes_per_token,
         state_slot_bytes=state_slot_bytes,
+        activation_bytes=native_activation_bytes,
     ),
     "torch": Capabilities(
         has_quantised_weights=False,
@@ -74,6 +79,7 @@ _BY_NAME = {
         weight_bytes=packed_bytes,
         cache_bytes_per_token=cache_bytes_per_token,
         state_slot_bytes=state_slot_bytes,
+        activation_bytes=torch_activation_bytes,
         # torch's libraries, and the temporaries of sampling on tensors.
         overhead_bytes=1 << 30,
     ),

@@ -203,22 +203,29 @@ class CachePlanner:
         Other engines are no reason to: their caches may never fill, and the system can swap out an idle one's weights.
         """
         for ranks in self._ranks_by_memory():
-            self._check_fit(ranks, num_blocks, self._fixed_bytes(ranks), self._memory_bytes(ranks), "memory")
+            fixed_bytes, memory_bytes = self._fixed_bytes(ranks), self._memory_bytes(ranks)
+            self._check_fit(ranks, num_blocks, fixed_bytes, memory_bytes, "memory", _activation_bytes(ranks))
         for ranks, space in self._ranks_by_limited_process():
             limit = _name_address_space(ranks, space)
             self._check_fit(ranks, num_blocks, new_stack_bytes(ranks, space), space.free_bytes, limit)
 
-    def _check_fit(self, ranks: Ranks, num_blocks: int, other_bytes: int, available: int, limit: str) -> None:
-        """Refuses the model if its weights, this cache and `other_bytes` together exceed `available`."""
+    def _check_fit(
+        self, ranks: Ranks, num_blocks: int, other_bytes: int, available: int, limit: str, step_bytes: int = 0
+    ) -> None:
+        """Refuses the model if its weights, this cache and `other_bytes` together exceed `available`.
+
+        `step_bytes` is the part of `other_bytes` that shorter steps would reduce.
+        """
         weight_bytes = total_weight_bytes(ranks)
         kv_bytes = self._cache_bytes(ranks, num_blocks)
         needed = weight_bytes + kv_bytes + other_bytes
         if needed <= available:
             return
         room = available - other_bytes
-        if weight_bytes < room + _activation_bytes(ranks) and not ranks[0].stage.has_cache:
+        if not ranks[0].stage.has_cache and (longest := self._longest_text(ranks, room + step_bytes - weight_bytes)):
             advice = (
-                f"it computes a text of {self.sizer.context} tokens in one step, so ask for a smaller max_model_len"
+                f"it computes a text of {self.sizer.context} tokens in one step,"
+                f" so ask for a max_model_len of at most {longest}"
             )
         elif weight_bytes < room and num_blocks > self.sizer.blocks_for(MIN_USEFUL_TOKENS):
             advice = "ask for a smaller cache or max_model_len"
@@ -232,6 +239,15 @@ class CachePlanner:
             f"the model needs {format_size(needed)} ({format_size(weight_bytes)} of weights,"
             f" {format_size(kv_bytes)} of cache) but may use {format_size(available)} of {limit}; {advice}"
         )
+
+    def _longest_text(self, ranks: Ranks, room_for_step: int) -> int:
+        """The most tokens that a model without a cache could take at once, or 0 if it has no room for any."""
+
+        def step_bytes(context: int) -> int:
+            num_tokens = self.demand.tokens_per_step(context)
+            return sum(self.backend.activation_bytes(rank.stage, num_tokens, rank.num_threads) for rank in ranks)
+
+        return bisect_right(range(1, self.sizer.context), room_for_step, key=step_bytes)
 
     def _advice_on_quantising(self, ranks: Ranks, room_for_weights: int) -> str:
         weights = [weight for rank in ranks for weight in rank.stage.weights]

@@ -7,7 +7,7 @@ from treadle.checkpoint.quantised import is_mxfp4, read_method
 from treadle.config import WeightFormat
 from treadle.errors import ConfigError
 from treadle.executor import machine
-from treadle.executor.budget import MemoryBudget, Resources
+from treadle.executor.budget import ENDLESS_MEMORY, MemoryBudget, Resources
 from treadle.executor.cache_sizes import CacheSizer, cache_bytes
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.loader import LoadRequest
@@ -21,12 +21,11 @@ from treadle.quant.choice import name_formats
 
 _QUANTISATIONS: tuple[WeightFormat, ...] = ("q8", "q6", "q5", "q4")
 _FLOAT_TYPES = {"bfloat16": "BF16", "float16": "F16"}
-_ENDLESS = Resources(host="", process_id=0, cores=1, device="cpu", memory_bytes=1 << 60)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryNeed:
-    """For one format, and one sequence of the context that was asked about."""
+    """The memory that a model takes in one format, with one sequence of the context that was asked about."""
 
     # The value of -q. None keeps the weights as they are stored.
     quantization: str | None
@@ -75,7 +74,7 @@ def _need(
     whole: Stage, request: LoadRequest, stored_types: Mapping[str, str], options: LoadOptions, quantization: str | None
 ) -> MemoryNeed:
     stages = split_model(whole.model, options.dist)
-    plan = plan_load(whole, stages, stored_types, options, MemoryBudget((_ENDLESS,) * len(stages)))
+    plan = plan_load(whole, stages, stored_types, options, _budget(ENDLESS_MEMORY, stages))
     backend, kv_format = capabilities_of(options.dist), plan.cache.kv_format
     context_bytes = token_bytes = 0
     if whole.has_cache:
@@ -100,9 +99,14 @@ def _need(
 
 
 def _fits(whole: Stage, stages: list[Stage], stored_types: Mapping[str, str], options: LoadOptions) -> bool:
-    here = replace(_ENDLESS, memory_bytes=machine.usable_memory())
     try:
-        plan_load(whole, stages, stored_types, options, MemoryBudget((here,) * len(stages)))
+        plan_load(whole, stages, stored_types, options, _budget(machine.usable_memory(), stages))
     except ConfigError:
         return False
     return True
+
+
+def _budget(memory_bytes: int, stages: list[Stage]) -> MemoryBudget:
+    """All ranks are on this machine, as if it had this much RAM."""
+    place = Resources(host="", process_id=0, cores=machine.usable_cores(), device="cpu", memory_bytes=memory_bytes)
+    return MemoryBudget((place,) * len(stages))

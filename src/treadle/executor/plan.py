@@ -11,7 +11,7 @@ from treadle.executor.budget import MemoryBudget, Resources
 from treadle.executor.cache_sizes import CacheSizer, cache_bytes
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.demand import Demand
-from treadle.executor.footprint import RankFootprint, activation_bytes
+from treadle.executor.footprint import RankFootprint
 from treadle.executor.memory import CachePlanner
 from treadle.models.model import Stage
 from treadle.quant.choice import Formats, choose_cache_format, choose_formats
@@ -90,7 +90,7 @@ def plan_load(
             resources=resources,
             num_threads=num_threads,
             weight_bytes=backend.weight_bytes(stage.weights, formats),
-            activation_bytes=activation_bytes(stage, tokens_per_step),
+            activation_bytes=backend.activation_bytes(stage, tokens_per_step, num_threads),
         )
         for stage, resources, num_threads in zip(stages, budget.resources, threads, strict=True)
     )

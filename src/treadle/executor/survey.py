@@ -9,7 +9,7 @@ from treadle.checkpoint.quantised import is_mxfp4, read_method
 from treadle.checkpoint.quantised.model import QuantisedModel
 from treadle.checkpoint.versions import FileVersion
 from treadle.config import DistConfig
-from treadle.executor.budget import MemoryBudget
+from treadle.executor.budget import ENDLESS_MEMORY, MemoryBudget
 from treadle.executor.cache_sizes import CacheSizer, cache_bytes
 from treadle.executor.capabilities import capabilities_of
 from treadle.executor.loader import LoadRequest
@@ -19,9 +19,6 @@ from treadle.executor.sharding import split_model
 from treadle.executor.stored_types import least_types
 from treadle.models import build_model
 from treadle.models.model import Stage
-
-# With this, a plan has the largest cache that could be of use.
-_ENDLESS_MEMORY = 1 << 60
 
 
 @dataclass(frozen=True)
@@ -101,5 +98,5 @@ def survey(request: LoadRequest, ram_bytes: int | None = None) -> Survey:
             plan_within(ram_bytes, least_types(whole, method, is_mxfp4(request.hf_config)))
         checkpoint = QuantisedModel(checkpoint, method) if method else checkpoint
     stored_types = reader.open_checkpoint(checkpoint)
-    plan = plan_within(_ENDLESS_MEMORY, stored_types)
+    plan = plan_within(ENDLESS_MEMORY, stored_types)
     return Survey(request, plan, reader.loaded_files(), stored_types)
