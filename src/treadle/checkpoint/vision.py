@@ -6,8 +6,7 @@ from typing import Any, Protocol
 
 from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.hub import Repository
-from treadle.checkpoint.quantised import read_method
-from treadle.checkpoint.quantised.model import QuantisedModel
+from treadle.checkpoint.quantised.model import with_quantisation
 from treadle.checkpoint.tensors import TensorFinder
 from treadle.checkpoint.versions import FileVersion
 from treadle.config.images import TEXT_ONLY
@@ -30,8 +29,10 @@ class VisionFiles:
     mmproj: FileVersion | None = None
 
 
-def open_vision(checkpoint: Checkpoint, hf_config: Mapping[str, Any]) -> VisionFiles | str:
-    """Or else, why the model cannot see. `hf_config` is the checkpoint's, with the user's overrides."""
+def open_vision(checkpoint: Checkpoint, hf_config: Mapping[str, Any], mmproj: str | None = None) -> VisionFiles | str:
+    """Returns the files, or why the model cannot see. `hf_config` is the checkpoint's, with the user's overrides."""
+    if mmproj:
+        return open_named_mmproj(checkpoint, hf_config, mmproj)
     if isinstance(checkpoint, Repository):
         return _open_safetensors(checkpoint, hf_config)
     from treadle.checkpoint.gguf.mmproj import find_mmproj
@@ -60,5 +61,4 @@ def _open_safetensors(repository: Repository, hf_config: Mapping[str, Any]) -> V
     if settings is None:
         # As in transformers. A guess at the sizes and the means would give worse answers without a sign.
         return "the model has no preprocessor_config.json; a fine-tune can take that of the model it was made from"
-    method = read_method(hf_config)
-    return VisionFiles(hf_config, settings, QuantisedModel(repository, method) if method else repository)
+    return VisionFiles(hf_config, settings, with_quantisation(repository, hf_config))

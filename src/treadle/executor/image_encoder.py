@@ -27,7 +27,7 @@ from treadle.executor.capabilities import capabilities_of
 from treadle.executor.cores import Cores
 from treadle.executor.loader import LoadRequest
 from treadle.executor.memory import format_size
-from treadle.executor.parameters import Parameter, match_tensors, named_parameters
+from treadle.executor.parameters import Parameter, match_tensors, tower_parameters
 from treadle.executor.plan import LoadPlan
 from treadle.executor.tile_inputs import tile_inputs
 from treadle.images.picture import Size
@@ -50,7 +50,7 @@ class ImageEncoder:
         self.replaced_names: list[str] = []
         self._stale_names: set[str] = set()
         self._adapter_digest: bytes | None = None
-        self._parameters = parameters = named_parameters(tower.weights, tower.other_prefixes)
+        self._parameters = parameters = tower_parameters(tower)
         find, self.files = files.tensors.open_tensors(parameters)
         tensors = match_tensors(parameters, find)
         refuse_unread_tensors(files.tensors, self.files, parameters)

@@ -9,8 +9,7 @@ from typing import Any
 
 from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.hub import Repository
-from treadle.checkpoint.quantised import is_mxfp4, read_method
-from treadle.checkpoint.quantised.model import QuantisedModel
+from treadle.checkpoint.quantised.model import with_quantisation
 from treadle.config import CacheConfig
 from treadle.errors import ConfigError
 from treadle.executor import ledger
@@ -122,14 +121,11 @@ class Loader:
     def _open(self, checkpoint: Checkpoint, resources: list[Resources]) -> dict[str, str]:
         """Fetches the files. Returns the types of their matrices, by name."""
         if isinstance(checkpoint, Repository):
-            method = read_method(self._request.hf_config)
             # A trial with the least that the files could hold refuses a model that cannot fit before its download.
-            types = least_types(self._whole, method, is_mxfp4(self._request.hf_config))
+            types = least_types(self._whole, self._request.hf_config)
             plan_load(self._whole, self._stages, types, self._request.options, MemoryBudget(tuple(resources)))
-            if method:
-                checkpoint = QuantisedModel(checkpoint, method)
-        self._opened = checkpoint
-        return dict(ChainMap(*self.ranks.download(RankWorker.open_checkpoint, checkpoint)))
+        self._opened = with_quantisation(checkpoint, self._request.hf_config)
+        return dict(ChainMap(*self.ranks.download(RankWorker.open_checkpoint, self._opened)))
 
     def _fill_weights(self, plan: LoadPlan) -> Calibration | None:
         request = self._request

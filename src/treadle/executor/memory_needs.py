@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from treadle.checkpoint.quantised import is_mxfp4, read_method
 from treadle.config import WeightFormat
 from treadle.errors import ConfigError
 from treadle.executor import machine
@@ -52,10 +51,7 @@ def declared_types(whole: Stage, request: LoadRequest, float_type: str | None) -
     declared = [each.get(key) for each in (config, text_config(config)) for key in ("dtype", "torch_dtype")]
     # transformers saved floats of 32 bits before it began to note their type.
     float_type = float_type or _FLOAT_TYPES.get(str(next(filter(None, declared), None)), "F32")
-    method, has_mxfp4 = read_method(config), is_mxfp4(config)
-    return {
-        name: float_type if least == "BF16" else least for name, least in least_types(whole, method, has_mxfp4).items()
-    }
+    return {name: float_type if least == "BF16" else least for name, least in least_types(whole, config).items()}
 
 
 def memory_needs(whole: Stage, request: LoadRequest, stored_types: Mapping[str, str], context: int) -> list[MemoryNeed]:

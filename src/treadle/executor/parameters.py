@@ -4,7 +4,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ from treadle.models.model import Stage
 from treadle.ops import Floats
 from treadle.values import BFLOAT16, Values
 from treadle.weights import Source, Weight
+
+if TYPE_CHECKING:
+    from treadle.models.vision.tower import Tower
 
 _TIED_HEAD = "lm_head.weight"
 _WITHOUT_PREDICTOR = (
@@ -82,13 +85,18 @@ def parameters_by_name(stage: Stage) -> dict[str, Parameter]:
     model = stage.model
     own_weights = set(stage.without_predictor.weights)
     advice = {weight: _WITHOUT_PREDICTOR for weight in stage.weights if weight not in own_weights}
-    named = named_parameters(stage.weights, model.other_prefixes, model.other_suffixes, advice)
+    named = _named_parameters(stage.weights, model.other_prefixes, model.other_suffixes, advice)
     if model.head is model.embedding and not model.pooler and (tied := named.get(model.head.sources[0].name)):
         named.setdefault(_TIED_HEAD, tied)
     return named
 
 
-def named_parameters(
+def tower_parameters(tower: "Tower") -> dict[str, Parameter]:
+    """As `parameters_by_name`, for a vision tower."""
+    return _named_parameters(tower.weights, tower.other_prefixes)
+
+
+def _named_parameters(
     weights: Iterable[Weight],
     other_prefixes: _Replacements,
     other_suffixes: _Replacements = (),

@@ -1,4 +1,4 @@
-"""A model's means to see. It finds and loads nothing until the first image, so text alone pays nothing for it."""
+"""The engine's one way to its vision encoder. Nothing is looked for or loaded until the first image."""
 
 import threading
 import weakref
@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from treadle.checkpoint.versions import content_hash, is_rewritten
 from treadle.config import EngineArgs
@@ -15,7 +15,7 @@ from treadle.errors import CheckpointError, ConfigError, EngineStateError, Inval
 from treadle.executor.adapters import Adapter
 from treadle.executor.infer_engine import InferEngine
 from treadle.executor.loader import LoadRequest
-from treadle.executor.parameters import Parameter, named_parameters, to_numpy
+from treadle.executor.parameters import Parameter, tower_parameters, to_numpy
 from treadle.forks import hold_across_forks
 from treadle.images.spans import PromptImages, Tile
 from treadle.ops import Floats
@@ -26,21 +26,18 @@ if TYPE_CHECKING:
 
     from treadle.checkpoint.vision import VisionFiles
     from treadle.executor.image_encoder import ImageEncoder
+    from treadle.images.families import Vision
     from treadle.images.processor import ImageProcessor
-    from treadle.models.vision.tower import Tower
 
-# The tiles of so many images are kept while they are being encoded. Any more images at once are decoded again.
+# This many images stay cut into tiles while they are being encoded. Beyond that, an image is decoded again.
 _NUM_CUT_IMAGES = 4
 
 
-class _Found(NamedTuple):
-    files: "VisionFiles"
-    tower: "Tower"
-    processor_type: "type[ImageProcessor]"
-
-
 class Sight:
-    """Any thread may call it, but only one at a time `pixels_of` and `encode`."""
+    """Finds, loads and runs one model's vision encoder.
+
+    Any thread may call it, but only one thread at a time may call `pixels_of` and `encode`.
+    """
 
     def __init__(
         self,
@@ -57,7 +54,7 @@ class Sight:
         self._executor = executor
         self._tokenizer = tokenizer
         # What the checkpoint has, or why the model cannot see. None until that has been looked into.
-        self._found: _Found | str | None = None
+        self._found: Vision | str | None = None
         self._encoder: ImageEncoder | None = None
         self._encoder_identity = ""
         self._is_discarded = False
@@ -68,7 +65,7 @@ class Sight:
         self._loading = threading.RLock()
         self._encoding = threading.RLock()
         hold_across_forks(self, self._loading, self._encoding)
-        # At exit, no thread may be left within the encoder.
+        # The interpreter must not exit while a thread is running the encoder.
         weakref.finalize(self, _close_if_alive, weakref.ref(self))
 
     @property
@@ -78,11 +75,9 @@ class Sight:
         return encoder.replacements if encoder else ""
 
     def why_blind(self) -> str | None:
-        """None if the model takes images."""
-        with self._loading:
-            if self._found is None:
-                self._found = self._find()
-            return self._found if isinstance(self._found, str) else None
+        """Why the model takes no images, or None if it does take them."""
+        found = self._find_once()
+        return found if isinstance(found, str) else None
 
     def named_mmproj_hash(self) -> str | None:
         """The SHA-256 of the file that the engine argument `mmproj` named. It may read the file whole."""
@@ -91,12 +86,12 @@ class Sight:
 
     def processor(self, overrides: Mapping[str, Any] | None = None) -> "ImageProcessor":
         """`overrides` are a request's `mm_processor_kwargs`."""
-        files, tower, processor_type = self._require()
+        vision = self._require()
         if not isinstance(overrides, Mapping | None):
             raise InvalidRequestError("mm_processor_kwargs must be a dictionary", "mm_processor_kwargs")
         settings = (self._args.mm_processor_kwargs or {}, overrides or {})
         try:
-            return processor_type(self._tokenizer, files.config, tower.patching, files.image_settings, *settings)
+            return vision.processor(self._tokenizer, *settings)
         except (CheckpointError, ConfigError) as error:
             if not any(settings):
                 raise InvalidRequestError(f"this model cannot take images: {error}") from None
@@ -123,7 +118,7 @@ class Sight:
         return tile.processor.normalised(tiles[tile.index])
 
     def encode(self, pixels: Floats, pause: Callable[[], None], adapter: Adapter | None = None) -> Floats:
-        """For a tile that has been admitted."""
+        """Returns the vectors of a tile whose request has passed `admit`."""
 
         def pause_unless_closed() -> None:
             self._require_open()
@@ -138,11 +133,11 @@ class Sight:
             return self._encoder.encode(pixels, pause_unless_closed)
 
     def find_param(self, name: str) -> Parameter | None:
-        """For a tensor of an encoder that is in the model's own checkpoint. The encoder is then ready to take it."""
+        """Finds a tensor of an encoder that is in the model's own checkpoint, and loads the encoder to take it."""
         if not self._request.hf_config.get("vision_config") or self.why_blind():
             return None
         tower = self._require().tower
-        parameter = named_parameters(tower.weights, tower.other_prefixes).get(name)
+        parameter = tower_parameters(tower).get(name)
         if parameter:
             self._load()
         return parameter
@@ -181,9 +176,15 @@ class Sight:
                 encoder.close()
             self._cut_images.clear()
 
-    def _find(self) -> _Found | str:
+    def _find_once(self) -> "Vision | str":
+        with self._loading:
+            if self._found is None:
+                self._found = self._find()
+            return self._found
+
+    def _find(self) -> "Vision | str":
         from treadle.checkpoint.vision import open_vision
-        from treadle.images.families import VISION_FAMILIES
+        from treadle.images.families import build_vision
 
         if self._args.max_images == 0:
             argument = "language_model_only" if self._args.language_model_only else "limit_mm_per_prompt"
@@ -193,22 +194,16 @@ class Sight:
             return TEXT_ONLY
         try:
             files = self._named_files or open_vision(request.checkpoint, request.hf_config)
-            if isinstance(files, str):
-                return files
-            model_type = str(files.config.get("model_type"))
-            if model_type not in VISION_FAMILIES:
-                return f"the vision encoder of {model_type!r} is not supported; these are: {', '.join(VISION_FAMILIES)}"
-            build_tower, processor_type = VISION_FAMILIES[model_type]
-            return _Found(files, build_tower(files.config, self._executor.plan.whole.model.width), processor_type)
+            return files if isinstance(files, str) else build_vision(files, self._executor.plan.whole.model.width)
         except CheckpointError as error:
-            # It is not remembered, since it may be one of the network.
+            # The failure is not remembered, since the network may be its cause.
             raise InvalidRequestError(f"the model's vision encoder cannot be read: {error}") from None
 
-    def _require(self) -> _Found:
-        if reason := self.why_blind():
-            raise InvalidRequestError(f"the prompt has an image, but {reason}", "multi_modal_data")
-        assert isinstance(self._found, _Found)
-        return self._found
+    def _require(self) -> "Vision":
+        found = self._find_once()
+        if isinstance(found, str):
+            raise InvalidRequestError(f"the prompt has an image, but {found}", "multi_modal_data")
+        return found
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -227,7 +222,7 @@ class Sight:
                     raise InvalidRequestError(f"the model's vision encoder cannot be loaded: {error}") from None
                 if any(is_rewritten(self._first_versions.setdefault(file.path, file), file) for file in encoder.files):
                     encoder.mark_stale()
-                # Only a cache on disk can meet the values of another encoder.
+                # Hashing the files is slow, and only a cache on disk could hold another encoder's values.
                 self._encoder_identity = encoder.identity() if self._args.disk_cache_config() else ""
                 self._encoder = encoder
             return self._encoder

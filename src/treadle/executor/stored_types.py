@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 from treadle.backends.cpu.weights import packed_bytes
+from treadle.checkpoint.quantised import is_mxfp4, read_method
 from treadle.checkpoint.quantised.method import Method, ModuleKind, Scheme
 from treadle.checkpoint.safetensors import expert_names
 from treadle.executor.memory import format_size
@@ -14,8 +16,9 @@ from treadle.weights import Source, Weight
 logger = logging.getLogger("treadle")
 
 
-def least_types(whole: Stage, method: Method | None, has_mxfp4_experts: bool) -> dict[str, str]:
+def least_types(whole: Stage, hf_config: Mapping[str, Any]) -> dict[str, str]:
     """The smallest types that safetensors files could have the model's matrices in."""
+    method, has_mxfp4_experts = read_method(hf_config), is_mxfp4(hf_config)
     types = {}
     for weight in whole.weights:
         for source in weight.sources:

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from treadle.checkpoint import Checkpoint
 from treadle.checkpoint.hub import Repository
-from treadle.checkpoint.quantised import is_mxfp4, read_method
-from treadle.checkpoint.quantised.model import QuantisedModel
+from treadle.checkpoint.quantised.model import with_quantisation
 from treadle.checkpoint.versions import FileVersion
 from treadle.config import DistConfig
 from treadle.executor.budget import ENDLESS_MEMORY, MemoryBudget
@@ -23,6 +21,8 @@ from treadle.models.model import Stage
 
 @dataclass(frozen=True)
 class Survey:
+    """The plan of a load that has not been made, from which plans with other caches can be derived."""
+
     request: LoadRequest
     # With the cache that was asked for or, by default, with the largest that could be of use.
     plan: LoadPlan
@@ -86,17 +86,13 @@ def survey(request: LoadRequest, ram_bytes: int | None = None) -> Survey:
 
     def plan_within(memory_bytes: int, types: Mapping[str, str]) -> LoadPlan:
         budget = MemoryBudget((replace(resources, memory_bytes=memory_bytes),) * len(stages))
-        # A share of the machine is not one of this memory.
+        # `gpu_memory_utilization` is a share of the machine's memory, and `memory_bytes` is not that memory.
         cache = replace(options.cache, memory_utilization=None)
         return plan_load(whole, stages, types, replace(options, cache=cache), budget)
 
-    checkpoint: Checkpoint | None = request.checkpoint
-    assert checkpoint is not None
-    if isinstance(checkpoint, Repository):
-        method = read_method(request.hf_config)
-        if ram_bytes and request.device == "cpu":
-            plan_within(ram_bytes, least_types(whole, method, is_mxfp4(request.hf_config)))
-        checkpoint = QuantisedModel(checkpoint, method) if method else checkpoint
-    stored_types = reader.open_checkpoint(checkpoint)
+    assert request.checkpoint is not None
+    if isinstance(request.checkpoint, Repository) and ram_bytes and request.device == "cpu":
+        plan_within(ram_bytes, least_types(whole, request.hf_config))
+    stored_types = reader.open_checkpoint(with_quantisation(request.checkpoint, request.hf_config))
     plan = plan_within(ENDLESS_MEMORY, stored_types)
     return Survey(request, plan, reader.loaded_files(), stored_types)

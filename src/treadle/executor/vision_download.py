@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from treadle.checkpoint import open_checkpoint, repository_of
-from treadle.checkpoint.vision import open_named_mmproj, open_vision
+from treadle.checkpoint.vision import open_vision
 from treadle.config import EngineArgs
-from treadle.executor.parameters import named_parameters
-from treadle.images.families import VISION_FAMILIES
+from treadle.executor.parameters import tower_parameters
+from treadle.images.families import build_vision
 from treadle.models import build_model, with_overrides
 
 
@@ -16,9 +16,8 @@ def download_vision(args: EngineArgs) -> list[Path]:
         return []
     checkpoint = open_checkpoint(repository_of(args))
     hf_config = with_overrides(checkpoint.config, args.hf_overrides)
-    files = open_named_mmproj(checkpoint, hf_config, args.mmproj) if args.mmproj else open_vision(checkpoint, hf_config)
-    if isinstance(files, str) or not (family := VISION_FAMILIES.get(str(files.config.get("model_type")))):
+    files = open_vision(checkpoint, hf_config, args.mmproj)
+    if isinstance(files, str) or isinstance(vision := build_vision(files, build_model(hf_config).width), str):
         return []
-    tower = family.build_tower(files.config, build_model(hf_config).width)
-    _, versions = files.tensors.open_tensors(named_parameters(tower.weights, tower.other_prefixes))
+    _, versions = files.tensors.open_tensors(tower_parameters(vision.tower))
     return [version.path for version in versions]

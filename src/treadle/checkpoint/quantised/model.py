@@ -2,11 +2,12 @@
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from treadle.checkpoint.hub import Repository
+from treadle.checkpoint.quantised import read_method
 from treadle.checkpoint.quantised.method import Method, QuantisedMatrix, Shape
 from treadle.checkpoint.safetensors import SafetensorsFiles
 from treadle.checkpoint.tensors import Tensor, TensorFinder
@@ -14,6 +15,8 @@ from treadle.checkpoint.versions import FileVersion
 from treadle.errors import CheckpointError
 from treadle.pooling_recipe import PoolingRecipe
 from treadle.weights import Source, Weight
+
+Opened = TypeVar("Opened")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,13 @@ class QuantisedModel:
     def open_tensors(self, wanted: Container[str]) -> tuple[TensorFinder, list[FileVersion]]:
         files = self.repository.weight_versions(wanted)
         return _QuantisedFiles(files, self.method).find, files
+
+
+def with_quantisation(checkpoint: Opened, hf_config: Mapping[str, Any]) -> Opened | QuantisedModel:
+    """Safetensors files are read through the method that their configuration names, if it names one."""
+    if isinstance(checkpoint, Repository) and (method := read_method(hf_config)):
+        return QuantisedModel(checkpoint, method)
+    return checkpoint
 
 
 class _QuantisedFiles(SafetensorsFiles):

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from treadle.checkpoint.adapters.peft import read_values
-from treadle.checkpoint.hub import Repository
-from treadle.checkpoint.quantised import read_method
-from treadle.checkpoint.quantised.model import QuantisedModel
+from treadle.checkpoint.quantised.model import with_quantisation
 from treadle.checkpoint.safetensors import StoredTensor
 from treadle.checkpoint.tensors import Tensor, TensorFinder
 from treadle.errors import CheckpointError
@@ -55,12 +53,9 @@ def require_equal_copies(copies: Iterable[StoredTensor], targets: Targets, reque
 
 
 def _open(request: LoadRequest, targets: Targets) -> TensorFinder:
-    checkpoint = request.checkpoint
-    if checkpoint is None:
+    if request.checkpoint is None:
         raise CheckpointError("the model has no files")
-    if isinstance(checkpoint, Repository) and (method := read_method(request.hf_config)):
-        checkpoint = QuantisedModel(checkpoint, method)
-    find, _ = checkpoint.open_tensors(targets.parameters)
+    find, _ = with_quantisation(request.checkpoint, request.hf_config).open_tensors(targets.parameters)
     return find
 
 

@@ -3,13 +3,13 @@
 from treadle.errors import CheckpointError, InvalidRequestError
 from treadle.executor.adapter_matching.targets import fit_to_matrix
 from treadle.executor.adapters import Adapter, TensorUpdate
-from treadle.executor.parameters import named_parameters
+from treadle.executor.parameters import tower_parameters
 from treadle.models.vision.tower import Tower
 
 
 def fit_to_tower(adapter: Adapter, tower: Tower) -> Adapter:
     """Returns an adapter of the tower alone. It looks only at names and shapes, so it is quick."""
-    parameters = named_parameters(tower.weights, tower.other_prefixes)
+    parameters = tower_parameters(tower)
     updates: dict[str, TensorUpdate] = {}
     for stored in adapter.vision_updates:
         name = stored.tensor_name
