@@ -175,7 +175,7 @@ def test_exif_tags_that_share_a_value_take_no_memory(format, recwarn):
 
 
 def test_a_file_is_decoded_once_and_its_pixels_are_not_kept(decodes, monkeypatch):
-    monkeypatch.setattr(reader_module, "_NUM_SOUND_FILES", 2)
+    monkeypatch.setattr(reader_module, "_NUM_CHECKED_FILES", 2)
     first, second, third = (saved(noise(77, width, 3)) for width in (1, 2, 3))
     images = reader()
     pictures = [images.read([data], "images")[0] for data in (first, second, first, third, first, second)]

@@ -74,7 +74,7 @@ class DiskTable:
         self._num_noted_blocks = 0
         # Whether the sequence is new, or has lost entries, since it last looked on the disk.
         self.should_look = True
-        # The engine sets it. The disk keeps the pieces of the highest values.
+        # When the request arrived, in nanoseconds. A full disk drops the pieces that were used longest ago.
         self.used_at = 0
 
     def fork(self, full: BlockTable, window: WindowTable | None, state: StateTable | None) -> Self:
@@ -165,7 +165,7 @@ class DiskTable:
                 yield self._piece("window", min(position, (index + 1) * size))
 
     def lacking(self, pieces: Iterable[Piece]) -> list[Piece]:
-        """Those that memory does not have. The others become the last that their pools would reclaim."""
+        """Returns the pieces that memory does not have. The others become the last that their pools would reclaim."""
         lacking = []
         for piece in pieces:
             pool = self._accounts.pools[piece.kind]

@@ -37,7 +37,10 @@ class PrefixIds:
 
 
 class FullTable(BlockTable):
-    """It keeps every block of its sequence, and shares them with any sequence that has the same prefix."""
+    """The blocks of full attention.
+
+    It keeps every block of its sequence, and shares them with any sequence that has the same prefix.
+    """
 
     def __init__(self, pool: Pool, prefix: Prefix, prefix_ids: PrefixIds) -> None:
         super().__init__(pool, prefix)

@@ -22,7 +22,7 @@ from treadle.ops import DRAFT_PLACES
 
 
 class CacheManager:
-    """It has a pool for each kind of cache in the layout, and gives each sequence its tables."""
+    """Owns a pool for each kind of cache in the layout, and gives each sequence its tables."""
 
     def __init__(self, layout: CacheLayout, turn_ends: Set[int] = frozenset(), model_key: bytes | None = None) -> None:
         """`turn_ends` are the token ids that end a turn of a conversation. A `model_key` adds a cache on disk."""

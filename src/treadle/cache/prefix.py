@@ -24,8 +24,8 @@ class Prefix:
     ids: "array[int]" = field(default_factory=lambda: array("q"))
     # The key of each tile of an image, by the position of its first token. Different images have the same token ids.
     image_keys: Mapping[int, bytes] | None = None
-    # Where its last image ends, or 0. It is published there, even within a block, since another question that had to
-    # compute a single token of the image would need the encoder.
+    # Where its last image ends, or 0. Others can resume at that position, even within a block. Otherwise a second
+    # question about the image would compute some of its tokens again, and need the encoder for them.
     images_end: int = 0
 
     def blocks_for(self, num_tokens: int) -> int:

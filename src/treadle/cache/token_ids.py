@@ -7,7 +7,10 @@ from treadle.ops import TokenIds
 
 
 class ForkableIds:
-    """It reads like one array, but its copies share the prompt. A slice is an array of its own."""
+    """The token ids of a sequence that will be forked.
+
+    It reads like one array, but its copies share the prompt. A slice is an array of its own.
+    """
 
     __slots__ = ("_generated", "_prompt")
 

@@ -5,10 +5,10 @@ from treadle.cache.table import UNLIMITED, BlockCopy
 
 
 class UncachedTable(BlockTable):
-    """It takes no block, so nobody is ever preempted.
+    """A table that takes no block, so that nobody is ever preempted.
 
-    It still says how many it lacks. The pool's size thus bounds the text that is admitted at once, and with it the
-    scheduler's work in each step.
+    It still says how many blocks it lacks. The pool's size thus bounds the text that is admitted at once, and with it
+    the scheduler's work in each step.
     """
 
     def room(self) -> int:

@@ -12,7 +12,10 @@ NO_BLOCK = -1
 
 
 class WindowTable(BlockTable):
-    """It gives a block back once the window has moved past it. The block's place in `blocks` is then -1."""
+    """The blocks of the layers with a sliding window.
+
+    It gives a block back once the window has moved past it. The block's place in `blocks` is then -1.
+    """
 
     windowed: ClassVar[bool] = True
 

@@ -26,9 +26,10 @@ _SECONDS_OF_PACKING = 0.05
 
 
 class AdapterSlots:
-    """Adapters with the same content share a slot.
+    """The accounts of the back end's slots for adapters. Adapters with the same content share a slot.
 
-    `fill`, `release` and `clear` are called between steps, and take the engine's lock. The others' callers hold it.
+    `fill`, `release` and `clear` are called between steps, and take the engine's lock themselves. The other methods
+    need their caller to hold it.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class AdapterSlots:
         self._stats = stats
         # By digest, with the latest used last.
         self._slots: OrderedDict[bytes, int] = OrderedDict()
-        # Those that anyone still holds. Any other has been removed or written over, or has left memory.
+        # The adapters that anyone still holds. Any other is dead: it was removed, replaced or dropped from memory.
         self._alive: WeakValueDictionary[bytes, Adapter] = WeakValueDictionary()
         self._tasks: set[Task] = set()
 
@@ -49,7 +50,7 @@ class AdapterSlots:
         return bool(self._tasks)
 
     def add(self, task: Task) -> None:
-        """Whenever it joins the scheduler's queue. It may be admitted at any time, but only `fill` lets it run."""
+        """Holds back a task that joins the scheduler's queue, until `fill` has put its adapter into a slot."""
         if task.request.adapter:
             task.awaits_adapter = True
             self._tasks.add(task)
@@ -87,7 +88,7 @@ class AdapterSlots:
             self._executor.set_adapter(slot, None)
 
     def clear(self) -> None:
-        """The back end has lost them all."""
+        """Notes that the back end has been discarded, and its slots with it."""
         with self._lock:
             self._slots.clear()
 
@@ -117,7 +118,7 @@ class AdapterSlots:
         return next((adapter for digest, adapter in wanted.items() if digest not in self._slots), None)
 
     def _vacate(self) -> int:
-        """A dead adapter's slot goes before an empty one, or a training loop would fill all with its past steps."""
+        """Frees a slot. A dead adapter's goes first, or a training loop would fill them all with its old versions."""
         if dead := next((digest for digest in self._slots if digest not in self._alive), None):
             return self._slots.pop(dead)
         if len(self._slots) == self._num_slots:

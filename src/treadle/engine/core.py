@@ -132,7 +132,7 @@ class EngineCore:
         return GenerationHandle(self, task) if task else None
 
     def cancel(self, request: Request) -> None:
-        """For a caller that has no handle. A request that was never submitted, or has ended, is passed over."""
+        """Cancels a request without its handle. It does nothing if the request was never submitted, or has ended."""
         handle = self.find(request.request_id)
         if handle and handle.request is request:
             handle.cancel()
@@ -156,13 +156,13 @@ class EngineCore:
         self.announce_change()
 
     def release_adapter(self, adapter: Adapter) -> None:
-        """Frees what it takes in the back end, unless an unfinished request has it."""
+        """Frees the adapter's slot in the back end, unless an unfinished request uses the adapter."""
         with self.step_lock:
             if not self.is_closed:
                 self.roster.adapters.release(adapter)
 
     def announce_change(self) -> None:
-        """Some request may now be able to run."""
+        """Tells whoever steps the engine that some request may now be able to run."""
         self.roster.masks.announce_change()
         self.wake()
 
@@ -194,7 +194,10 @@ class EngineCore:
         return news
 
     def step_for(self, handle: GenerationHandle) -> list[GenerationHandle]:
-        """For a caller that blocks until this request has news. It may be the only one that could end a pause."""
+        """Steps for a caller that blocks until this request has news.
+
+        If the engine is asleep, that caller may be the only one who could wake it, so it gets an error and no wait.
+        """
         if (task := self._tasks.get(handle.request_id)) and self.roster.gate.would_wait_in_vain(task):
             self.executor.residence.require_nothing_lost()
             raise EngineStateError("the engine is asleep; call wake_up first")
@@ -217,9 +220,9 @@ class EngineCore:
                 self.roster.disk.finish()
 
     def forget_cache(self) -> None:
-        """For a caller that holds `step_lock`. Unfinished tasks keep their tokens, and compute them again."""
+        """Empties the cache's accounts. Unfinished tasks compute their tokens again. The caller holds `step_lock`."""
         disk = self.roster.disk
-        # Tiles' keys stand for the encoder's files, and outlive any tensors that are written over those.
+        # A tile's key covers only the encoder's files, so tensors that replaced those go into the model's key.
         replacements = self._sight.replacements if self._sight else ""
         model_key = disk.model_key() + replacements.encode() if disk else None
         with self.lock:
@@ -253,7 +256,7 @@ class EngineCore:
             return news if has_run or news else None
 
     def _recover(self) -> None:
-        """An interrupted step leaves blocks that claim tokens which were never computed."""
+        """Forgets the cache, since an interrupted step leaves blocks that claim tokens which it never computed."""
         try:
             # What earlier steps computed is sound, and this is the last chance to save it.
             self.finish_writes()
@@ -263,7 +266,7 @@ class EngineCore:
     # One step.
 
     def _run_batch_with_disk(self, disk: "DiskCache", paced: bool) -> bool:
-        # Someone has changed the executor directly. What followed would be saved under the wrong key.
+        # If someone has changed the executor directly, the next blocks would be saved under the old weights' key.
         if disk.is_stale and not self.is_closed:
             self.forget_cache()
         disk.begin_step()

@@ -6,15 +6,15 @@ from treadle.tasks.task import Task
 
 
 class Gate:
-    """It only keeps accounts, under the engine's lock."""
+    """Holds new requests back while the engine is paused or asleep. Callers hold the engine's lock."""
 
     def __init__(self) -> None:
-        # New requests wait outside the scheduler.
+        # While it is closed, new requests wait outside the scheduler.
         self.is_closed = False
-        # No step runs either.
+        # While it is frozen, it is closed, and no step runs either.
         self.is_frozen = False
         self._closed_by: threading.Thread | None = None
-        # Those that came since it closed, as an ordered set.
+        # The tasks that came since it closed, as an ordered set.
         self.queued: dict[Task, None] = {}
 
     def add(self, task: Task) -> None:
@@ -36,7 +36,7 @@ class Gate:
         self.is_closed = self.is_frozen = True
 
     def open(self) -> list[Task]:
-        """Returns those that waited, in the order of their arrival."""
+        """Returns the tasks that waited, in the order of their arrival."""
         waiting, self.queued = list(self.queued), {}
         self.is_closed = self.is_frozen = False
         return waiting

@@ -25,7 +25,7 @@ from treadle.tasks.task import Task
 
 logger = logging.getLogger("treadle")
 
-# Tiles are encoded so far ahead of a sequence, which bounds the vectors that a request holds.
+# Tiles are encoded up to this many tokens ahead of a sequence, which bounds the vectors that a request holds.
 _TOKENS_AHEAD = 2048
 # Vectors are kept up to this size, for an image that comes again after other text, or whose blocks were reclaimed.
 _KEPT_BYTES = 256 << 20
@@ -60,11 +60,13 @@ class ImageFeed:
         self._failures: dict[Task, str] = {}
         self._kept: OrderedDict[_Key, Floats] = OrderedDict()
         self._kept_bytes = 0
-        self._is_turn_of_least = False
+        # It alternates with each tile: whether the request that lacks the fewest tokens goes first.
+        self._favours_shortest = False
         self._is_abandoned = False
         self._thread: threading.Thread | None = None
-        self._key_in_hand: _Key | None = None
-        self._is_key_wanted = False
+        # The tile that is being encoded, and whether any request still wants it.
+        self._current_key: _Key | None = None
+        self._is_current_wanted = False
 
     def __bool__(self) -> bool:
         """Whether any unfinished request has an image."""
@@ -90,16 +92,16 @@ class ImageFeed:
                     self._drop(_key_of(task, span))
 
     def abandon(self) -> None:
-        """For an engine that is gone. It takes no lock, since the garbage collector may call it on any thread."""
+        """Stops the thread once the engine is gone. It takes no lock, since the garbage collector calls it."""
         self._is_abandoned = True
 
     def forget(self) -> None:
-        """Drops all vectors, even those of the tile in hand, since the encoder's weights may have changed."""
+        """Drops all vectors, even of the tile being encoded, since the encoder's weights may have changed."""
         for images in self._images.values():
             images.vectors.clear()
         self._wanted = {}
-        self._key_in_hand = None
-        self._is_key_wanted = False
+        self._current_key = None
+        self._is_current_wanted = False
         self._kept.clear()
         self._kept_bytes = 0
 
@@ -150,7 +152,7 @@ class ImageFeed:
 
     def _note_wants(self) -> None:
         wanted_keys = (_key_of(task, span) for task, spans in self._wanted.items() for span in spans)
-        self._is_key_wanted = any(key == self._key_in_hand for key in wanted_keys)
+        self._is_current_wanted = any(key == self._current_key for key in wanted_keys)
 
     def _recall(self, key: _Key) -> Floats | None:
         if key in self._kept:
@@ -171,8 +173,8 @@ class ImageFeed:
     # The encoder's thread. It ends when nothing is wanted.
 
     def _run(self) -> None:
-        while next_up := self._take_next():
-            key, tile, adapter = next_up
+        while work := self._take_next():
+            key, tile, adapter = work
             try:
                 self._deliver(key, self._encode(tile, adapter))
             except _UnwantedError:
@@ -188,18 +190,18 @@ class ImageFeed:
             if self._thread is not threading.current_thread():
                 return None
             if not self._wanted or self._is_abandoned:
-                self._thread = self._key_in_hand = None
+                self._thread = self._current_key = None
                 return None
-            self._is_turn_of_least = not self._is_turn_of_least
-            task = min(self._wanted, key=self._rank_of)
+            self._favours_shortest = not self._favours_shortest
+            task = min(self._wanted, key=self._order_of)
             span = self._wanted[task][0]
-            self._key_in_hand = _key_of(task, span)
-            self._is_key_wanted = True
-            return self._key_in_hand, span.tile, task.request.adapter
+            self._current_key = _key_of(task, span)
+            self._is_current_wanted = True
+            return self._current_key, span.tile, task.request.adapter
 
-    def _rank_of(self, task: Task) -> tuple[int, int, PriorityKey]:
+    def _order_of(self, task: Task) -> tuple[int, int, PriorityKey]:
         num_lacking = sum(span.tile.num_tokens for span in self._wanted[task])
-        return task.request.priority, num_lacking if self._is_turn_of_least else 0, task.priority_key
+        return task.request.priority, num_lacking if self._favours_shortest else 0, task.priority_key
 
     def _encode(self, tile: Tile, adapter: Adapter | None) -> Floats:
         pixels = self._sight.pixels_of(tile)
@@ -215,13 +217,13 @@ class ImageFeed:
         self._require_wanted()
 
     def _require_wanted(self) -> None:
-        if self._is_abandoned or not self._is_key_wanted:
+        if self._is_abandoned or not self._is_current_wanted:
             raise _UnwantedError
 
     def _deliver(self, key: _Key, result: Floats | str) -> None:
         """Gives every task that wants the tile its vectors, or the cause of its failure."""
         with self._lock:
-            if key != self._key_in_hand:
+            if key != self._current_key:
                 return
             if not isinstance(result, str):
                 self._keep(key, result)

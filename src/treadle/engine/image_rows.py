@@ -20,7 +20,7 @@ class ImageRows:
             self._chunks.append((images, positions, first_row))
 
     def complete(self, inputs: ModelInputs) -> None:
-        """Gives the inputs their `images`, and the rows of those their filler."""
+        """Sets `inputs.images`, and gives the rows of image tokens the id that the model expects there."""
         first_images, _, _ = self._chunks[0]
         kind = first_images.prompt
         lookaheads = np.zeros_like(inputs.position_ids) if kind.are_seen_whole else None

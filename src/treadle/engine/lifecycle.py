@@ -10,14 +10,17 @@ from treadle.outputs import GenerationStatus
 
 
 class Lifecycle:
-    """Any thread may call it. All but `require_idle` wait for the step in progress."""
+    """Changes to an engine that no step may overlap.
+
+    Any thread may call it. Every method but `require_idle` waits for the step in progress.
+    """
 
     def __init__(self, core: EngineCore, sight: Sight) -> None:
         self.core = core
         self.sight = sight
 
     def require_idle(self, action: str) -> None:
-        """Requests that a pause has kept are no obstacle."""
+        """Refuses the action while requests are unfinished, unless the engine was paused with them kept."""
         roster = self.core.roster
         with self.core.lock:
             if (tasks := roster.served_tasks()) and not roster.gate.is_frozen:
@@ -25,7 +28,7 @@ class Lifecycle:
 
     @contextmanager
     def idle(self, action: str) -> Iterator[None]:
-        """For changes to the weights or the cache, after which nothing cached is valid. Requests may come meanwhile."""
+        """Surrounds a change to the weights or the cache, and then forgets the cache. Requests may arrive meanwhile."""
         with self.core.step_lock:
             self.require_idle(action)
             self.core.finish_writes()

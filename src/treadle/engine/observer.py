@@ -28,7 +28,10 @@ class EngineStats:
 
 
 class Observer(Protocol):
-    """It is called with the engine's lock held, so it must be quick. It only reads the task."""
+    """Is told of tokens and of requests that end, as the server's metrics are.
+
+    It is called with the engine's lock held, so it must be quick. It only reads the task.
+    """
 
     def tokens_generated(self, task: Task, count: int, now: float) -> None:
         """The task's metrics still hold the time of its previous token."""

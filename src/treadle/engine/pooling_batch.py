@@ -16,7 +16,7 @@ from treadle.sequence import Sequence as TokenSequence
 
 
 class PoolingBatch(Batch):
-    """That of a decoder, which has a cache like any other."""
+    """The batch of a pooling decoder, which has a KV cache as a generating one does."""
 
     def build(self) -> ModelInputs:
         inputs = self._build_rows()
@@ -29,7 +29,7 @@ class PoolingBatch(Batch):
 
 
 class UncachedBatch(PoolingBatch):
-    """That of a model without a cache. Its texts come whole, and lie one after the other without padding."""
+    """The batch of a model without a cache. Its texts are whole, and lie one after the other without padding."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model.vocab_size)
@@ -54,7 +54,7 @@ class UncachedBatch(PoolingBatch):
 
 
 def new_batch(executor: InferEngine, traits: ModelTraits) -> Batch:
-    """Of the kind that the model takes."""
+    """An empty batch of the kind that the model takes."""
     whole = executor.plan.whole
     if not whole.has_cache:
         return UncachedBatch(whole.model)

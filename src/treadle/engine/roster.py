@@ -50,7 +50,7 @@ class Roster:
         self.masks = masks
         self.adapters = adapters
         self.disk = disk
-        # It is made with the first image.
+        # None until a request has an image.
         self.images: ImageFeed | None = None
         self._executor = executor
         self._model = model
@@ -67,7 +67,7 @@ class Roster:
         return self.masks.is_anyone_stalled or bool(self.images and self.images.is_anyone_waiting)
 
     def served_tasks(self) -> list[Task]:
-        """Those that are not waiting at the gate."""
+        """The unfinished tasks that are not waiting at the gate."""
         return [task for task in self.tasks.values() if task not in self.gate.queued]
 
     def add(self, task: Task) -> None:

@@ -14,7 +14,11 @@ _TAGS = ("weights", "kv_cache", "scheduling")
 
 
 class Sleep:
-    """A pause is a sleep of level 0. It takes two calls, between which the caller waits in its own way."""
+    """Puts an engine to sleep and wakes it. A pause is a sleep of level 0.
+
+    Going to sleep takes two calls, `begin` and `finish`. Between them the caller waits for unfinished requests, either
+    by stepping the engine or by awaiting the thread that does.
+    """
 
     def __init__(self, lifecycle: Lifecycle, executors: Sequence[InferEngine]) -> None:
         """`executors` are the model and any draft model."""
@@ -29,7 +33,7 @@ class Sleep:
         return self._gate.is_closed
 
     def begin(self, level: int, mode: PauseMode) -> Callable[[], bool]:
-        """From now on new requests queue. What it returns says whether earlier ones still have to be waited for."""
+        """Makes new requests queue. Returns a function that says whether earlier ones still have to be waited for."""
         _require_one_of("level", level, _LEVELS)
         _require_one_of("mode", mode, get_args(PauseMode))
         core = self._core
@@ -53,9 +57,10 @@ class Sleep:
         return is_draining
 
     def finish(self, level: int, clear_cache: bool) -> None:
-        """Waits for the step in progress, which is the last."""
+        """Waits for the step in progress, lets no other follow, and frees what the level asks for."""
         core = self._core
-        # Before the wait, so that no step goes first, and after it, since another thread may have resumed the engine.
+        # Freezing before the wait keeps further steps from going first. It is repeated after the wait, since another
+        # thread may have resumed the engine meanwhile.
         self._gate.freeze()
         with core.step_lock:
             self._gate.freeze()
@@ -66,7 +71,7 @@ class Sleep:
                     core.roster.adapters.clear()
                 for executor in self._executors if level else ():
                     executor.sleep(discard_weights=level == 2)
-            # Only now has the tile in progress been given up.
+            # This waits for the tile that is being encoded, which leaving `idle` has just told the encoder to give up.
             if level == 2:
                 self._sight.discard()
 

@@ -35,7 +35,7 @@ class Adapter:
     updates: tuple[TensorUpdate, ...]
     # A SHA-256 of its content.
     digest: bytes
-    # Those of the vision encoder. They are fitted to it only for an image, so that text never needs its files.
+    # The updates of the vision encoder. They are fitted only for an image, so that text never needs its files.
     vision_updates: tuple[StoredUpdate, ...] = ()
 
     @property

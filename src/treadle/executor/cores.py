@@ -30,7 +30,7 @@ class Cores:
 
     @contextmanager
     def turn(self) -> Iterator[Callable[[], None] | None]:
-        """For work beside other engines. It gives what a long computation has to call, so as to let them in."""
+        """Holds the turn, if the cores are shared. A long computation calls what it yields, to let others in."""
         if not self.is_shared:
             yield None
         elif self.turns.is_held_here:
@@ -45,6 +45,6 @@ class Cores:
                 self.turns.leave()
 
     def release(self) -> None:
-        """For an engine that closes. The threads end with the last back end that has them."""
+        """Called when an engine closes. The threads end with the last back end that has them."""
         if not self.is_shared:
             self._devices.clear()

@@ -23,7 +23,7 @@ class _Replacement:
 
 
 class WeightsIdentity:
-    """Nothing is hashed until it is asked for, and nothing twice."""
+    """Hashes a model's weights. Nothing is hashed until it is asked for, and nothing is hashed twice."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -32,7 +32,7 @@ class WeightsIdentity:
         self._replacements: dict[str, _Replacement] = {}
 
     def note_replaced(self, name: str) -> None:
-        """After every write of a tensor, even one that failed part of the way."""
+        """Called after every write of a tensor, even one that failed part of the way."""
         self._replacements[name] = _Replacement()
 
     @property
@@ -44,7 +44,7 @@ class WeightsIdentity:
         self._replacements = {}
 
     def are_files_the_same(self) -> bool:
-        """After they have been read again."""
+        """Whether the ranks, after loading again, have read the same files as at first."""
         return self._ranks.call(RankWorker.loaded_files) == self._files_by_rank
 
     def local_files(self) -> list[FileVersion]:
@@ -70,7 +70,7 @@ class WeightsIdentity:
 
 
 def hash_files(ranks: Ranks, files_by_rank: Sequence[Sequence[FileVersion]]) -> list[str]:
-    """In the order of their names, which are left out: a checkpoint may be moved or renamed."""
+    """The hashes, in the order of the files' names. Names are left out: a checkpoint may be moved or renamed."""
     if ranks.are_on_this_host:
         # Not on the ranks, where it would hold up steps.
         files = list(dict.fromkeys(file for files in files_by_rank for file in files))

@@ -44,6 +44,8 @@ _ACTIVATION_BYTES = 16
 
 
 class ImageEncoder:
+    """A tower with its weights, on a back end of its own. It encodes one tile at a time."""
+
     def __init__(self, tower: Tower, files: VisionFiles, request: LoadRequest, text_plan: LoadPlan) -> None:
         self._tower = tower
         self.replacements = ""
@@ -91,7 +93,7 @@ class ImageEncoder:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def mark_stale(self) -> None:
-        """Its files are no longer those of the text model, so only `load_param` can make it fit for use."""
+        """Notes that its files have changed since the text model was read. Only `load_param` makes it usable again."""
         self._stale_names = {parameter.source.name for parameter in self._parameters.values()}
 
     def require_current(self) -> None:
@@ -103,7 +105,7 @@ class ImageEncoder:
             )
 
     def check_size(self, tile_size: Size) -> None:
-        """The system would sooner kill the process than refuse it the memory."""
+        """Refuses a tile that would not fit, since the system would kill the process rather than fail an allocation."""
         num_bytes = tile_bytes(self._tower, tile_size)
         if num_bytes > self._spare_bytes:
             raise InvalidRequestError(
@@ -128,7 +130,7 @@ class ImageEncoder:
         self.use_adapter(None)
 
     def use_adapter(self, adapter: Adapter | None) -> None:
-        """For the tiles that follow. One slot will do, since filling it takes far less time than a tile does."""
+        """Applies it to the tiles that follow. One slot will do, since filling it is far quicker than a tile."""
         digest = adapter.vision_digest if adapter else None
         if digest == self._adapter_digest:
             return
@@ -182,7 +184,7 @@ def tile_bytes(tower: Tower, tile_size: Size) -> int:
 
 
 def _is_native(text_plan: LoadPlan) -> bool:
-    """With Ray, the GPUs belong to the ranks' processes."""
+    """Whether the encoder runs on the native back end. With Ray it must, since the GPUs belong to the ranks."""
     dist = text_plan.dist_config
     return dist.backend == "native" or dist.distributed_executor_backend == "ray"
 

@@ -174,7 +174,7 @@ class InferEngine:
             __version__,
             weight_cache.LAYOUT_VERSION,
             self._settings_of_logits(),
-            # A predictor has its values in the same entries.
+            # These include the predictor's formats, since its keys and values lie in the same entries.
             [plan.formats.parts(weight) for weight in plan.whole.weights],
             [rank.stage.indices for rank in plan.ranks],
             plan.cache.kv_format,
@@ -295,7 +295,7 @@ class InferEngine:
             self._ranks.call(RankWorker.copy_blocks, window_copies, True)
 
     def entry_bytes(self, kind: CacheKind) -> int:
-        """Those of one block or state slot, on all ranks together."""
+        """The bytes of one block or state slot, on all ranks together."""
         return sum(self._entry_widths(kind))
 
     def read_entries(self, kind: CacheKind, entries: Sequence[int]) -> Bytes:
@@ -339,7 +339,7 @@ class InferEngine:
         return {kind: sum(each[kind] for each in profiles) for kind in profiles[0]}
 
     def multiply_adds(self) -> Counter[str]:
-        """Those that the native products of all ranks have done so far, by the format of their weights."""
+        """How many the native products of all ranks have done so far, by the format of their weights."""
         return sum(map(Counter, self._ranks.call(RankWorker.multiply_adds)), Counter())
 
     def close(self) -> None:

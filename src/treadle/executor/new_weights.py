@@ -18,7 +18,7 @@ NamedTensors = Iterable[tuple[str, Any]] | Mapping[str, Any]
 # Gives None for a name that the model does not have.
 ParameterFinder = Callable[[str], Parameter | None]
 
-# These hold all their tensors at once. Anything else may fill one buffer again and again.
+# These hold all their tensors at once. Any other iterable may reuse one buffer, so its tensors are copied.
 _CONTAINERS: tuple[type, ...] = (dict, list, tuple, type({}.items()))
 # transformers holds these as one tensor for all experts, even where its checkpoints have one for each.
 _STACKED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<stack>gate_up_proj|down_proj)")
@@ -36,6 +36,8 @@ _SPARE_ENCODERS = (
 
 
 class NewTensor(NamedTuple):
+    """A tensor that has passed the checks, under the name that the caller gave it."""
+
     name: str
     values: NDArray[Any]
 
@@ -43,7 +45,7 @@ class NewTensor(NamedTuple):
 def checked_tensors(
     weights: NamedTensors, find: ParameterFinder, is_spare: Callable[[str], bool]
 ) -> dict[Parameter, NewTensor]:
-    """The values keep their type, and those of a dictionary or a list are not copied."""
+    """Checks every name, shape and value. Tensors keep their type, and those of a dictionary or list are not copied."""
     if isinstance(weights, str | bytes) or not isinstance(weights, Iterable):
         raise CheckpointError(f"weights must be a dictionary or (name, tensor) pairs, not {type(weights).__name__}")
     must_copy = not isinstance(weights, _CONTAINERS)

@@ -41,17 +41,18 @@ def fill_weights(
         ranks.call(RankWorker.read_tensors, "all")
     files_were_unchanged = all(ranks.call(RankWorker.close_checkpoint))
     if key and files_were_unchanged:
-        can_wait = _is_only_repacked(plan) and ranks.are_in_this_process
-        ranks.call(RankWorker.start_saving_weights if can_wait else RankWorker.save_weights, key, cache_bytes)
+        saves_in_background = _is_only_repacked(plan) and ranks.are_in_this_process
+        save = RankWorker.start_saving_weights if saves_in_background else RankWorker.save_weights
+        ranks.call(save, key, cache_bytes)
 
 
 def _is_only_repacked(plan: LoadPlan) -> bool:
-    """Such weights pack in less time than it takes to hash or to save them, so neither may hold up their start."""
+    """Whether the weights keep their stored codes. Packing is then quicker than hashing or saving them."""
     return all(FORMATS[part.format].stored_type for weight in plan.whole.weights for part in plan.formats.parts(weight))
 
 
 def _uses_cache(ranks: Ranks, plan: LoadPlan, cache_bytes: int) -> bool:
-    """Dense weights pack about as fast as they could be checked."""
+    """Only quantised weights do, since dense ones pack about as fast as a saved copy could be checked."""
     if not cache_bytes or not has_quantised_matrices(plan.whole.weights, plan.formats):
         return False
     weight_bytes = sum(rank.weight_bytes for rank in plan.ranks)
@@ -87,7 +88,7 @@ def _key(ranks: Ranks, plan: LoadPlan, hf_config: Mapping[str, Any], calibration
 
 
 def _restore(ranks: Ranks, key: str) -> bool:
-    """On all ranks or on none, since calibration starts from weights that are not calibrated."""
+    """Restores all ranks or none, since calibration starts from weights that are not calibrated."""
     restored = ranks.call(RankWorker.restore_weights, key)
     if any(restored) and not all(restored):
         ranks.call(RankWorker.clear_weights)

@@ -1,4 +1,4 @@
-"""Gives a model's memory back, takes it again, and knows meanwhile what the model is not fit for."""
+"""Frees a model's memory for a sleep, restores it afterwards, and refuses meanwhile what cannot be done."""
 
 from treadle.errors import EngineStateError
 from treadle.executor.identity import WeightsIdentity
@@ -8,7 +8,10 @@ from treadle.executor.rank_worker import RankWorker
 
 
 class Residence:
-    """A part counts as gone before it goes, and as back only once it is. So an interrupted call can be made again."""
+    """Knows whether a model's weights and cache are in memory, and moves them out and back in.
+
+    Each counts as gone before it is freed, and as back only once it is whole. So an interrupted call can be repeated.
+    """
 
     def __init__(self, loader: Loader, identity: WeightsIdentity) -> None:
         self._loader = loader
@@ -55,7 +58,7 @@ class Residence:
         if self._has_cache:
             return
         self._loader.claim(plan, with_weights=not self._are_weights_discarded, with_cache=True)
-        # Without a back end it has to wait for the weights.
+        # Discarded weights took the back end with them. `wake_weights` then allocates the cache.
         if not self._are_weights_discarded:
             self._ranks.call(RankWorker.allocate_cache, plan.cache_config)
         self._has_cache = True
@@ -74,10 +77,10 @@ class Residence:
             raise EngineStateError("the engine has discarded its weights; call wake_up first")
 
     def require_nothing_lost(self) -> None:
-        for name, cause in self._lost.copy().items():
-            raise EngineStateError(
-                f"{cause}, so load_weights has to give {len(self._lost)} more tensors, such as {name}"
-            )
+        # A copy, since `load_weights` may be giving tensors on another thread.
+        if lost := list(self._lost.items()):
+            name, cause = lost[0]
+            raise EngineStateError(f"{cause}, so load_weights has to give {len(lost)} more tensors, such as {name}")
 
     def require_ready(self) -> None:
         if self.is_sleeping:

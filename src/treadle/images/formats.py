@@ -18,6 +18,8 @@ from treadle.images.picture import Size, UnreadableImageError
 
 
 class _Format(NamedTuple):
+    """How a file format is recognised and opened."""
+
     # Matches the start of a file.
     signature: bytes
     # As Pillow spells it in the names of a module and its class. None if the format is only refused by name.

@@ -20,6 +20,8 @@ _CLOSING = "<end_of_image>\n\n"
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma3Settings(ImageSettings):
+    """Gemma 3's fields of preprocessor_config.json."""
+
     resample: Index = BILINEAR
     # A `height` and a `width`, which can only be the tower's.
     size: dict | None = None  # type: ignore[type-arg]
@@ -30,6 +32,8 @@ class Gemma3Settings(ImageSettings):
 
 
 class Gemma3Processor(ImageProcessor):
+    """The `ImageProcessor` of Gemma 3."""
+
     placeholder = "<start_of_image>"
     image_token = "<image_soft_token>"
     settings_type = Gemma3Settings

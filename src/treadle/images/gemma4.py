@@ -20,17 +20,23 @@ _MAX_TOKENS = 1120
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma4Settings(ImageSettings):
+    """Gemma 4's fields of preprocessor_config.json."""
+
     do_normalize: bool = False
     max_soft_tokens: int = 280
 
 
 @dataclass(frozen=True)
 class _TextIds:
+    """The fields of text_config that decide `filler_id`."""
+
     pad_token_id: Index = 0
     vocab_size: int = 262144
 
 
 class Gemma4UnifiedProcessor(ImageProcessor):
+    """The `ImageProcessor` of Gemma 4's unified models, whose tower has no layers."""
+
     placeholder = image_token = "<|image|>"
     settings_type = Gemma4Settings
     usual_mean = 0.0
@@ -60,6 +66,8 @@ class Gemma4UnifiedProcessor(ImageProcessor):
 
 
 class Gemma4Processor(Gemma4UnifiedProcessor):
+    """The `ImageProcessor` of Gemma 4's other models, which take pixels in another range."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._ids = read_config(_TextIds, self.config.get("text_config") or {})

@@ -11,12 +11,16 @@ if TYPE_CHECKING:
 
 
 class Size(NamedTuple):
+    """The extent of an image or a tile, in pixels or in tokens."""
+
     width: int
     height: int
 
 
 @dataclass(frozen=True, eq=False)
 class Picture:
+    """An image that has been checked, and the means to get its pixels."""
+
     # A SHA-256 of its content.
     digest: bytes
     # As a person sees it, so after any rotation.

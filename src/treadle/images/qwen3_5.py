@@ -19,6 +19,8 @@ _NAMES_IN_SIZE = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen35Settings(ImageSettings):
+    """Qwen3.5's fields of preprocessor_config.json."""
+
     min_pixels: Index = 256 * 256
     max_pixels: int
     # Another way to give those two. Despite their names, its edges are numbers of pixels.
@@ -26,6 +28,8 @@ class Qwen35Settings(ImageSettings):
 
 
 class Qwen35Processor(ImageProcessor):
+    """The `ImageProcessor` of Qwen3.5."""
+
     placeholder = image_token = "<|image_pad|>"
     frame = ("<|vision_start|>", "<|vision_end|>")
     settings_type = Qwen35Settings

@@ -23,28 +23,30 @@ from treadle.images.sources import Sources
 # Resizing takes memory for each row and column, however few pixels they have.
 _MAX_SIDE = 1 << 17
 _MAX_DECODES = 2
-_NUM_SOUND_FILES = 4096
+_NUM_CHECKED_FILES = 4096
 
 
 class _Measured(NamedTuple):
+    """An image whose size is known. `finish` decodes it, once the whole prompt has passed the limits."""
+
     size: Size
     num_bytes: int
     finish: Callable[[], Picture]
 
 
 class ImageReader:
-    """Any thread may call it."""
+    """Reads the images of one engine, within its limits. Any thread may call it."""
 
     def __init__(self, config: ImageConfig) -> None:
         self._config = config
-        # The sizes of files that have been decoded, by digest. An agent sends all its screenshots on every turn.
-        self._sound_files: OrderedDict[bytes, Size] = OrderedDict()
-        self._sound_files_lock = threading.Lock()
+        # The sizes of files that decoded without error, by digest. An agent sends all its screenshots on every turn.
+        self._checked_files: OrderedDict[bytes, Size] = OrderedDict()
+        self._checked_files_lock = threading.Lock()
         self._next_in_line = threading.Lock()
         self._decodes = threading.Semaphore(_MAX_DECODES)
         # Two requests may have the same Pillow image, and loading it moves through its file.
         self._loading = threading.Lock()
-        hold_across_forks(self, self._next_in_line, self._decodes, self._loading, self._sound_files_lock)
+        hold_across_forks(self, self._next_in_line, self._decodes, self._loading, self._checked_files_lock)
 
     def read(
         self, images: Sequence[Any], parameter: str, may_fail: Container[int] = ()
@@ -86,20 +88,20 @@ class ImageReader:
         if isinstance(given, Image.Image):
             if given.format == "EPS" and getattr(given, "tile", None):
                 raise UnreadableImageError("it is PostScript, which is not supported")
-            return _Measured(Size(*given.size), 0, partial(self._copied, partial(self._loaded, given)))
+            return _Measured(Size(*given.size), 0, partial(self._copied_picture, partial(self._loaded, given)))
         if hasattr(given, "__array__") and hasattr(given, "shape"):
-            return _Measured(array_size(given), 0, partial(self._copied, partial(array_image, given)))
+            return _Measured(array_size(given), 0, partial(self._copied_picture, partial(array_image, given)))
         raise UnreadableImageError(
             f"it is of type {type(given).__name__}, and not a Pillow image, an array, bytes, a path or a URL"
         )
 
     def _measure_file(self, data: bytes) -> _Measured:
         digest = hashlib.sha256(data).digest()
-        with self._sound_files_lock:
-            if size := self._sound_files.get(digest):
-                self._sound_files.move_to_end(digest)
+        with self._checked_files_lock:
+            if size := self._checked_files.get(digest):
+                self._checked_files.move_to_end(digest)
                 return _Measured(size, len(data), partial(Picture, digest, size, partial(_decode, data)))
-        return _Measured(stored_size(open_file(data)), len(data), partial(self._tried, data, digest))
+        return _Measured(stored_size(open_file(data)), len(data), partial(self._checked_picture, data, digest))
 
     def _check_size(self, size: Size) -> None:
         start = f"it has {size.width} by {size.height} pixels"
@@ -118,21 +120,21 @@ class ImageReader:
                     parameter,
                 )
 
-    def _tried(self, data: bytes, digest: bytes) -> Picture:
+    def _checked_picture(self, data: bytes, digest: bytes) -> Picture:
         """A damaged file is refused now, and not once its request is running. The pixels are not kept."""
         with self._turn_to_decode(), open_file(data) as image:
             image.load()
             # One pixel shows whether its colours can be converted.
             in_rgb(image.crop((0, 0, 1, 1)))
             size = size_as_seen(image)
-        with self._sound_files_lock:
-            self._sound_files[digest] = size
-            if len(self._sound_files) > _NUM_SOUND_FILES:
-                self._sound_files.popitem(last=False)
+        with self._checked_files_lock:
+            self._checked_files[digest] = size
+            if len(self._checked_files) > _NUM_CHECKED_FILES:
+                self._checked_files.popitem(last=False)
         return Picture(digest, size, partial(_decode, data))
 
-    def _copied(self, load: Callable[[], Image.Image]) -> Picture:
-        """The caller may go on to change what it gave."""
+    def _copied_picture(self, load: Callable[[], Image.Image]) -> Picture:
+        """The pixels are copied, since the caller may go on to change what it gave."""
         with self._turn_to_decode():
             original = load()
             seen = as_seen(original)

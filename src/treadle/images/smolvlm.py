@@ -24,6 +24,8 @@ _USUAL_TILES_PER_EDGE = 4
 
 @dataclass(frozen=True, kw_only=True)
 class SmolVlmSettings(ImageSettings):
+    """SmolVLM's fields of preprocessor_config.json."""
+
     resample: Index = LANCZOS
     do_image_splitting: bool = True
     # Each has a `longest_edge`: that of the image before it is cut, and that of a tile.
@@ -33,10 +35,14 @@ class SmolVlmSettings(ImageSettings):
 
 @dataclass(frozen=True)
 class _Bound:
+    """The form of the settings `size` and `max_image_size`."""
+
     longest_edge: int
 
 
 class SmolVlmProcessor(ImageProcessor):
+    """The `ImageProcessor` of SmolVLM and Idefics3."""
+
     placeholder = image_token = "<image>"
     settings_type = SmolVlmSettings
 

@@ -22,7 +22,7 @@ class Tile:
     processor: "ImageProcessor"
     layout: "ImageLayout"
     index: int
-    # Stands for the encoder's weights and arithmetic, once its request has been admitted.
+    # A hash of the encoder's weights and arithmetic, once its request has been admitted.
     encoder_identity: str = ""
 
     @property
@@ -100,7 +100,7 @@ class EncodedImages:
     """A prompt's images while it is served. The sequences of a request share this object."""
 
     prompt: PromptImages
-    # Those that the encoder has made for the next steps. A span is dropped once it is computed.
+    # The vectors that the encoder has made for the next steps. A span is dropped once it is computed.
     vectors: dict[ImageSpan, Floats] = field(default_factory=dict)
 
     def fit_chunk(self, start: int, count: int) -> int:

@@ -52,7 +52,10 @@ class ModernBertConfig:
 
 @dataclass(frozen=True)
 class FirstLayer:
-    """Its attention has no norm of its own. The embedding's stands there, so its output is the residual too."""
+    """ModernBERT's first layer.
+
+    Its attention has no norm of its own. The embedding's stands there, so its output is the residual too.
+    """
 
     embedding_norm: Norm
     attention: Attention

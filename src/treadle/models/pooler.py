@@ -26,11 +26,11 @@ class Pooler:
 
     @property
     def takes_one_row(self) -> bool:
-        """That is then the logit row, and the others can skip most of the last layer."""
+        """Whether it reads one row of each text. The other rows can then skip most of the last layer."""
         return self.modes in (("first",), ("last",))
 
     def width(self, hidden_size: int) -> int:
-        """That of its vectors."""
+        """The length of its vectors."""
         widths = [step.linear.weight.outputs for step in self.steps if isinstance(step, Dense)]
         return widths[-1] if widths else hidden_size * len(self.modes)
 

@@ -30,7 +30,7 @@ def with_pooling(model: Model, recipe: PoolingRecipe, hf_config: Mapping[str, An
     model = replace(model, pooler=pooler)
     is_bidirectional = sees_both_ways(hf_config)
     whole = Stage(model, range(len(model.layers)))
-    # A cache holds keys and values, and not the outputs that the other modes would need of a cached prefix.
+    # Only pooling by the last token can skip a cached prefix. Other modes need its outputs, which no cache holds.
     if not whole.has_cache or (pooler.modes == ("last",) and not is_bidirectional):
         return model
     if whole.state_specs:

@@ -51,7 +51,9 @@ class _Candidate(NamedTuple):
 
 
 class BeamSearchTask(Task):
-    """Its results appear only at the end, since any beam may be dropped until then.
+    """A beam search.
+
+    Its results appear only at the end, since any beam may be dropped until then.
 
     Beams are compared with each other, so one that has its candidates waits for the rest, which may take several steps.
     """

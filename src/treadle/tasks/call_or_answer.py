@@ -25,7 +25,11 @@ if TYPE_CHECKING:
 
 
 class CallOrAnswerTask(SamplingTask):
-    """A sample is undecided, then perhaps within an opening, and then it is like any other with one grammar."""
+    """A request whose samples each choose between calling a tool and answering under a grammar.
+
+    A sample is undecided at first, and may then be within the opening of a call. After that it is like any other sample
+    with one grammar.
+    """
 
     def __init__(self, request: Request, cache_manager: CacheManager, vocabulary: Vocabulary) -> None:
         super().__init__(request, cache_manager, vocabulary)

@@ -20,7 +20,7 @@ _LEAST_LENGTH = 1e-12
 
 
 class PoolingTask(Task):
-    """It ends as soon as its prompt is computed, with the vector that the model's pooler gives."""
+    """A request for the vector that the model's pooler gives. It ends as soon as its prompt is computed."""
 
     def __init__(self, request: Request, cache_manager: CacheManager, vocabulary: Vocabulary) -> None:
         super().__init__(request, cache_manager, vocabulary)
@@ -28,7 +28,7 @@ class PoolingTask(Task):
         self._vector: Floats | None = None
 
     def output(self) -> VectorOutput:
-        """Once the task has ended. The caller's thread does this work, and not the step."""
+        """The result of a task that has ended. It is finished here, on the caller's thread, to keep steps short."""
         request = self.request
         if self._vector is None:
             cause = self.results[0].stop_reason or "it was stopped, or the engine was closed"
@@ -58,7 +58,7 @@ class PoolingTask(Task):
 
 
 class AnswerScoringTask(PoolingTask):
-    """Its model generates, and its vector is the log-odds of one answer over another."""
+    """A request to a reranker that generates. Its vector is the log-odds of the answer yes over the answer no."""
 
     def _request_next(self, sequence: Sequence, last_row: int, rows: RowRequests) -> None:
         for token_id in self._pooling.answer_ids:
@@ -70,7 +70,7 @@ class AnswerScoringTask(PoolingTask):
 
 
 def _finished(vector: Floats, rules: PoolingRules) -> Floats:
-    """It avoids BLAS and NumPy's own exp, whose bits depend on the CPU."""
+    """Shortens the vector and applies its activation, without BLAS or NumPy's exp, whose bits depend on the CPU."""
     values = vector[: rules.dimensions].astype(np.float64)
     if rules.activation == "normalise":
         values /= max(math.sqrt(np.square(values).sum()), _LEAST_LENGTH)

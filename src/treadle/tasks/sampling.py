@@ -13,10 +13,7 @@ from treadle.text.detokenizer import Vocabulary
 
 
 class SamplingTask(Task):
-    """It computes the prompt once, and forks into `n` samples before the last token of it.
-
-    Each sample then computes that token itself. So even their first draws can be spread over several steps.
-    """
+    """A request for `n` samples. It computes the prompt once, and forks before the prompt's last token."""
 
     def __init__(self, request: Request, cache_manager: CacheManager, vocabulary: Vocabulary) -> None:
         super().__init__(request, cache_manager, vocabulary, max_sequences=request.params.n)

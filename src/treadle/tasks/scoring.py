@@ -18,7 +18,7 @@ class _ScoreReader(OutputReader):
 
 
 class ScoringTask(Task):
-    """It ends as soon as its prompt is computed."""
+    """A request that generates nothing, and ends as soon as its prompt is computed."""
 
     reader_type = _ScoreReader
 

@@ -26,7 +26,10 @@ _SECONDS_BETWEEN_TRIES = 0.05
 
 
 class DiskCache:
-    """All that the engine sees of the disk. It calls `add` with its `lock` held, and all else with `step_lock`."""
+    """The engine's one way to the prefix cache on disk.
+
+    The engine holds its `lock` when it calls `add`, and its `step_lock` for all other calls.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class DiskCache:
         self._is_in_step = False
         self._is_queueing = False
         self._model_key = b""
-        # That of the executor when the key was made.
+        # The executor's revision when the key was made.
         self._revision: int | None = None
         self._store = Store(Folder(config.path, config.max_bytes))
         try:
@@ -52,7 +55,7 @@ class DiskCache:
             self._store.warn(error)
 
     def model_key(self) -> bytes:
-        """For a new `CacheManager`. The first call, which is part of the load, may have to hash the checkpoint."""
+        """The key for a new `CacheManager`. The first call, during the load, may have to hash the checkpoint."""
         if self.is_stale:
             revision = self._executor.revision
             self._model_key = hashlib.sha256(f"{LAYOUT_VERSION} {self._executor.cache_identity()}".encode()).digest()
@@ -82,7 +85,7 @@ class DiskCache:
         self._restorer.advance(lambda: monotonic() < deadline)
 
     def end_step(self, is_idle: bool) -> None:
-        """Only for one that has succeeded. It starts the saving of what that has computed."""
+        """Starts saving what the step has computed. It is not called after a step that failed."""
         self._is_in_step = False
         self._saver.take_notes()
         self._copy_out(hurry=is_idle)
@@ -129,7 +132,7 @@ class DiskCache:
         self._store.start(self._refill)
 
     def _refill(self) -> bool:
-        """On the store's thread. An engine that has gone idle has no more steps to work off its backlog."""
+        """Lets the store's thread work off the backlog, since an idle engine has no more steps that would."""
         # Whoever has the lock may be waiting for this thread to write.
         if self._saver.backlog and self._step_lock.acquire(timeout=_SECONDS_BETWEEN_TRIES):
             try:

@@ -24,11 +24,13 @@ _MAX_PIECES_PER_TURN = 32
 
 
 class Restorer(Generic[Group]):
-    """It works between steps, when the cores have nothing else to do, and no step can see an entry half filled.
+    """Reads the pieces that running requests could go on from, and puts them into the pools.
 
-    A request gets no tokens while it `is_restoring`. Each has a job, which is a generator that yields after each
-    turn, so the work can be spread over several steps. `lock` is not held while the disk is read. So a request may have
-    ended after any read, as it may have been preempted after any turn. `DiskTable.should_look` shows both.
+    It works between steps, when the cores have nothing else to do, and no step can see an entry half filled.
+
+    A request gets no tokens while it `is_restoring`. Each has a job, which is a generator that yields after each turn,
+    so the work can be spread over several steps. `lock` is not held while the disk is read. So a request may have ended
+    after any read, as it may have been preempted after any turn. `DiskTable.should_look` shows both.
     """
 
     def __init__(
@@ -49,7 +51,7 @@ class Restorer(Generic[Group]):
         self._buffer = np.empty(0, np.uint8)
 
     def add(self, group: Group, now: int) -> None:
-        """For a request that is new to the scheduler."""
+        """Holds back a request that is new to the scheduler, until the disk has been searched for its prefix."""
         for sequence in group.live:
             if sequence.cache.disk:
                 sequence.cache.disk.used_at = now

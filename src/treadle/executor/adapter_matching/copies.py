@@ -15,9 +15,9 @@ from treadle.executor.parameters import Parameter
 from treadle.values import QuantisedRows, Values, to_floats
 
 _PIECE_VALUES = 1 << 20
-# Either may have been rounded to bfloat16.
+# The copy or the base may have been rounded to bfloat16.
 _FLOAT_ERROR = 2**-7
-# A trained row is still much like the old one. A new one is not.
+# However coarsely the base is quantised, a row that is further from it than this counts as another row.
 _GREATEST_ERROR = 0.6
 
 

@@ -23,12 +23,12 @@ logger = logging.getLogger("treadle")
 
 
 class AdapterMatcher:
-    """`parameters` are those of the whole model. Any thread may call it."""
+    """Fits adapters to one model, of which `parameters` has the whole. Any thread may call it."""
 
     def __init__(self, model: Model, parameters: Mapping[str, Parameter], request: LoadRequest) -> None:
         self._targets = Targets(model, parameters)
         self._request = request
-        # A training loop brings a new adapter for the same base at every step.
+        # Each is logged once, since a training loop brings a new adapter for the same base at every step.
         self._warnings: set[str] = set()
 
     def match(self, stored: StoredAdapter, max_rank: int) -> Adapter:
@@ -41,24 +41,32 @@ class AdapterMatcher:
             updates = [
                 update for each in in_model_terms(applied, stored.architecture, targets) for update in targets.fit(each)
             ]
-            doubt = origin.doubt(stored.origin, updates, targets.parameters, request.checkpoint)
+            warning = origin.warning_of_other_base(stored.origin, updates, targets.parameters, request.checkpoint)
             require_equal_copies(stored.copies, targets, request)
         except OtherBaseError as error:
             made_for = f"{stored.origin.name!r}" if stored.origin.name else "another base"
             raise CheckpointError(f"{error}; it was made for {made_for}") from None
-        updates.sort(key=lambda each: each[:4])
+        updates.sort(key=_place_of)
         vision_updates = sorted(filter(_changes_vision, stored.updates), key=lambda each: each.tensor_name)
-        unfitted = [TensorUpdate(*each[:2], 0, 0, each.reducing, each.expanding, each.scale) for each in vision_updates]
+        unfitted = [
+            TensorUpdate(each.tensor_name, each.use, 0, 0, each.reducing, each.expanding, each.scale)
+            for each in vision_updates
+        ]
         _check(updates + unfitted, max_rank)
-        if doubt and doubt not in self._warnings:
-            self._warnings.add(doubt)
-            logger.warning("%s", doubt)
+        if warning and warning not in self._warnings:
+            self._warnings.add(warning)
+            logger.warning("%s", warning)
         return Adapter(tuple(updates), _digest(updates + unfitted), tuple(vision_updates))
+
+
+def _place_of(update: TensorUpdate) -> tuple[str, str, int, int]:
+    return update.name, update.use, update.expert, update.first_row
 
 
 def _check(updates: list[TensorUpdate], max_rank: int) -> None:
     for first, second in pairwise(updates):
-        if first[:3] == second[:3] and first.first_row + len(first.expanding) > second.first_row:
+        is_same_matrix = (first.name, first.use, first.expert) == (second.name, second.use, second.expert)
+        if is_same_matrix and first.first_row + len(first.expanding) > second.first_row:
             raise CheckpointError(f"it updates {first.name} twice, under two names")
     for update in updates:
         if (rank := len(update.reducing)) > max_rank:
@@ -73,7 +81,8 @@ def _digest(updates: Iterable[TensorUpdate]) -> bytes:
     hasher = hashlib.sha256()
     for update in updates:
         halves = (update.reducing, update.expanding)
-        hasher.update(repr((update[:4], update.scale, [(half.shape, half.dtype) for half in halves])).encode())
+        types = [(half.shape, half.dtype) for half in halves]
+        hasher.update(repr((_place_of(update), update.scale, types)).encode())
         for half in halves:
             hasher.update(half.tobytes())
     return hasher.digest()

@@ -18,7 +18,7 @@ _HEAD = "lm_head.weight"
 _VISION = re.compile(
     r"(?:^|\.)(?:connector|embed_vision|multi_modal_projector|vision_(?:embedder|model|tower)|visual)\."
 )
-# No request has sound, and a layer for multi-token prediction only makes drafts.
+# No request has audio, and a layer for multi-token prediction only makes drafts.
 _NEVER_USED = re.compile(r"(?:^|\.)(?:audio_tower|embed_audio|mtp|nextn)\.")
 # The heads that a checkpoint may have been trained with, and that a model which pools may not load.
 _OTHER_HEADS = re.compile(
@@ -34,7 +34,7 @@ _LOOKED_UP_ROLES = ("positions", "token_types")
 
 
 class OtherBaseError(CheckpointError):
-    """The adapter may be sound, but not for this model."""
+    """The adapter may be intact, but it was not made for this model."""
 
 
 def is_for_vision(name: str) -> bool:
@@ -43,6 +43,8 @@ def is_for_vision(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Targets:
+    """The tensors of one model that an adapter may update."""
+
     model: Model
     # Those of the whole model, under all their names.
     parameters: Mapping[str, Parameter]
@@ -96,7 +98,8 @@ class Targets:
             raise OtherBaseError(f"it updates {stored.tensor_name}, and this model has {weight.num_experts} experts")
         experts = (weight.num_experts,) if expert is None else ()
         stored = _with_shape(stored, source, (*experts, len(parts) * size, weight.inputs or 0))
-        halves = zip(stored.reducing, stored.expanding, strict=True) if experts else [stored[2:4]]
+        pair = (stored.reducing, stored.expanding)
+        halves = zip(*pair, strict=True) if experts else [pair]
         for index, (reducing, expanding) in enumerate(halves, expert or 0):
             if source.interleaved and len(parts) == 2:
                 expanding = np.concatenate([expanding[::2], expanding[1::2]])
@@ -110,7 +113,7 @@ class Targets:
 
 
 def fit_to_matrix(stored: StoredUpdate, parameter: Parameter) -> TensorUpdate:
-    """For a tensor without experts."""
+    """Fits an update to a tensor that has no experts."""
     source = parameter.source
     num_rows, num_columns = sum(source.sections), parameter.weight.inputs or 0
     stored = _with_shape(stored, source, (num_columns, num_rows) if stored.use == "lookup" else (num_rows, num_columns))

@@ -41,7 +41,10 @@ class RemoteWorker:
 
 
 class RemoteRanks(Ranks):
-    """Any failure ends them all: the others may be inside a collective that will never complete."""
+    """Ranks in other processes.
+
+    Any failure ends them all: the others may be inside a collective that will never complete.
+    """
 
     are_in_this_process = False
     survives_bad_steps = False

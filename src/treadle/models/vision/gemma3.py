@@ -20,11 +20,15 @@ _OTHER_PREFIXES = (("", "model."), (_SIGLIP, "vision_tower"), (_SIGLIP, "model.v
 
 @dataclass(frozen=True)
 class _ConnectorConfig:
+    """The connector's fields, which stand in config.json itself."""
+
     mm_tokens_per_image: int = 256
 
 
 @dataclass(frozen=True)
 class PooledProjection:
+    """The connector: the mean of a token's patches, normalised and projected."""
+
     norm: Norm
     projection: Linear
 

@@ -29,6 +29,8 @@ _USUAL_THETA = 100.0
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma4VisionConfig:
+    """The fields of vision_config, with transformers' defaults."""
+
     hidden_size: int = 768
     intermediate_size: int = 3072
     num_hidden_layers: int = 16
@@ -71,7 +73,7 @@ class ClippedLinear:
 
 @dataclass(frozen=True)
 class ClippedAttention:
-    """Each projection has bounds of its own, so they cannot be one product."""
+    """Attention whose projections each have bounds of their own, so that they cannot be one product."""
 
     projections: tuple[ClippedLinear, ...]
     spec: AttentionSpec
@@ -84,6 +86,8 @@ class ClippedAttention:
 
 @dataclass(frozen=True)
 class ClippedFeedForward:
+    """A gated feed-forward network whose projections each have bounds of their own."""
+
     gate: ClippedLinear
     activation: Activation
     up: ClippedLinear
@@ -96,6 +100,8 @@ class ClippedFeedForward:
 
 @dataclass(frozen=True)
 class PooledEmbedder:
+    """The connector: the mean of a token's patches, scaled, normalised and projected."""
+
     width: int
     # What is subtracted from each pooled row, and what that is then multiplied by.
     standardisation: tuple[Weight, Weight] | None

@@ -24,6 +24,8 @@ _LAYER_NORM_EPSILON = 1e-5
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma4UnifiedVisionConfig:
+    """The fields of vision_config, with transformers' defaults."""
+
     patch_size: int = 16
     pooling_kernel_size: int = 3
     mm_embed_dim: int = 3840
@@ -33,6 +35,8 @@ class Gemma4UnifiedVisionConfig:
 
 @dataclass(frozen=True)
 class NormedPatchProjection:
+    """The embedding of patches, with a norm before its product and one after it."""
+
     input_norm: Norm
     projection: Linear
     output_norm: Norm
@@ -43,6 +47,8 @@ class NormedPatchProjection:
 
 @dataclass(frozen=True)
 class Embedder:
+    """The connector: each patch is one token, and is normalised and projected."""
+
     epsilon: float
     projection: Linear
 

@@ -32,6 +32,8 @@ _USUAL_THETA = 10000.0
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen35VisionConfig:
+    """The fields of vision_config, with transformers' defaults."""
+
     depth: int = 27
     hidden_size: int = 1152
     hidden_act: str = "gelu_pytorch_tanh"
@@ -66,6 +68,8 @@ class InterpolatedPositions:
 
 @dataclass(frozen=True)
 class PatchMerger:
+    """The connector: a token's patches side by side, through a feed-forward network."""
+
     num_patches: int
     feed_forward: FeedForward
 

@@ -13,6 +13,8 @@ from treadle.ops import Linear, Ops, Rows
 
 @dataclass(frozen=True, kw_only=True)
 class SmolVlmVisionConfig(SiglipConfig):
+    """SigLIP's fields, with the defaults that SmolVLM changes."""
+
     hidden_size: int = 1152
     num_attention_heads: int = 16
     patch_size: int = 32
@@ -20,11 +22,15 @@ class SmolVlmVisionConfig(SiglipConfig):
 
 @dataclass(frozen=True)
 class _ConnectorConfig:
+    """The connector's fields, which stand in config.json itself."""
+
     scale_factor: int = 2
 
 
 @dataclass(frozen=True)
 class PixelShuffle:
+    """The connector: a token's patches side by side, projected."""
+
     num_patches: int
     projection: Linear
 
