@@ -31,11 +31,15 @@ def test_the_estimate_for_a_model_without_a_cache_is_close_above_its_buffers(mod
             return super().add_buffer(width)
 
     monkeypatch.setattr(_native, "Plan", CountingPlan)
-    model = build_model(tiny_config(model_type).to_dict(), pooling=MEAN)
+    config = tiny_config(model_type)
+    model = build_model(config.to_dict(), pooling=MEAN)
     stage = Stage(model, range(len(model.layers)))
     CpuBackend(stage, Formats("f32"), _native.Device("portable", 1)).close()
 
     staged_input = max(weight.inputs for weight in stage.weights if weight.is_layer_matrix)
+    if model_type == "qwen3_moe":
+        # The experts' own rows lie outside the recorded buffers.
+        widths.append(config.num_experts_per_tok * (config.moe_intermediate_size + config.hidden_size))
     least_bytes = 4 * 1000 * (sum(widths) + staged_input)
     assert least_bytes < native_activation_bytes(stage, 1000, num_threads=1) < 2 * least_bytes
 

@@ -126,8 +126,6 @@ class ImageEncoder:
             self._backend.weights.admit_floats(parameter.weight)
         self._write(parameter, array_tensor(parameter.weight, parameter.source, "", lambda: values))
         self._stale_names.discard(parameter.source.name)
-        # The back end may have made new matrices, which an adapter in its slot does not know.
-        self.use_adapter(None)
 
     def use_adapter(self, adapter: Adapter | None) -> None:
         """Applies it to the tiles that follow. One slot will do, since filling it is far quicker than a tile."""

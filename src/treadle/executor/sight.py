@@ -15,7 +15,7 @@ from treadle.errors import CheckpointError, ConfigError, EngineStateError, Inval
 from treadle.executor.adapters import Adapter
 from treadle.executor.infer_engine import InferEngine
 from treadle.executor.loader import LoadRequest
-from treadle.executor.parameters import Parameter, tower_parameters, to_numpy
+from treadle.executor.parameters import Parameter, to_numpy, tower_parameters
 from treadle.forks import hold_across_forks
 from treadle.images.spans import PromptImages, Tile
 from treadle.ops import Floats
