@@ -1,10 +1,11 @@
 """Makes a fork wait for the step in progress. A lock that another thread held would stay locked in the child."""
 
-import os
 import threading
 import weakref
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
+
+from treadle.system import processes
 
 _locks: weakref.WeakKeyDictionary[object, tuple[AbstractContextManager[Any], ...]] = weakref.WeakKeyDictionary()
 _registry_lock = threading.RLock()
@@ -33,4 +34,4 @@ def _release_all() -> None:
     _registry_lock.release()
 
 
-os.register_at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)
+processes.register_at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)

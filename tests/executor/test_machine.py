@@ -3,12 +3,13 @@ import os
 import pytest
 
 from treadle.executor import machine
+from treadle.system import linux
 
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """A machine of 64 CPUs, whose files the test supplies."""
-    monkeypatch.setattr(machine, "_ROOT", tmp_path)
+    monkeypatch.setattr(linux, "_ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
 
     def write(files):

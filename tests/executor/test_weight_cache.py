@@ -334,21 +334,42 @@ def test_a_model_beyond_the_bound_is_not_saved_and_evicts_nothing(tiny_folder, s
     assert list(cache.iterdir()) == saved
 
 
+def partial_name(number):
+    return f"{'a' * 64}-0.{number:016x}.partial"
+
+
 def test_what_a_killed_process_left_is_deleted_and_nothing_else(tiny_folder, start, cache):
     start(tiny_folder)
-    for name in ("dead.partial", "growing.partial", "notes.txt"):
+    saved = {path.name for path in cache.iterdir()}
+    dead, growing = partial_name(1), partial_name(2)
+    for name in (dead, growing, "notes.partial"):
         (cache / name).write_text("some")
-    for name in ("dead.partial", "notes.txt"):
+    for name in (dead, "notes.partial"):
         os.utime(cache / name, (0, 0))
     start(tiny_folder)
-    assert {path.name for path in cache.iterdir() if path.suffix != ".packed"} == {"growing.partial", "notes.txt"}
+    assert {path.name for path in cache.iterdir()} == {*saved, growing, "notes.partial"}
+
+
+def test_files_that_are_not_ours_are_neither_counted_nor_deleted(tiny_folder, start, cache):
+    size = start(tiny_folder, weight_cache_bytes=0)[0].weight_bytes
+    cache.mkdir(parents=True)
+    others = [cache / name for name in ("holiday.packed", "holiday.partial", f"{'a' * 64}.packed")]
+    for path in others:
+        path.write_bytes(bytes(2 * size))
+        os.utime(path, (0, 0))
+    others.append(cache / f"{'a' * 64}-0.packed")
+    others[-1].mkdir()
+    start(tiny_folder, weight_cache_bytes=2 * size)
+    assert not start(tiny_folder)[1]
+    weight_cache.clear()
+    assert set(cache.iterdir()) == set(others)
 
 
 def test_what_processes_left_just_now_counts_toward_the_bound(tiny_folder, start, cache):
     size = start(tiny_folder, weight_cache_bytes=0)[0].weight_bytes
     cache.mkdir(parents=True)
     for number in range(5):
-        (cache / f"{number}.partial").write_bytes(bytes(size // 2))
+        (cache / partial_name(number)).write_bytes(bytes(size // 2))
     start(tiny_folder, weight_cache_bytes=2 * size)
     assert sum(path.stat().st_size for path in cache.iterdir()) <= 2 * size
     assert not start(tiny_folder)[1]

@@ -1,7 +1,6 @@
 """Clients that are silent, slow or many do no harm to the others."""
 
 import contextlib
-import functools
 import http.client
 import json
 import resource
@@ -13,12 +12,12 @@ import time
 import httpx
 import psutil
 import pytest
-import uvicorn
 
 from benchmarks.servers import running
 from tests.support import TREADLE, wait_until
 from treadle.server import acceptor, process
 from treadle.server.repeated_logs import MAX_REPEATS
+from treadle.system import network
 
 BODY = json.dumps({"prompt": "a", "max_tokens": 1}).encode()
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
@@ -31,7 +30,7 @@ TIMEOUT = 0.3
 @pytest.fixture(params=["asyncio", "uvloop"])
 def serve(serve, request, monkeypatch):
     """With each loop that uvicorn may find installed, and with a route whose reply fills any socket."""
-    monkeypatch.setattr(uvicorn, "Config", functools.partial(uvicorn.Config, loop=request.param))
+    monkeypatch.setattr(network, "EVENT_LOOP", request.param)
     create_app = process.create_app
 
     def with_large_reply(catalog):
@@ -77,7 +76,7 @@ def is_quiet(connection):
 
 
 def room_for(capacity, monkeypatch):
-    monkeypatch.setattr(process, "raise_descriptor_limit", lambda: capacity)
+    monkeypatch.setattr(network, "raise_descriptor_limit", lambda: capacity)
 
 
 def test_a_silent_client_is_dropped_wherever_it_stops(serve, connect):
@@ -205,7 +204,7 @@ def test_the_soft_limit_is_raised_as_far_as_the_hard_one_allows(limits, expected
     current = [limits]
     monkeypatch.setattr(resource, "getrlimit", lambda _: current[-1])
     monkeypatch.setattr(resource, "setrlimit", lambda _, new: current.append(new))
-    capacity = acceptor.raise_descriptor_limit()
+    capacity = network.raise_descriptor_limit()
     assert (current[-1][0], capacity) == expected
 
 

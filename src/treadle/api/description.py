@@ -73,7 +73,8 @@ def describe_model(args: EngineArgs) -> Description:
     args = args.replace(quantization=None)
     if repository.is_local:
         return _describe(args)
-    with tempfile.TemporaryDirectory(prefix="treadle-") as scratch:
+    # Windows keeps a file that is still mapped, as it may be by an exception's frames.
+    with tempfile.TemporaryDirectory(prefix="treadle-", ignore_cleanup_errors=True) as scratch:
         try:
             if repository.is_gguf:
                 return _describe_hub_gguf(args, Path(scratch))

@@ -4,7 +4,7 @@ A file that is not on disk gets a stand-in: a sparse file of its size, with its 
 """
 
 import contextlib
-import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from treadle.checkpoint.hub.mmproj_names import mmprojs_in_repository
 from treadle.checkpoint.hub.resuming import RemoteFile
 from treadle.checkpoint.hub.snapshot import Snapshot
 from treadle.errors import CheckpointError
+from treadle.system import files
 
 _FIRST_BYTES = 1 << 18
 # The configuration has the values of these tensors, which are short vectors.
@@ -64,10 +65,9 @@ def preview_gguf(repository: Repository, scratch: Path, mmproj: str | None = Non
 def _stand_in(hub: HubClient, snapshot: Snapshot, parts: list[str], scratch: Path) -> tuple[Path, int]:
     """The first part, with the others beside it, and the bytes of those that are not on disk."""
     cached = snapshot.files().intersection(parts)
-    for name in cached:
-        (scratch / Path(name).name).symlink_to((snapshot.folder / name).absolute())
     missing = hub.remote_files(snapshot, [name for name in parts if name not in cached])
-    for file in missing:
+    # Parts that are on disk get one too, since not every user may make links.
+    for file in [*(_on_disk(snapshot, name) for name in cached), *missing]:
         path = scratch / Path(file.name).name
         try:
             _write_stand_in(file, path)
@@ -76,9 +76,19 @@ def _stand_in(hub: HubClient, snapshot: Snapshot, parts: list[str], scratch: Pat
     return scratch / Path(parts[0]).name, sum(file.size for file in missing)
 
 
+def _on_disk(snapshot: Snapshot, name: str) -> RemoteFile:
+    path = snapshot.folder / name
+
+    def read(start: int, stop: int) -> Iterator[tuple[int, bytes]]:
+        with path.open("rb") as file:
+            file.seek(start)
+            yield start, file.read(stop - start)
+
+    return RemoteFile(name, path.stat().st_size, "", read)
+
+
 def _write_stand_in(file: RemoteFile, path: Path) -> None:
-    path.touch()
-    os.truncate(path, file.size)
+    files.create_sparse(path, file.size)
     start, stop = 0, min(file.size, _FIRST_BYTES)
     _copy(file, path, start, stop)
     with path.open("rb") as stand_in:

@@ -18,9 +18,10 @@ from typing import NamedTuple, Self
 
 from treadle.checkpoint.files import cache_folder
 from treadle.errors import CheckpointError
+from treadle.system import files
 
 _SECOND_NS = 10**9
-# File times move in ticks: the kernel's, of at most 10 ms, or on some file systems of one or two seconds.
+# File times move in ticks: the kernel's, of at most 16 ms, or on some file systems of one or two seconds.
 _FINE_TICK_NS = 20 * 10**6
 _COARSE_TICK_NS = 2 * _SECOND_NS
 _READ_BYTES = 1 << 20
@@ -36,8 +37,9 @@ class _Stamp(NamedTuple):
     changed_ns: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> Self:
-        return cls(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+    def of(cls, file: Path | int, follow_symlinks: bool = True) -> Self:
+        status = os.stat(file, follow_symlinks=follow_symlinks)  # noqa: PTH116 - it may be a descriptor.
+        return cls(status.st_size, status.st_ino, status.st_mtime_ns, files.changed_ns(file, status))
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def note_versions(paths: Iterable[Path]) -> list[FileVersion]:
     wait_ns = 0
     for path in paths:
         try:
-            stamp = _Stamp.of(path.stat())
+            stamp = _Stamp.of(path)
             versions.append(FileVersion(path.absolute(), stamp, _hub_hash(path, stamp)))
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error}") from None
@@ -73,7 +75,7 @@ def note_versions(paths: Iterable[Path]) -> list[FileVersion]:
 def confirm_version(version: FileVersion) -> FileVersion:
     """Call it after the file has been read."""
     with contextlib.suppress(OSError):
-        if _Stamp.of(version.path.stat()) == version.stamp:
+        if _Stamp.of(version.path) == version.stamp:
             return version
     return replace(version, stamp=None, hub_hash=None)
 
@@ -115,7 +117,7 @@ def _hub_hash(path: Path, stamp: _Stamp) -> str | None:
     if blob.parent.name != "blobs" or not _SHA256.fullmatch(blob.name):
         return None
     # A blob that is newer than its link may have been edited through the link.
-    link = _Stamp.of(path.lstat())
+    link = _Stamp.of(path, follow_symlinks=False)
     if stamp.modified_ns > link.modified_ns or stamp.changed_ns > link.changed_ns:
         return None
     return blob.name
@@ -126,7 +128,7 @@ def _read_and_hash(version: FileVersion, stop: threading.Event) -> str | None:
     hasher = hashlib.sha256()
     try:
         with version.path.open("rb", buffering=0) as file:
-            while _Stamp.of(os.fstat(file.fileno())) == version.stamp and not stop.is_set():
+            while _Stamp.of(file.fileno()) == version.stamp and not stop.is_set():
                 data = file.read(_READ_BYTES)
                 if not data:
                     return hasher.hexdigest()

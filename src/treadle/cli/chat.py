@@ -1,7 +1,6 @@
 """`treadle chat`"""
 
 import contextlib
-import shlex
 import signal
 import sys
 import threading
@@ -20,6 +19,7 @@ from treadle.cli.streaming import chat_prompt, params_from_flags, print_answer, 
 from treadle.config import EngineArgs
 from treadle.errors import InvalidRequestError
 from treadle.images.picture import Picture
+from treadle.system import console
 
 
 def chat(
@@ -31,7 +31,7 @@ def chat(
 ) -> None:
     """Talk with a model. Ctrl-C ends an answer, /clear forgets the conversation, and Ctrl-D leaves.
 
-    /image PATH attaches an image to the next message, as --image does to the first.
+    On Windows, Ctrl-Z and Enter leave. /image PATH attaches an image to the next message, as --image does to the first.
     """
     refuse_logprobs(sampling)
     if sampling.get("echo"):
@@ -71,7 +71,7 @@ def chat(
 def _attached(engine: LLMEngine, address: str) -> list[Picture]:
     # A terminal quotes or escapes the name of a file that is dropped on it.
     with contextlib.suppress(OSError, ValueError):
-        if not Path(address).exists() and len(words := shlex.split(address)) == 1:
+        if not Path(address).exists() and len(words := console.split_typed(address)) == 1:
             (address,) = words
     try:
         if not address:
@@ -86,7 +86,7 @@ def _user_lines() -> Iterator[str]:
     # Line editing writes its prompt to standard output, so it needs that to be the terminal too.
     editing = sys.stdin.isatty() and sys.stdout.isatty()
     if editing:
-        import readline  # noqa: F401
+        console.enable_line_editing()
     with contextlib.suppress(EOFError):
         while True:
             if not editing and sys.stdin.isatty():

@@ -6,11 +6,13 @@ work. The file is scratch, and not a stored format: the fingerprint in it names 
 
 import contextlib
 import hashlib
+import os
 import sqlite3
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import numpy as np
 
@@ -82,14 +84,18 @@ def kept_vectors_path(output_path: Path) -> Path:
 @contextlib.contextmanager
 def keeping_vectors(path: Path, fingerprint: str) -> Iterator[KeptVectors]:
     """The caller holds the output's lock. SQLite's own would fail on some network file systems."""
+    # `as_uri` would give a network path a host, which SQLite refuses.
+    uri = f"file:{quote(os.fsencode(path.absolute()), safe='')}?nolock=1"
+    kept = None
     try:
-        with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)) as database:
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as database:
             kept = KeptVectors(path, database, fingerprint)
             try:
                 yield kept
             finally:
                 database.commit()
-                if kept.is_empty:
-                    path.unlink(missing_ok=True)
     except sqlite3.Error as error:
         raise TreadleError(f"cannot keep the finished vectors in {path}: {error}") from None
+    finally:
+        if kept and kept.is_empty:
+            path.unlink(missing_ok=True)

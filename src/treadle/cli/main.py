@@ -20,6 +20,7 @@ from treadle.cli.serve import serve
 from treadle.cli.show import show
 from treadle.cli.tables import printable
 from treadle.errors import TreadleError
+from treadle.system import console
 from treadle.version import __version__
 
 _INTERRUPTED = 130
@@ -46,6 +47,7 @@ def _root(context: typer.Context, version: bool = typer.Option(False, "--version
 
 
 def main() -> None:
+    console.prepare_streams()
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
@@ -53,7 +55,8 @@ def main() -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     try:
-        sys.exit(app(standalone_mode=False))
+        # On Windows, Typer would expand the wildcards and variables in a prompt.
+        sys.exit(app(standalone_mode=False, windows_expand_args=False))
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(_INTERRUPTED)
     except typer.TyperException as error:

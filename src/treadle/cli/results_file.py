@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol, TextIO
 
@@ -132,10 +132,9 @@ class ResultsFile:
 
     def open(self) -> TextIO:
         if self._dropped:
-            with self._path.open("rb") as old:
-                self._replace_with(line for number, line in enumerate(old, 1) if number not in self._dropped)
+            self._replace_with(lambda old: (line for number, line in enumerate(old, 1) if number not in self._dropped))
         # Line buffering puts each result on disk as it finishes. A lone surrogate becomes its JSON escape.
-        file = self._path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
+        file = self._path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n", buffering=1)
         if self._lacks_newline:
             file.write("\n")
         return file
@@ -150,9 +149,8 @@ class ResultsFile:
             return
         with self._path.open("rb") as file:
             places = list(self._places(file))
-            in_order = sorted(places)
-            if in_order != places:
-                self._replace_with(os.pread(file.fileno(), size, offset) for _, offset, size in in_order)
+        if (in_order := sorted(places)) != places:
+            self._replace_with(lambda old: (_read_at(old, offset, size) for _, offset, size in in_order))
 
     def _places(self, file: BinaryIO) -> Iterator[tuple[int, int, int]]:
         """For each result, the number of its line of input, and its own offset and size."""
@@ -162,13 +160,19 @@ class ResultsFile:
                 yield self._format.stamp_of(json.loads(line)).line_number, offset, len(line)
             offset += len(line)
 
-    def _replace_with(self, lines: Iterable[bytes]) -> None:
+    def _replace_with(self, choose_lines: Callable[[BinaryIO], Iterable[bytes]]) -> None:
         """All at once, so that a kill or a power cut leaves the old file or the new one."""
         path = self._path.resolve()
         rewritten = path.with_name(path.name + ".rewriting")
-        with rewritten.open("wb") as new:
+        # Windows cannot replace a file that is open.
+        with path.open("rb") as old, rewritten.open("wb") as new:
             shutil.copymode(path, rewritten)
-            new.writelines(lines)
+            new.writelines(choose_lines(old))
             new.flush()
             os.fsync(new.fileno())
         rewritten.replace(path)
+
+
+def _read_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return file.read(size)

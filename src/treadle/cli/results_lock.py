@@ -5,13 +5,13 @@ the lock when its process ends, so a lock file that a killed run left behind sto
 """
 
 import contextlib
-import fcntl
 import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from treadle.errors import ConfigError
+from treadle.system import files
 
 logger = logging.getLogger("treadle")
 
@@ -39,8 +39,9 @@ def locked(results_path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _holding(path: Path) -> Iterator[None]:
     while True:
-        with path.open("ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with open(path, "ab", opener=files.open_shared) as file:
+            if not files.try_lock(file.fileno()):
+                raise BlockingIOError
             # A run that ended just now has removed the file that we opened, and a third run would not see our lock.
             if not _is_at(path, file.fileno()):
                 continue

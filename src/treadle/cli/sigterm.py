@@ -5,15 +5,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_TERMINATED = 128 + signal.SIGTERM
+from treadle.system import processes
+
+_TERMINATED = 128 + processes.STOP_SIGNAL
 
 
 @contextmanager
 def exit_on_sigterm() -> Iterator[None]:
     """A running server has a handler of its own."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(_TERMINATED))
+    signal.signal(processes.STOP_SIGNAL, lambda *_: sys.exit(_TERMINATED))
     try:
         yield
     finally:
         # The process is on its way out already, and only the writes are left.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(processes.STOP_SIGNAL, signal.SIG_IGN)

@@ -3,11 +3,12 @@
 The system cannot tell: a cache takes memory only as it fills, so a new engine would find that memory free.
 """
 
-import os
 import threading
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+
+from treadle.system import processes
 
 
 class Claim:
@@ -46,4 +47,4 @@ def _replace_lock() -> None:
 
 _claims: dict[Claim, Mapping[str, int]] = {}
 _lock = threading.RLock()
-os.register_at_fork(after_in_child=_replace_lock)
+processes.register_at_fork(after_in_child=_replace_lock)

@@ -1,108 +1,19 @@
-"""The cores and the memory that this process may use, inside a container or out."""
-
-import contextlib
-import ctypes
-import os
-import resource
-import sys
-from collections.abc import Iterator
-from pathlib import Path
+"""The cores and the memory that this process may use. `treadle.system` finds them out on each system."""
 
 from treadle.executor.budget import AddressSpace
+from treadle.system import host
 
-_ROOT = Path("/")
-# A bound on what glibc gives a thread if `ulimit -s` is unlimited.
-_DEFAULT_STACK_BYTES = 8 << 20
-# From glibc's malloc.h.
-_M_ARENA_MAX = -8
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
-
-
-def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's group and its ancestors, any of which may set a limit, in cgroup v2 or v1."""
-    for line in _words(_ROOT / "proc/self/cgroup"):
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if not controllers or controller in controllers.split(","):
-            relative = Path(group.lstrip("/"))
-            yield from (_ROOT / "sys/fs/cgroup" / controllers / folder for folder in (relative, *relative.parents))
-
-
-def _usable_cpus() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-
-
-def numa_nodes() -> list[set[int]]:
-    """The usable CPUs of each memory node that has some."""
-    cpus_by_node = {}
-    for folder in (_ROOT / "sys/devices/system/node").glob("node[0-9]*"):
-        cpus = {int(cpu.name.removeprefix("cpu")) for cpu in folder.glob("cpu[0-9]*")}
-        cpus_by_node[int(folder.name.removeprefix("node"))] = cpus & _usable_cpus()
-    return [cpus for _, cpus in sorted(cpus_by_node.items()) if cpus]
-
-
-def usable_cores() -> int:
-    """Physical cores: a second thread on a core adds no arithmetic, and one past the quota is throttled."""
-    cores = set()
-    for cpu in _usable_cpus():
-        siblings = _words(_ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.add("".join(siblings) or str(cpu))
-    limits = [len(cores)]
-    for folder in _cgroup_folders("cpu"):
-        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-        match words:
-            case [quota, period] if quota.isdigit():
-                limits.append(int(quota) // int(period))
-    return max(1, min(limits))
-
-
-def usable_memory() -> int:
-    """All the RAM of the machine or of the container, in use or not."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for folder in _cgroup_folders("memory"):
-        words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
-        limits += [int(word) for word in words if word.isdigit()]
-    return min(limits)
+numa_nodes = host.numa_nodes
+release_free_memory = host.release_free_memory
+stop_new_malloc_arenas = host.stop_new_malloc_arenas
+usable_cores = host.usable_cores
+usable_memory = host.usable_memory
+yield_to_other_threads = host.yield_to_other_threads
 
 
 def address_space() -> AddressSpace | None:
-    """What `ulimit -v` leaves to this process now. None if there is no limit, or no /proc to say what is mapped."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    page_counts = _words(_ROOT / "proc/self/statm")
-    if limit == resource.RLIM_INFINITY or not page_counts:
+    """What `ulimit -v` leaves to this process now. None if there is no limit."""
+    if (space := host.address_space()) is None:
         return None
-    mapped_bytes = int(page_counts[0]) * os.sysconf("SC_PAGE_SIZE")
-    stack_limit, _ = resource.getrlimit(resource.RLIMIT_STACK)
-    return AddressSpace(
-        free_bytes=max(0, limit - mapped_bytes),
-        stack_bytes=_DEFAULT_STACK_BYTES if stack_limit == resource.RLIM_INFINITY else stack_limit,
-        num_cpus=len(_usable_cpus()),
-    )
-
-
-def stop_new_malloc_arenas() -> None:
-    """Asks glibc to have threads share the arenas that there are. It may decline if there are many already.
-
-    A new arena maps 64 MB. Under `ulimit -v`, threads would take them until no room was left for a step.
-    """
-    # Other C libraries have neither the function nor such arenas.
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
-
-
-def release_free_memory() -> None:
-    """glibc keeps what was freed within its heaps, where it counts as used."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def yield_to_other_threads() -> None:
-    """Gives the calling thread, and those that it starts, the lowest priority."""
-    # Other systems would lower that of the whole process.
-    if sys.platform == "linux":
-        os.nice(19)
+    free_bytes, stack_bytes, num_cpus = space
+    return AddressSpace(free_bytes=free_bytes, stack_bytes=stack_bytes, num_cpus=num_cpus)

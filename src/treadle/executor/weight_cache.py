@@ -11,6 +11,7 @@ import os
 import re
 import secrets
 import shutil
+import stat
 import threading
 import time
 from pathlib import Path
@@ -19,6 +20,7 @@ from treadle.backends.cpu import _native
 from treadle.backends.cpu.weights import PackedWeights
 from treadle.checkpoint.files import cache_folder
 from treadle.executor import machine
+from treadle.system import files
 
 logger = logging.getLogger("treadle")
 
@@ -26,7 +28,8 @@ logger = logging.getLogger("treadle")
 LAYOUT_VERSION = 1
 _SEAL_BYTES = hashlib.sha256().digest_size
 _WHOLE, _PARTIAL = ".packed", ".partial"
-_OWN_NAME = re.compile(r"[0-9a-f]{64}[\w.-]*")
+# A key and a rank. The folder may be anyone's, so no other file is counted or deleted.
+_OWN_NAME = re.compile(r"[0-9a-f]{64}-\d+(\.packed|\.[0-9a-f]{16}\.partial)")
 # A partial file that has not grown for so long was left by a process that died.
 _ABANDONED_SECONDS = 3600
 # Other programs need the disk too.
@@ -42,7 +45,7 @@ def is_usable() -> bool:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             _delete_abandoned(folder)
-        elif not any(folder.glob(f"*{_WHOLE}")):
+        elif not any(path.suffix == _WHOLE for path in _files(folder)):
             raise OSError(f"{folder} is read-only")
         return True
     except _DISK_ERRORS as error:
@@ -97,8 +100,7 @@ def save(weights: PackedWeights, key: str, max_bytes: int, device: _native.Devic
             with partial.open("xb") as file:
                 file.write(weights.arena.contents().data)
                 file.write(_seal(key, weights.arena.checksum(device) if device else weights.checksum()))
-            # A process that has mapped an older file of this name keeps that one.
-            partial.replace(folder / f"{key}{_WHOLE}")
+            _publish(partial, folder / f"{key}{_WHOLE}")
         finally:
             partial.unlink(missing_ok=True)
         # Another rank or process may have been writing too.
@@ -110,7 +112,7 @@ def save(weights: PackedWeights, key: str, max_bytes: int, device: _native.Devic
 def saved_files() -> list[Path]:
     """Whole or partial."""
     folder = folder_of_weights()
-    return [path for path in _files(folder) if _OWN_NAME.fullmatch(path.name)] if folder.is_dir() else []
+    return list(_files(folder)) if folder.is_dir() else []
 
 
 def clear() -> None:
@@ -118,7 +120,7 @@ def clear() -> None:
     for path in saved_files():
         with contextlib.suppress(FileNotFoundError):
             if path.suffix == _WHOLE or path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                path.unlink()
+                files.delete_unless_busy(path)
 
 
 def folder_of_weights() -> Path:
@@ -129,28 +131,37 @@ def _seal(key: str, checksum: int) -> bytes:
     return hashlib.sha256(f"{key} {checksum}".encode()).digest()
 
 
+def _publish(partial: Path, whole: Path) -> None:
+    """A process that has mapped an older file of this name keeps that one. If it cannot be replaced, it will serve."""
+    try:
+        partial.replace(whole)
+    except PermissionError:
+        if not whole.is_file():
+            raise
+
+
 def _trim(folder: Path, max_bytes: int) -> None:
-    """Keeps the files that were used last. Deleting one does no harm to a process that has mapped it."""
-    total_bytes = 0
-    for path, status in sorted(_files(folder).items(), key=lambda entry: -entry[1].st_mtime_ns):
-        total_bytes += status.st_size
-        if total_bytes > max_bytes:
-            path.unlink(missing_ok=True)
+    """Deletes the files that were used longest ago. That does no harm to a process that has mapped one."""
+    statuses = _files(folder)
+    total_bytes = sum(status.st_size for status in statuses.values())
+    for path, status in sorted(statuses.items(), key=lambda entry: entry[1].st_mtime_ns):
+        if total_bytes > max_bytes and files.delete_unless_busy(path):
+            total_bytes -= status.st_size
 
 
 def _delete_abandoned(folder: Path) -> None:
     for path, status in _files(folder).items():
         if path.suffix == _PARTIAL and status.st_mtime < time.time() - _ABANDONED_SECONDS:
-            path.unlink(missing_ok=True)
+            files.delete_unless_busy(path)
 
 
 def _files(folder: Path) -> dict[Path, os.stat_result]:
     """Ours, whole or partial. Other processes may be deleting them."""
     statuses = {}
     for path in folder.iterdir():
-        if path.suffix in (_WHOLE, _PARTIAL):
-            with contextlib.suppress(FileNotFoundError):
-                statuses[path] = path.stat()
+        with contextlib.suppress(FileNotFoundError):
+            if _OWN_NAME.fullmatch(path.name) and stat.S_ISREG((status := path.stat()).st_mode):
+                statuses[path] = status
     return statuses
 
 

@@ -9,16 +9,16 @@ from itertools import islice
 from pathlib import Path
 from time import monotonic
 from typing import BinaryIO
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote_to_bytes
 
 from treadle.config.images import ImageConfig
 from treadle.images.picture import UnreadableImageError
+from treadle.system import files
 
 _PIECE_BYTES = 1 << 20
 _SCHEME = re.compile(r"\s*(data|file|https?):", re.IGNORECASE)
 _BASE64_TEXT = re.compile(r"[\w\s+/=-]*")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_LOCAL_FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.IGNORECASE | re.DOTALL)
 
 
 class Sources:
@@ -72,10 +72,10 @@ class Sources:
         folder = self._config.folder
         if folder is None and not self._is_trusted:
             raise UnreadableImageError("it is not a data URL, and --allowed-local-media-path names no folder to read")
-        match = _LOCAL_FILE_URL.fullmatch(url)
-        if match is None:
-            raise UnreadableImageError("a file URL must be like file:///folder/image.png")
-        return self._in_file(Path(unquote(match[1], errors="surrogateescape")), None if self._is_trusted else folder)
+        path = files.path_of_url(url)
+        if path is None:
+            raise UnreadableImageError(f"a file URL must be like {files.EXAMPLE_URL}")
+        return self._in_file(path, None if self._is_trusted else folder)
 
     def _in_file(self, path: Path, folder: Path | None = None) -> bytes:
         try:
@@ -90,17 +90,10 @@ class Sources:
 
 
 def _open_within(folder: Path, path: Path) -> BinaryIO:
-    """Links are resolved first, and none is followed afterwards, so one that appears meanwhile leads nowhere."""
-    real_folder, real_path = Path(os.path.realpath(folder)), Path(os.path.realpath(path))
-    if not real_path.is_relative_to(real_folder):
+    descriptor = files.open_within(folder, path)
+    if descriptor is None:
         raise UnreadableImageError("it is outside the folder of --allowed-local-media-path")
-    descriptor = os.open(real_folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        for name in real_path.relative_to(real_folder).parts:
-            # Opening a pipe would otherwise wait for its writer.
-            inner = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=descriptor)
-            os.close(descriptor)
-            descriptor = inner
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             raise UnreadableImageError("it is not a regular file")
         return os.fdopen(os.dup(descriptor), "rb")

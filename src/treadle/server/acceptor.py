@@ -5,20 +5,15 @@ all who are waiting.
 """
 
 import asyncio
-import contextlib
 import heapq
 import logging
-import resource
 import socket
 
 from treadle.server.connection import Connection, HttpFactory
+from treadle.system import network
 
 logger = logging.getLogger("treadle")
 
-# The most that every system allows: it is macOS's OPEN_MAX.
-_WANTED_DESCRIPTORS = 10_240
-# For the rest of the process: its files, pipes and late imports.
-_SPARE_DESCRIPTORS = 128
 _BACKLOG = 2048
 # A new connection has this long to send its headers, before it may have to make way.
 _LEAST_IDLE_SECONDS = 0.2
@@ -29,20 +24,6 @@ _LEAST_SILENT_SECONDS = 1.0
 # Choosing whom to close takes a look at every connection, so this share of them goes at once.
 _SHARE_TO_CLOSE = 1 / 4
 _RETRY_SECONDS = 0.02
-
-
-def raise_descriptor_limit() -> int:
-    """Returns how many connections there is room for."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
-    if soft == resource.RLIM_INFINITY:
-        soft = wanted
-    elif soft < wanted:
-        # A sandbox may forbid it.
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            soft = wanted
-    return soft - min(soft // 2, _SPARE_DESCRIPTORS)
 
 
 class Acceptor:
@@ -75,7 +56,7 @@ class Acceptor:
     def _accept(self) -> None:
         """The loop calls it again and again, for as long as a client is waiting."""
         if len(self._connections) >= self._capacity:
-            logger.warning("all %d connections are in use; raise ulimit -n for more", self._capacity)
+            logger.warning("all %d connections are in use; %s", self._capacity, network.HOW_TO_GET_MORE_DESCRIPTORS)
             self._make_room()
             return
         for _ in range(min(self._capacity - len(self._connections), _BACKLOG)):

@@ -12,12 +12,13 @@ from typing import Any
 import uvicorn
 
 from treadle.errors import ConfigError
-from treadle.server.acceptor import Acceptor, raise_descriptor_limit
+from treadle.server.acceptor import Acceptor
 from treadle.server.app import create_app
 from treadle.server.catalog.catalog import Catalog
 from treadle.server.connection import KEEP_ALIVE_SECONDS, ConnectionWatcher
 from treadle.server.rebinding import RebindingGuard
 from treadle.server.repeated_logs import bounded_repeats
+from treadle.system import network
 
 logger = logging.getLogger("treadle")
 
@@ -31,7 +32,7 @@ def bind(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        network.allow_prompt_restart(listener)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot listen on {host}:{port}: {error}") from None
@@ -47,6 +48,7 @@ class Server(uvicorn.Server):
             ConnectionWatcher(self._app),
             log_level="warning",
             lifespan="off",
+            loop=network.EVENT_LOOP,
             # uvicorn's other parser, httptools, keeps headers of any size in memory.
             http="h11",
             h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
@@ -71,7 +73,7 @@ class Server(uvicorn.Server):
         host, port = self._listener.getsockname()[:2]
         if ipaddress.ip_address(host).is_loopback and not settings.api_key:
             self._app.add_middleware(RebindingGuard, port=port, allowed_origins=settings.allowed_origins)
-        capacity = raise_descriptor_limit()
+        capacity = network.raise_descriptor_limit()
         self._acceptor = Acceptor(self._listener, self._make_http, capacity, settings.connection_timeout)
         # With no sockets, uvicorn accepts nothing itself.
         await super().startup(sockets=[])

@@ -130,7 +130,8 @@ class HubClient:
             names = list(names)
             if resuming.is_wanted(snapshot.blobs):
                 weights = [name for name in set(names) - snapshot.files() if name.endswith(resuming.WEIGHT_SUFFIXES)]
-                resuming.fetch_blobs(self.remote_files(snapshot, sorted(weights)), snapshot.blobs)
+                fetched = resuming.fetch_blobs(self.remote_files(snapshot, sorted(weights)), snapshot.blobs)
+                resuming.move_unless_linkable(fetched, snapshot.blobs, snapshot.folder)
             options = {"revision": snapshot.commit, "cache_dir": self.download_dir, "token": self.token}
             list(threads.map(partial(hf_hub_download, self.repository, **options), names))
 

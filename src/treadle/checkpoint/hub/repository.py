@@ -27,9 +27,9 @@ from treadle.pooling_recipe import PoolingRecipe
 
 logger = logging.getLogger("treadle")
 
-# Ollama's users write the host.
+# Ollama's users write the host. C:/model is not a name with a label.
 _HUB_NAME = re.compile(
-    r"(?P<host>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?::(?P<label>[\w./-]+))?"
+    r"(?P<host>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?::(?P<label>\w[\w./-]*))?"
 )
 _CONFIG = ("config.json",)
 

@@ -5,16 +5,19 @@ A whole file is left as the blob that the client would have made, so the client 
 
 import contextlib
 import errno
-import fcntl
 import hashlib
 import logging
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
+
+from treadle import system
 
 logger = logging.getLogger("treadle")
 
@@ -26,6 +29,7 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 _MAX_BYTES = 50 * 10**9
 # So that a partial file's name stays within 255 bytes.
 _MAX_NAME_BYTES = 170
+_SECONDS_BETWEEN_TRIES = 0.1
 
 
 @dataclass(frozen=True)
@@ -71,14 +75,14 @@ def is_wanted(blobs: Path) -> bool:
     return _progress.get() is not None or bool(partial_files(blobs))
 
 
-def fetch_blobs(files: Sequence[RemoteFile], blobs: Path) -> None:
-    """It leaves to the client what it cannot fetch."""
+def fetch_blobs(files: Sequence[RemoteFile], blobs: Path) -> list[RemoteFile]:
+    """Returns those that it has fetched. It leaves to the client what it cannot fetch."""
     for file in files:
         if not _can_resume(file):
             logger.info("%s is left to the Hub's client, which shows no progress and cannot resume", file.name)
     files = [file for file in files if _can_resume(file) and not (blobs / file.etag).exists()]
     if not files:
-        return
+        return []
     blobs.mkdir(parents=True, exist_ok=True)
     sizes = {file.name: _size_of(_partial_path(file, blobs)) for file in files}
     total = sum(file.size for file in files)
@@ -90,6 +94,22 @@ def fetch_blobs(files: Sequence[RemoteFile], blobs: Path) -> None:
             for size in _fetch_blob(file, blobs):
                 sizes[file.name] = size
                 show(sum(sizes.values()))
+    return files
+
+
+def move_unless_linkable(files: Sequence[RemoteFile], blobs: Path, snapshot: Path) -> None:
+    """Where links cannot be made, as by most users of Windows, the client would copy each blob and keep both."""
+    from huggingface_hub.file_download import are_symlinks_supported
+
+    if not files or are_symlinks_supported(blobs.parent):
+        return
+    for file in files:
+        target = (snapshot / file.name).resolve()
+        # Whatever is not moved is left to the client.
+        with contextlib.suppress(OSError):
+            if target.is_relative_to(snapshot.resolve()):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                (blobs / file.etag).replace(target)
 
 
 def _can_resume(file: RemoteFile) -> bool:
@@ -110,18 +130,20 @@ def _partial_path(file: RemoteFile, blobs: Path) -> Path:
     return blobs / f"{file.etag}.{name}{_PARTIAL}"
 
 
+def _lock(partial: BinaryIO, name: str) -> None:
+    # Some network file systems have no locks. The hash shows if two processes wrote at once.
+    with contextlib.suppress(OSError):
+        if not system.files.try_lock(partial.fileno()):
+            logger.info("waiting for another process, which is downloading %s", name)
+            while not system.files.try_lock(partial.fileno()):
+                time.sleep(_SECONDS_BETWEEN_TRIES)
+
+
 def _fetch_blob(file: RemoteFile, blobs: Path) -> Iterator[int]:
     """Yields the size that it has reached."""
     path = _partial_path(file, blobs)
-    with path.open("a+b") as partial:
-        try:
-            fcntl.flock(partial, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            logger.info("waiting for another process, which is downloading %s", file.name)
-            fcntl.flock(partial, fcntl.LOCK_EX)
-        # Some network file systems have no locks. The hash shows if two processes wrote at once.
-        except OSError:
-            pass
+    with open(path, "a+b", opener=system.files.open_shared) as partial:
+        _lock(partial, file.name)
         if (blobs / file.etag).exists() or not path.exists():
             path.unlink(missing_ok=True)
             yield file.size

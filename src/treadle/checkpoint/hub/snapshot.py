@@ -58,7 +58,7 @@ class Snapshot:
         """None unless some file of that revision is in the cache."""
         commit = revision
         with contextlib.suppress(OSError, ValueError):
-            commit = (_storage(repository, download_dir) / "refs" / revision).read_text().strip()
+            commit = (_storage(repository, download_dir) / "refs" / revision).read_text(encoding="utf-8").strip()
         snapshot = cls(repository, commit, download_dir)
         return snapshot if is_commit(commit) and snapshot.files() else None
 

@@ -59,7 +59,7 @@ def _revisions(storage: Path) -> dict[str, str]:
     revisions = {path.name: path.name for path in storage.glob("snapshots/*") if is_commit(path.name)}
     for path in sorted((storage / "refs").rglob("*"), key=lambda path: path.name == "main"):
         with contextlib.suppress(OSError, ValueError):
-            if (commit := path.read_text().strip()) in revisions:
+            if (commit := path.read_text(encoding="utf-8").strip()) in revisions:
                 revisions[commit] = path.relative_to(storage / "refs").as_posix()
     return revisions
 

@@ -10,11 +10,9 @@ folder until it is full.
 
 import contextlib
 import errno
-import fcntl
 import os
 import re
 import shutil
-import stat
 import struct
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +22,7 @@ from typing import NamedTuple
 import xxhash
 
 from treadle.ops import Bytes
+from treadle.system import files
 
 _SEAL_BYTES = xxhash.xxh3_128().digest_size
 _PIECE_NAME = re.compile(r"[0-9a-f]{64}")
@@ -39,8 +38,6 @@ _LEAST_FREE_BYTES = 1 << 30
 # A process may be suspended while it has the lock.
 _LOCK_SECONDS = 10.0
 _SECONDS_BETWEEN_TRIES = 0.005
-# Opening a named pipe would block.
-_CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 class Write(NamedTuple):
@@ -56,7 +53,7 @@ class Folder:
     """A private folder of our own within the one that the user named, so that nothing else there is ever touched."""
 
     def __init__(self, parent: Path, max_bytes: int) -> None:
-        self.path = parent / f"treadle-prefixes-{os.geteuid()}"
+        self.path = parent / f"treadle-prefixes-{files.user_id()}"
         self._max_bytes = max_bytes
         # Until `create` has found that, nothing in it is read or changed.
         self._is_ours = False
@@ -64,13 +61,9 @@ class Folder:
     def create(self) -> None:
         """Raises OSError if it cannot be made, or is not this user's."""
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.path.mkdir(mode=0o700, exist_ok=True)
-        status = self.path.lstat()
-        self._is_ours = status.st_uid == os.geteuid() and stat.S_ISDIR(status.st_mode)
+        self._is_ours = files.make_private_folder(self.path)
         if not self._is_ours:
             raise PermissionError(f"{self.path} is a link, or belongs to another user")
-        if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-            self.path.chmod(0o700)
 
     def has(self, name: str) -> bool:
         return self._is_ours and os.access(self._path_of(name), os.F_OK)
@@ -88,7 +81,8 @@ class Folder:
                     if error.errno in (errno.EACCES, errno.ELOOP):
                         self._discard(name)
                     break
-                _prefetch(descriptors[-1])
+                # The disk then works on many files at once.
+                files.prefetch(descriptors[-1])
             for index, descriptor in enumerate(descriptors):
                 if not _read_checked(descriptor, names[index], rows[index]):
                     self._discard(names[index])
@@ -143,7 +137,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _open(self, name: str, flags: int) -> Iterator[int]:
-        descriptor = os.open(self._path_of(name), flags | _CAREFULLY, 0o600)
+        descriptor = files.open_private(self._path_of(name), flags)
         try:
             yield descriptor
         finally:
@@ -154,15 +148,14 @@ class Folder:
         """Yields the descriptor of the file that has the count."""
         with self._open(_USAGE, os.O_RDWR | os.O_CREAT) as usage:
             deadline = time.monotonic() + _LOCK_SECONDS
-            while not _try_lock(usage):
+            while not files.try_lock(usage):
                 if time.monotonic() > deadline:
                     raise TimeoutError("another process keeps the folder locked")
                 time.sleep(_SECONDS_BETWEEN_TRIES)
             try:
                 yield usage
             finally:
-                # Closing it would not do, if a fork has copied the descriptor.
-                fcntl.flock(usage, fcntl.LOCK_UN)
+                files.unlock(usage)
 
     def _discard(self, name: str) -> None:
         """A damaged file has to go, or it would never be written again."""
@@ -179,27 +172,27 @@ class Folder:
     def _write_file(self, name: str, data: Bytes, used_at: int) -> None:
         """All writers use one partial file, so whatever a killed one leaves is gone with the next write."""
         with self._open(_PARTIAL, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
-            if os.writev(descriptor, [data.data, _seal(name, data)]) < data.nbytes + _SEAL_BYTES:
+            if files.write_parts(descriptor, [data.data, memoryview(_seal(name, data))]) < data.nbytes + _SEAL_BYTES:
                 raise OSError("the disk is full")
-            os.utime(descriptor, ns=(used_at, used_at))
+        os.utime(self._path_of(_PARTIAL), ns=(used_at, used_at))
         os.replace(self._path_of(_PARTIAL), self._path_of(name))  # noqa: PTH105
 
     def _trim(self, max_bytes: int) -> int:
         """Deletes the files that were used longest ago. Returns the bytes of the rest."""
-        files = []
+        pieces = []
         with os.scandir(self.path) as entries:
             for entry in entries:
                 # A reader may be deleting a damaged one.
                 with contextlib.suppress(FileNotFoundError):
                     if _PIECE_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
                         status = entry.stat()
-                        files.append((status.st_mtime_ns, _counted_size(status.st_size), entry.name))
-        used = sum(size for _, size, _ in files)
-        for _, size, name in sorted(files):
+                        pieces.append((status.st_mtime_ns, _counted_size(status.st_size), entry.name))
+        used = sum(size for _, size, _ in pieces)
+        for _, size, name in sorted(pieces):
             if used <= max_bytes:
                 break
-            (self.path / name).unlink(missing_ok=True)
-            used -= size
+            if files.delete_unless_busy(self.path / name):
+                used -= size
         return used
 
 
@@ -209,21 +202,13 @@ def _seal(name: str, data: Bytes) -> bytes:
     return checksum.digest()
 
 
-def _prefetch(descriptor: int) -> None:
-    """The disk then works on many files at once."""
-    if hasattr(os, "posix_fadvise"):
-        with contextlib.suppress(OSError):
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
-
-
 def _read_checked(descriptor: int, name: str, row: Bytes) -> bool:
     seal = bytearray(_SEAL_BYTES)
     try:
-        status = os.fstat(descriptor)
         # Anyone can make a seal, so the files of other users count for nothing.
-        if status.st_uid != os.geteuid() or status.st_size != row.nbytes + _SEAL_BYTES:
+        if not files.is_own(descriptor) or os.fstat(descriptor).st_size != row.nbytes + _SEAL_BYTES:
             return False
-        os.readv(descriptor, [row.data, seal])
+        files.read_parts(descriptor, [row.data, memoryview(seal)])
     except OSError:
         return False
     return seal == _seal(name, row)
@@ -233,16 +218,9 @@ def _counted_size(num_bytes: int) -> int:
     return max(1, -(-num_bytes // _FILE_SYSTEM_BLOCK)) * _FILE_SYSTEM_BLOCK
 
 
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def _read_usage(descriptor: int) -> int | None:
-    record = os.pread(descriptor, _USAGE_RECORD.size, 0)
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    record = os.read(descriptor, _USAGE_RECORD.size)
     if len(record) < _USAGE_RECORD.size:
         return None
     used, negative = _USAGE_RECORD.unpack(record)
@@ -250,4 +228,5 @@ def _read_usage(descriptor: int) -> int | None:
 
 
 def _write_usage(descriptor: int, used: int) -> None:
-    os.pwrite(descriptor, _USAGE_RECORD.pack(used, -used), 0)
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    os.write(descriptor, _USAGE_RECORD.pack(used, -used))

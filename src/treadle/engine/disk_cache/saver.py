@@ -7,6 +7,7 @@ from treadle.cache_layout import CacheKind
 from treadle.engine.disk_cache.folder import Write
 from treadle.engine.disk_cache.store import BYTES_PER_WRITE, Store
 from treadle.executor.infer_engine import InferEngine
+from treadle.system import files
 
 # If the disk hangs, the oldest notes are dropped beyond this many.
 _MAX_BACKLOG = 1 << 16
@@ -55,4 +56,4 @@ class Saver:
 
 def _time_of(note: Note) -> int:
     """Later pieces of a sequence count as older. They are no use without the earlier ones, so they should go first."""
-    return note.used_at - note.piece.end
+    return note.used_at - note.piece.end * files.TIME_STEP_NS

@@ -1,6 +1,5 @@
 """How `InferEngine` reaches its workers, wherever they live."""
 
-import os
 import queue
 import threading
 from abc import ABC, abstractmethod
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 from treadle.errors import EngineStateError
 from treadle.forks import hold_across_forks
+from treadle.system import host
 
 Result = TypeVar("Result")
 # A function of a RankWorker and further arguments.
@@ -81,9 +81,8 @@ class Lane:
             self._thread.join()
 
     def _run(self) -> None:
-        # Threads that this one starts inherit its CPUs, and pages come from the node that first touches them.
         if self._cpus:
-            os.sched_setaffinity(0, self._cpus)
+            host.keep_thread_on(self._cpus)
         for future, function, arguments in iter(self._calls.get, None):
             try:
                 future.set_result(function(*arguments))

@@ -4,12 +4,10 @@ They are plain subprocesses, because multiprocessing would run the user's script
 """
 
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from treadle.child_environment import child_environment
@@ -17,24 +15,16 @@ from treadle.config import DistConfig
 from treadle.executor.ranks.base import Lane, Method
 from treadle.executor.ranks.remote import RemoteRanks, RemoteWorker
 from treadle.models.model import Stage
+from treadle.system import processes
 
 
 class _Child:
     """One rank's process, and a thread that sends it calls and waits for their results."""
 
     def __init__(self, index: int, start_arguments: tuple[Any, ...]) -> None:
-        self._connection, theirs = Pipe()
-        command = [sys.executable, "-P", "-c", f"import {__name__} as m; m.serve({theirs.fileno()})"]
-        # In a session of its own it does not get the terminal's Ctrl-C, which may mean only the end of an answer.
-        with theirs:
-            self.process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=sys.__stderr__,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                env=child_environment(),
-            )
+        self.process, self._connection = processes.start_child(
+            f"import {__name__} as m; m.serve()", [], stdout=sys.__stderr__, env=child_environment()
+        )
         self._lane = Lane(f"treadle-rank-{index}")
         self._lane.submit(self._connection.send, start_arguments)
 
@@ -84,15 +74,10 @@ class ProcessRanks(RemoteRanks):
             child.close()
 
 
-def _end_with_parent() -> None:
-    """However the parent ends, its end of standard input closes, and this worker may be stuck in a collective."""
-    os.read(0, 1)
-    os._exit(0)
-
-
-def serve(descriptor: int) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    connection = Connection(descriptor)
+def serve() -> None:
+    # This thread may be stuck in a collective when the parent ends.
+    threading.Thread(target=processes.end_with_parent, daemon=True).start()
+    connection = processes.connect_to_parent()
     worker = RemoteWorker()
     try:
         worker.start(*connection.recv())

@@ -2,24 +2,20 @@
 
 import os
 import pickle
-import resource
-import signal
 import sys
 import time
 from functools import lru_cache
-from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import llguidance
 
 from treadle.errors import InvalidRequestError
 from treadle.frontend.grammars.writing import Shape, Written, refusing, write_grammars
+from treadle.system import host, processes
+from treadle.system.bounds import Resource, Watch
 from treadle.text.deep_stack import TRIAL_STACK_BYTES, start_with_deep_stack
 from treadle.text.matchers import Matcher
 
-# Rust ends a process in the same way when it is refused memory.
-OUT_OF_MEMORY = signal.SIGABRT
-OUT_OF_TIME = signal.SIGPROF
 # Enough for a chain of several thousand references, each of which takes a few calls to rewrite.
 _RECURSION_LIMIT = 50_000
 
@@ -71,20 +67,14 @@ def _stand_in_tokenizer(names: TokenNames) -> llguidance.LLTokenizer:
     return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_StandInVocabulary(names)), slices=[])
 
 
-def _limit_memory(num_bytes: int) -> None:
-    """To so many more than the process has now. Only Linux enforces it."""
-    if sys.platform == "linux":
-        with open("/proc/self/statm") as sizes:  # noqa: PTH123 - pathlib is slow to import.
-            wanted = int(sizes.read().split()[0]) * resource.getpagesize() + num_bytes
-        _, hard = resource.getrlimit(resource.RLIMIT_AS)
-        resource.setrlimit(resource.RLIMIT_AS, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
-
-
-def _run(trial: Trial) -> Verdict:
+def _run(trial: Trial, connection: processes.Connection) -> Verdict:
+    """Before it begins, it sends the parent the bounds that the system does not enforce."""
     tokenizer = _stand_in_tokenizer(trial.tokens)
-    _limit_memory(trial.max_bytes)
-    # Nothing handles its signal, so it ends the process even in the middle of native code.
-    signal.setitimer(signal.ITIMER_PROF, trial.max_seconds)
+    watches: dict[Resource, Watch | None] = {
+        "memory": host.limit_memory(trial.max_bytes),
+        "time": processes.limit_cpu_time(trial.max_seconds),
+    }
+    connection.send({resource: watch for resource, watch in watches.items() if watch})
     start = time.thread_time()
     try:
         shape: Shape = pickle.loads(trial.pickled_shape)
@@ -96,27 +86,23 @@ def _run(trial: Trial) -> Verdict:
     except InvalidRequestError as error:
         return Verdict(error, time.thread_time() - start)
     finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        processes.lift_cpu_limit()
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: processes.Connection) -> None:
     try:
         while True:
-            connection.send(_run(connection.recv()))
+            connection.send(_run(connection.recv(), connection))
     # The second is what Python raises when it has no memory for a call's frame.
     except (MemoryError, SystemError):
-        signal.raise_signal(OUT_OF_MEMORY)
+        os.abort()
     finally:
         os._exit(1)
 
 
-def main(descriptor: int) -> None:
-    # A crash is an answer here, and no reason for a core dump.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+def main() -> None:
+    processes.expect_crashes()
     sys.setrecursionlimit(_RECURSION_LIMIT)
-    signal.signal(OUT_OF_TIME, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [OUT_OF_TIME])
-    start_with_deep_stack(lambda: _serve(Connection(descriptor)), "treadle-trial", TRIAL_STACK_BYTES)
-    # However the parent ends, its end of standard input closes.
-    os.read(0, 1)
-    os._exit(0)
+    connection = processes.connect_to_parent()
+    start_with_deep_stack(lambda: _serve(connection), "treadle-trial", TRIAL_STACK_BYTES)
+    processes.end_with_parent()

@@ -1,25 +1,25 @@
 """The processes that try grammars. All engines of a process share them, and each is started when it is first needed."""
 
 import atexit
-import os
-import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Pipe
+from typing import Any
 
 from treadle.child_environment import child_environment
 from treadle.errors import EngineStateError, InvalidRequestError
-from treadle.frontend.grammars.trial import OUT_OF_MEMORY, OUT_OF_TIME, Trial, Verdict
+from treadle.frontend.grammars.trial import Trial, Verdict
 from treadle.frontend.grammars.writing import Written
+from treadle.system import processes
+from treadle.system.bounds import Resource, Watch
 
 _MAX_WORKERS = 4
 _MAX_IDLE_WORKERS = 2
 # A worker keeps the memory that it has once taken, so it is not kept after a trial that was this long.
 _MAX_SECONDS_OF_A_KEPT_WORKER = 0.25
-# How often a thread that waits looks whether its caller has left.
+# How often a thread that waits looks whether its caller has left, and whether the worker is within its bounds.
 _POLL_SECONDS = 0.02
 # The package is entered without running its `__init__`, which would import the whole engine.
 _PROGRAM = """\
@@ -27,7 +27,7 @@ import sys, types
 sys.modules["treadle"] = types.ModuleType("treadle")
 sys.modules["treadle"].__path__ = sys.argv[2:]
 from treadle.frontend.grammars.trial import main
-main(int(sys.argv[1]))
+main()
 """
 
 
@@ -52,30 +52,36 @@ class _Worker:
     """One process, which runs one trial at a time."""
 
     def __init__(self) -> None:
-        self._connection, theirs = Pipe()
-        # In a session of its own it does not get the terminal's Ctrl-C. What it says when it crashes is of no use.
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), *sys.modules["treadle"].__path__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                # Each further arena of glibc's would count as 64 MB against the limit of memory.
-                env=child_environment() | {"MALLOC_ARENA_MAX": "1"},
-            )
+        self.process, self._connection = processes.start_child(
+            _PROGRAM,
+            list(sys.modules["treadle"].__path__),
+            # What it says when it crashes is of no use.
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            # Each further arena of glibc's would count as 64 MB against the limit of memory.
+            env=child_environment() | {"MALLOC_ARENA_MAX": "1"},
+        )
 
     def run(self, trial: Trial, abandoned: threading.Event) -> Verdict:
-        """Raises ValueError if the grammar has ended the process."""
+        """Raises ValueError if the grammar has gone beyond a bound. The process is of no more use then."""
         try:
             self._connection.send(trial)
-            while not self._connection.poll(_POLL_SECONDS):
-                _raise_if_abandoned(abandoned)
-            verdict: Verdict = self._connection.recv()
+            watches = self._receive(trial, {}, abandoned)
+            verdict: Verdict = self._receive(trial, watches, abandoned)
         except (EOFError, ConnectionError):
-            raise _cause_of_death(self.process.wait(), trial) from None
+            status = self.process.wait()
+            if lack := processes.lack_shown_by(status):
+                raise _refusal(lack, trial) from None
+            raise EngineStateError(f"the process that compiles grammars ended with the status {status}") from None
         return verdict
+
+    def _receive(self, trial: Trial, watches: Mapping[Resource, Watch], abandoned: threading.Event) -> Any:
+        while not self._connection.poll(_POLL_SECONDS):
+            _raise_if_abandoned(abandoned)
+            for resource, is_exceeded in watches.items():
+                if is_exceeded():
+                    raise _refusal(resource, trial)
+        return self._connection.recv()
 
     def end(self) -> None:
         self.process.kill()
@@ -88,14 +94,12 @@ class _Worker:
             self.process.stdin.close()
 
 
-def _cause_of_death(status: int, trial: Trial) -> Exception:
-    if -status == OUT_OF_TIME:
+def _refusal(lack: Resource, trial: Trial) -> ValueError:
+    if lack == "time":
         return ValueError(f"it is too complex to compile within max_grammar_compile_seconds={trial.max_seconds}")
-    if -status == OUT_OF_MEMORY:
+    if lack == "memory":
         return ValueError(f"it is too complex to compile within max_grammar_memory_bytes={trial.max_bytes}")
-    if -status in (signal.SIGSEGV, signal.SIGBUS):
-        return ValueError("its rules or references are nested too deeply, or form too long a chain")
-    return EngineStateError(f"the process that compiles grammars ended with the status {status}")
+    return ValueError("its rules or references are nested too deeply, or form too long a chain")
 
 
 class _Pool:
@@ -165,7 +169,7 @@ class _Pool:
 
 
 _pool = _Pool()
-os.register_at_fork(after_in_child=_pool.leave_to_parent)
+processes.register_at_fork(after_in_child=_pool.leave_to_parent)
 atexit.register(_pool.end_all)
 
 
