@@ -27,8 +27,10 @@ import numpy as np
 import psutil
 
 from benchmarks.extreme_requests import ExtremeRequests
-from benchmarks.servers import TREADLE, Running, read_metrics, resident_bytes, running
-from benchmarks.soak import Case, ask, make_cases
+from benchmarks.servers import TREADLE, Running, resident_bytes, running
+from benchmarks.soak.answers import read_answer
+from benchmarks.soak.cases import Case, Cases
+from benchmarks.soak.evidence import left_over
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT, VOCAB_SIZE = 8192, 49152
@@ -54,6 +56,11 @@ def resident_with_children(process: psutil.Process) -> int:
 
 def _client(url: str) -> httpx.AsyncClient:
     return httpx.AsyncClient(base_url=url, timeout=600, trust_env=False)
+
+
+async def _ask(http: httpx.AsyncClient, case: Case, stream: bool) -> Any:
+    reply = await http.post(case.path, json=case.body | {"stream": stream})
+    return read_answer(case.path, reply.raise_for_status().content)
 
 
 async def _send(http: httpx.AsyncClient, path: str, content: bytes) -> str:
@@ -110,7 +117,7 @@ async def _ordinary_traffic(server: Running, cases: list[Case], alone: list[Any]
 
     async def compare() -> None:
         index = rng.randrange(len(cases))
-        answers["equal" if await ask(http, cases[index], rng.random() < 0.5) == alone[index] else "wrong"] += 1
+        answers["equal" if await _ask(http, cases[index], rng.random() < 0.5) == alone[index] else "wrong"] += 1
 
     async def measure_memory() -> None:
         resident.append(resident_with_children(process))
@@ -138,23 +145,13 @@ async def _ordinary_traffic(server: Running, cases: list[Case], alone: list[Any]
 
 async def _answers_alone(url: str, cases: list[Case]) -> list[Any]:
     async with _client(url) as http:
-        return [await ask(http, case, stream=False) for case in cases]
-
-
-def _left_over(url: str) -> list[float]:
-    """The server needs a moment to see the last clients leave."""
-    for _ in range(100):
-        metrics = read_metrics(url)
-        left_over = [metrics[name] for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")]
-        if not any(left_over):
-            break
-        time.sleep(0.1)
-    return left_over
+        return [await _ask(http, case, stream=False) for case in cases]
 
 
 def run(seconds: float, seed: int = 0, serve_arguments: Sequence[object] = ()) -> dict[str, Any]:
     command = [TREADLE, "serve", MODEL, "-q", "q8", "--chat-template", TEMPLATE, "--kv-cache-memory-bytes", CACHE_BYTES]
-    cases = make_cases(random.Random(seed), _NUM_CASES)
+    ordinary = Cases(random.Random(seed), most_tokens=32)
+    cases = [kind() for kind in (ordinary.completion, ordinary.chat) for _ in range(_NUM_CASES // 2)]
     # Making a large body takes a while, and in this process that would count against the server's times.
     clients = ProcessPoolExecutor(_NUM_EXTREME_CLIENTS, multiprocessing.get_context("spawn"))
     with running([*command, *serve_arguments], stderr=subprocess.DEVNULL) as server, clients:
@@ -168,13 +165,13 @@ def run(seconds: float, seed: int = 0, serve_arguments: Sequence[object] = ()) -
         return report | {
             "extreme": dict(sum((each.result() for each in extreme), Counter[str]()).most_common()),
             "server_peak_mb": round(resident_bytes(server.process.pid) / 1e6),
-            "left_over": _left_over(server.url),
+            "left_over": left_over(server.url),
         }
 
 
 def has_failed(report: dict[str, Any]) -> bool:
     has_5xx = any(ending.startswith("5") for ending in report["extreme"])
-    return has_5xx or "wrong" in report["ordinary"] or any(report["left_over"])
+    return has_5xx or "wrong" in report["ordinary"] or bool(report["left_over"])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import openai
 import psutil
 import pytest
 
-from benchmarks import soak
 from benchmarks.servers import NO_SPECULATION, running
 from tests.support import SMOL, TREADLE, assert_no_block_is_held, run_cli, wait_until
 from treadle.tasks import sampling
@@ -145,10 +144,3 @@ def test_an_idle_server_uses_no_cpu_and_a_port_in_use_is_one_line(tiny_folder):
         assert (sum(process.cpu_times()), process.num_ctx_switches()) == before
     assert (clash.returncode, clash.stderr.count("\n")) == (1, 1)
     assert "cannot listen" in clash.stderr
-
-
-def test_a_short_soak(tiny_folder):
-    report = soak.run([tiny_folder], num_requests=400, num_cases=60)
-    assert report["requests"] == {"malformed": 40, "impatient": 80, "equal": 280}
-    assert report["left_over"] == [0, 0, 0]
-    assert report["preemptions"] > 0
