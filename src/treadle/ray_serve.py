@@ -1,6 +1,7 @@
 """Replicas of the server behind Ray Serve: `serve run treadle.ray_serve:build model=NAME num_replicas=2`"""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any, get_args
 
@@ -8,14 +9,12 @@ from fastapi import FastAPI
 from pydantic import TypeAdapter, ValidationError
 from ray import serve
 
-from treadle.api.async_llm import AsyncLLM
 from treadle.config import EngineArgs
 from treadle.errors import ConfigError, EngineStateError
 from treadle.executor.ranks import check_device_for_ray
 from treadle.server.app import create_app
-from treadle.server.catalog.catalog import Catalog
+from treadle.server.catalog.sole import open_sole_model
 from treadle.server.lora.modules import environment_allows_updating, parse_lora_modules
-from treadle.server.service import Service
 from treadle.server.settings import ServerSettings
 
 __all__ = ["build"]
@@ -40,14 +39,16 @@ class _Replica:
     """One engine and its routes, as Ray Serve runs them."""
 
     def __init__(self, args: EngineArgs, settings: ServerSettings) -> None:
-        self._service = Service(AsyncLLM(args), settings)
+        # It stays open until the replica's process ends.
+        self._opened = ExitStack()
+        self._catalog = self._opened.enter_context(open_sole_model(args, settings))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(Catalog.of(self._service))
+        return create_app(self._catalog)
 
     def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""
-        if self._service.llm.errored:
+        if not self._catalog.models[0].is_loaded:
             raise EngineStateError("the engine has failed")
 
 

@@ -57,7 +57,7 @@ def given(monkeypatch, tmp_path, run_serve):
     def run(*arguments, text=None, **saving):
         found = SimpleNamespace()
 
-        def note(models, budget):
+        def note(models, budget, _runtime_lora_bytes=None):
             found.models, found.budget = models, budget
             raise _StartedError
 

@@ -15,6 +15,7 @@ from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.checkpoint.fake_hub import NAME
+from tests.checkpoint.gguf_files import write_llama
 from tests.checkpoint.test_hub import cache, contents, hub  # noqa: F401
 from tests.images.sending import image_part
 from tests.images.test_mmproj import convert, converted  # noqa: F401
@@ -23,7 +24,7 @@ from tests.lora.adapter_files import lora_request, write_adapter
 from tests.server.conftest import Gate
 from tests.support import edit_json, greedy, wait_until
 from treadle import LLM, ConfigError, EngineArgs
-from treadle.api.survey import survey_engine
+from treadle.api.survey import memory_of_adapters, survey_engine
 from treadle.executor.memory import PROCESS_BYTES
 from treadle.executor.rank_worker import RankWorker
 from treadle.frontend.grammars import workers
@@ -280,8 +281,10 @@ def test_a_model_that_fails_in_a_step_is_loaded_again_and_harms_no_other(command
     assert post(server, "other").status_code >= 500
     assert ask(server, "chat") == expected
     assert loaded(server) == {"chat"}
+    assert samples(server)["model_loaded", "other"] == 0
     assert server.http.get("/health").is_success
     assert ask(server, "other") == expected
+    assert samples(server)["model_loaded", "other"] == 1
 
 
 def test_a_shutdown_refuses_those_who_wait_and_lets_an_answer_finish(command):
@@ -374,6 +377,31 @@ def test_adapters_go_to_their_bases_and_are_there_after_a_reload(command, folder
     assert post(server, "weft").status_code == 404
     assert ask(server, "reed") == expected[2]
     assert post(server, "weft").status_code == 404
+
+
+def test_the_adapters_that_clients_load_share_a_part_of_the_budget(command, folder):
+    path = write_adapter(folder / "lora", folder / "chat")
+    each = memory_of_adapters(EngineArgs("chat", enable_lora=True), [sum(f.stat().st_size for f in path.iterdir())])
+    flags = ("--allow-runtime-lora-updating", "--runtime-lora-memory", 2 * each, "--lora-modules", f"listed={path}")
+    server = command("chat", "other", *holding(1), *flags)
+
+    def load(name, model, **fields):
+        body = {"lora_name": name, "lora_path": str(path), "model": model} | fields
+        return server.http.post("/v1/load_lora_adapter", json=body)
+
+    assert load("warp", "chat").is_success
+    assert load("weft", "other").is_success
+    assert "--runtime-lora-memory" in refusal(load("reed", "other"), 400)
+    assert "reed" not in cards(server, "status")
+    assert load("weft", "other", load_inplace=True).is_success
+    assert server.http.post("/v1/unload_lora_adapter", json={"lora_name": "warp"}).is_success
+    assert load("reed", "other").is_success
+
+
+def test_the_caches_do_not_grow_into_the_room_for_adapters(command, folder):
+    edit_json(folder / "chat/config.json", max_position_embeddings=1 << 20)
+    server = command("chat", "--memory-budget", PROCESS_BYTES + 100_000_000, "--allow-runtime-lora-updating")
+    assert server.models["chat"].num_bytes == 90_000_000
 
 
 def test_the_survey_counts_the_adapters_that_stay_in_memory(folder):
@@ -515,16 +543,27 @@ def test_an_encoder_is_listed_and_counted(command, folder):
 
 
 @pytest.mark.slow
-def test_an_mmproj_is_fetched_at_the_start_but_not_to_list_a_sole_model(command, hub, cache, converted):
+@pytest.mark.parametrize("others", [(), ("chat",)])
+def test_an_mmproj_is_fetched_at_the_start(command, hub, cache, converted, others):
     _, model, mmproj = converted("idefics3")
     hub.publish({"tiny-Q4_0.gguf": model.read_bytes(), "mmproj-F16.gguf": mmproj.read_bytes()})
     name = f"{NAME}:Q4_0"
-    sole = command(name, "--download-dir", cache)
-    hub.requests.clear()
-    assert cards(sole, "input_modalities") == {name: ["text", "image"]}
-    assert not hub.requests
-    server = command("chat", name, "--download-dir", cache)
+    server = command(*others, name, "--download-dir", cache)
     assert hub.sent == ["tiny-Q4_0.gguf", "mmproj-F16.gguf"]
     hub.requests.clear()
+    assert cards(server, "input_modalities")[name] == ["text", "image"]
     assert see(server, name).is_success
+    assert not hub.requests
+
+
+def test_a_sole_model_whose_mmproj_could_not_be_fetched_takes_text_and_asks_no_more(command, hub, cache, folder):
+    write_llama(folder / "tiny.gguf", folder / "chat", {}, {})
+    hub.publish({"README.md": b"", "tiny-Q4_0.gguf": (folder / "tiny.gguf").read_bytes(), "mmproj-F16.gguf": b""})
+    hub.file_statuses["mmproj-F16.gguf"] = 403
+    name = f"{NAME}:Q4_0"
+    server = command(name, "--download-dir", cache, "--tokenizer", "chat")
+    hub.requests.clear()
+    assert cards(server, "input_modalities") == {name: ["text"]}
+    assert post(server, name).is_success
+    assert "downloads only when it starts" in refusal(see(server, name), 400)
     assert not hub.requests

@@ -30,8 +30,6 @@ def treadle(monkeypatch, capsys, ollama):
             patch.setattr(sys, "argv", ["treadle", *map(str, arguments)])
             patch.setattr(sys, "stdin", None)
             patch.setattr(logger, "handlers", [])
-            # A command says each notice once, and its filter would silence the commands and tests after it.
-            patch.setattr(logger, "filters", [])
             main()
         out, err = capsys.readouterr()
         code = ended.value.code

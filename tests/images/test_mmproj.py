@@ -17,6 +17,7 @@ from tests.checkpoint.fake_hub import NAME
 from tests.checkpoint.gguf_files import rewritten
 from tests.checkpoint.test_hub import cache, hub  # noqa: F401
 from tests.cli.test_list import LIBRARY, add_model
+from tests.images import sending
 from tests.images.test_chat import image_part, render, screenshots
 from tests.images.tiny import FAMILIES, SMOLVLM, picture, save_tiny_vlm
 from tests.support import edit_json, generate_one, greedy, run_cli
@@ -341,3 +342,21 @@ def test_a_continued_job_refuses_another_encoder_or_other_settings(converted, tm
     shutil.copy(rewritten(mmproj, {}, {"v.post_ln.bias": ONES}), own)
     with pytest.raises(ConfigError, match="have changed"):
         run(mmproj=own)
+
+
+def test_a_continued_job_refuses_another_encoder_beside_the_model_if_it_has_used_it(converted, tmp_path):
+    _, model, mmproj = converted("idefics3")
+    args = EngineArgs(shutil.copy(model, tmp_path / "tiny.gguf"), **SMALL)
+    beside = shutil.copy(mmproj, tmp_path / "mmproj-tiny.gguf")
+    contents = {"text": "a", "image": [sending.image_part(picture(32, 32))]}
+    for name, content in contents.items():
+        (tmp_path / name).write_text(json.dumps({"messages": [{"role": "user", "content": content}], "max_tokens": 1}))
+
+    def run(name):
+        return run_bulk(args, {}, tmp_path / name, tmp_path / f"{name}.jsonl")
+
+    assert run("text") == run("image") == run("image") == 0
+    shutil.copy(rewritten(mmproj, {}, {"v.post_ln.bias": ONES}), beside)
+    assert run("text") == 0
+    with pytest.raises(ConfigError, match="vision encoder or its settings for images have changed"):
+        run("image")

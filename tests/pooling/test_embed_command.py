@@ -263,7 +263,7 @@ def test_the_wrong_kind_of_model_is_refused_without_its_weights(folder, tiny_fol
     save_lines(here / "in.jsonl", ['{"prompt": "a"}'])
     result = run_cli(command[0], here, *command[1:])
     assert message in last_error(result)
-    assert result.stderr.count("\n") == 1
+    assert len([line for line in result.stderr.splitlines() if "do not say how it embeds" not in line]) == 1
 
 
 def test_bench_measures_a_pooling_model(folder):

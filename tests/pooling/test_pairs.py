@@ -176,3 +176,14 @@ def test_pairs_are_cut_as_the_tokenizers_library_cuts_them(tmp_path, pair_frame)
 def test_case_is_lowered_as_the_tokenizers_library_lowers_it():
     text = "ΟΔΟΣ İstanbul STRAẞE"
     assert texts.lowered(text) == tokenizers.normalizers.Lowercase().normalize_str(text)
+
+
+def test_a_query_is_tokenised_once_for_all_its_documents(tmp_path, monkeypatch):
+    save_tiny(tmp_path, "bert", "AutoModelForSequenceClassification", num_labels=1)
+    frame_texts(tmp_path, "<|begin|> $A <|end|>", "<|begin|> $A <|end|> $B:1 <|end|>:1")
+    llm, documents, read = LLM(tmp_path), list("abcdefgh"), []
+    alone = [score(llm, document=each).outputs.score for each in documents]
+    tokenise = TextEncoder._tokenise
+    monkeypatch.setattr(TextEncoder, "_tokenise", lambda self, text: read.append(text) or tokenise(self, text))
+    assert [each.outputs.score for each in llm.score(QUERY, documents, use_tqdm=False)] == alone
+    assert read == [QUERY, *documents]

@@ -34,13 +34,29 @@ def bodies_of(operation):
 def fields_of(schema, owner):
     for name, field in schema.get("properties", {}).items():
         yield f"{owner}.{name}", field
-        yield from fields_of(field, f"{owner}.{name}")
+        yield from fields_of(field.get("items", field), f"{owner}.{name}")
+
+
+def closed(schema):
+    """The same schema, but it refuses a field that it does not describe."""
+    if not isinstance(schema, dict):
+        return schema
+    inner = {name: closed(value) for name, value in schema.items()}
+    return {"additionalProperties": False} | inner if "properties" in schema else inner
+
+
+def check_shape(reply, operation, document):
+    schema = operation["responses"]["200"]["content"][reply.headers["content-type"].partition(";")[0]]["schema"]
+    if schema != {"type": "string"}:
+        name = schema["$ref"].rpartition("/")[2]
+        jsonschema.validate(reply.json(), closed(document["components"]["schemas"][name]))
 
 
 def send_examples(http, adapter=None):
     """From the top of the page down, as a reader would. Gives the statuses of each route, and whether it warns."""
     results, response_id = {}, "none"
-    for route, operation in operations_of(http.get("/openapi.json").json()).items():
+    document = http.get("/openapi.json").json()
+    for route, operation in operations_of(document).items():
         method, path = route.split()
         values = {each["name"]: each.get("example", response_id) for each in operation.get("parameters", [])}
         query = {name: value for name, value in values.items() if f"{{{name}}}" not in path}
@@ -52,7 +68,7 @@ def send_examples(http, adapter=None):
             reply = http.request(method, url, params=query, json=body)
             statuses.add(reply.status_code)
             if reply.is_success:
-                assert reply.headers["content-type"].partition(";")[0] in operation["responses"]["200"]["content"]
+                check_shape(reply, operation, document)
                 assert "x-treadle-ignored" not in reply.headers
                 response_id = reply.json()["id"] if route == "POST /v1/responses" else response_id
         results[route] = (statuses, NO_MODEL in operation["description"])
@@ -96,6 +112,21 @@ def test_errors_have_the_shape_that_is_described(everything):
         assert all(reply.is_client_error for reply in replies)
         for body in (content["example"], *(reply.json() for reply in replies)):
             jsonschema.validate(body, schema)
+
+
+def test_a_tool_call_has_the_shape_that_is_described(scripted):
+    server = scripted()
+    server.says = 'Wait.<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    document = server.http.get("/openapi.json").json()
+    tool, messages = {"name": "now", "parameters": {"type": "object"}}, [{"role": "user", "content": "When?"}]
+    for path, body in {
+        "/v1/chat/completions": {"messages": messages, "tools": [{"type": "function", "function": tool}]},
+        "/v1/responses": {"input": messages, "tools": [{"type": "function", **tool}]},
+        "/v1/messages": {"messages": messages, "tools": [{"name": "now", "input_schema": {"type": "object"}}]},
+    }.items():
+        reply = server.http.post(path, json=body)
+        assert re.search('"(tool_calls|function_call|tool_use)"', reply.text)
+        check_shape(reply, document["paths"][path]["post"], document)
 
 
 def test_only_a_server_with_a_key_asks_for_one(everything, serve):

@@ -17,6 +17,7 @@ from treadle.engine.sleep import PauseMode, Sleep
 from treadle.engine.speculation.draft_model import ModelDrafter
 from treadle.errors import EngineStateError
 from treadle.executor.cores import Cores
+from treadle.executor.loader import LoadRequest
 from treadle.executor.new_weights import NamedTensors
 from treadle.frontend.front_end import FrontEnd
 from treadle.inputs import PromptType
@@ -32,9 +33,9 @@ logger = logging.getLogger("treadle")
 class LLMEngine:
     """A loaded model with its `front_end`, which makes requests, and its `core`, which serves them."""
 
-    def __init__(self, args: EngineArgs, *, _cores: Cores | None = None) -> None:
+    def __init__(self, args: EngineArgs, *, _cores: Cores | None = None, _request: LoadRequest | None = None) -> None:
         self.args = args = args.replace()
-        self._model = model = load(args, _cores)
+        self._model = model = load(args, _cores, _request)
         self.load_request = model.request
         self.processor = model.processor
         self.infer_engine = model.executor

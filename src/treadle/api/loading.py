@@ -100,12 +100,18 @@ class LoadedModel:
         return executors_own[:-FINGERPRINT_DIGITS] + digest[:FINGERPRINT_DIGITS]
 
 
-def load(args: EngineArgs, cores: Cores | None = None) -> LoadedModel:
+def load_request_for(args: EngineArgs) -> LoadRequest:
+    """Settles what is to be loaded. Of a model in safetensors, it needs only the small files."""
     # The quick checks come before the weights, which may have to be downloaded.
     check_parser_names(args.reasoning_parser)
-    checkpoint = open_checkpoint(repository_of(args))
-    request = replace(request_for(checkpoint, args), cores=cores or Cores())
-    hf_config = request.hf_config
+    return request_for(open_checkpoint(repository_of(args)), args)
+
+
+def load(args: EngineArgs, cores: Cores | None = None, request: LoadRequest | None = None) -> LoadedModel:
+    """`request` is what `load_request_for` gave for these arguments, if the caller has it already."""
+    request = replace(request or load_request_for(args), cores=cores or Cores())
+    checkpoint, hf_config = request.checkpoint, request.hf_config
+    assert checkpoint
     pooling = request.options.demand.pooling
     model = build_model(hf_config, pooling=pooling)
     defaults = _sampling_defaults(checkpoint.generation_config) if args.generation_config == "auto" else {}

@@ -1,7 +1,7 @@
 """Fetches all the files that an engine would need, and says what it would take. Nothing is loaded."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,7 +58,8 @@ def survey_engine(args: EngineArgs, adapters: Sequence[LoRARequest] = (), ram_by
     """A model that cannot fit in `ram_bytes` is refused before its download."""
     request = request_for(open_checkpoint(repository_of(args)), args)
     tokenizer = load_tokenizer(args)
-    adapter_bytes = _adapter_bytes(args, adapters)
+    stored_sizes = [sum(path.stat().st_size for path in find_adapter_files(each, args)) for each in adapters]
+    adapter_bytes = memory_of_adapters(args, stored_sizes)
     model = survey(request, ram_bytes)
     generates = not model.plan.whole.model.pooler
     speculation = args.speculation() if generates else None
@@ -75,10 +76,11 @@ def survey_engine(args: EngineArgs, adapters: Sequence[LoRARequest] = (), ram_by
     )
 
 
-def _adapter_bytes(args: EngineArgs, adapters: Sequence[LoRARequest]) -> int:
-    sizes = [sum(path.stat().st_size for path in find_adapter_files(each, args)) for each in adapters]
+def memory_of_adapters(args: EngineArgs, stored_sizes: Iterable[int]) -> int:
+    """The most that an engine takes for adapters whose files have these sizes. It keeps only so many at once."""
     config = args.lora_config()
-    return _ADAPTER_BYTES_PER_STORED_BYTE * sum(sorted(sizes, reverse=True)[: config.num_kept if config else 0])
+    kept_sizes = sorted(stored_sizes, reverse=True)[: config.num_kept if config else 0]
+    return _ADAPTER_BYTES_PER_STORED_BYTE * sum(kept_sizes)
 
 
 def _vision(args: EngineArgs, model: Survey, tokenizer: Tokenizer) -> tuple[int, list[FileVersion]]:

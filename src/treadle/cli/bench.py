@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from treadle.api.loading import load_request_for
 from treadle.bench.divergence import MAX_WINDOWS, WINDOW, cut_windows, kl_divergence, perplexity
 from treadle.bench.embedding import EMBED, embed_texts, random_prompts
 from treadle.bench.local import LocalEngine
@@ -77,7 +78,7 @@ def _chosen(only: str, args: EngineArgs, is_remote: bool) -> list[str]:
     names = only.split(",")
     if unknown := set(names) - set(_NAMES):
         raise ConfigError(f"--only has {min(unknown)!r}; choose from {', '.join(_NAMES)}")
-    if is_remote or kind_of(args) == "generate":
+    if is_remote or kind_of(load_request_for(args)) == "generate":
         if EMBED in names:
             raise ConfigError(f"{EMBED} needs a model that embeds or classifies, and cannot go with --base-url")
         return names

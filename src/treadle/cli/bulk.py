@@ -54,9 +54,9 @@ def run_bulk(
     """Returns the exit status."""
     with open_job(input_path, output_path, _BulkFormat(), args, defaults, {_ADAPTER: lora.path} if lora else {}) as job:
         if job.has_pending_lines:
-            require_generator(args)
+            request = require_generator(args)
             require_adapter_files(args, [lora])
-            engine = LLMEngine(args)
+            engine = LLMEngine(args, _request=request)
             # A wrong flag is refused once, here, and not for every line.
             params_from_flags(engine, defaults)
             # It is read once, so that files which change during the run do not reach its later lines.

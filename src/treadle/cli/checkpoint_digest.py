@@ -3,6 +3,7 @@
 It covers the bytes of files and nothing of Treadle's own, so an upgrade, a copy or a new download leaves it as it is.
 Results files hold it, so neither the first two lists below nor the way it is made can change. Files that Treadle learnt
 to read later get a second digest, which follows the first in pooling models and the few others that have them.
+The vision encoder has a digest of its own, which only the results of lines with images hold.
 """
 
 import hashlib
@@ -14,10 +15,11 @@ from treadle.api.llm_engine import LLMEngine
 from treadle.checkpoint import open_checkpoint, repository_of, tokenizer_repository_of
 from treadle.checkpoint.hub.small_files import is_read
 from treadle.checkpoint.sentence_transformers.modules import settings_files
-from treadle.checkpoint.versions import FileVersion, content_hash
+from treadle.checkpoint.versions import FileVersion, content_hash, note_versions
 from treadle.checkpoint.vision import open_named_mmproj
 from treadle.cli.results_file import ADDITION, digest
 from treadle.config import EngineArgs
+from treadle.errors import CheckpointError
 from treadle.executor.parameters import parameters_by_name
 from treadle.executor.pooling_choice import choose_recipe
 from treadle.models import build_model, with_overrides
@@ -52,6 +54,20 @@ def digest_on_disk(args: EngineArgs) -> str:
     mmproj = open_named_mmproj(checkpoint, hf_config, args.mmproj).mmproj if args.mmproj else None
     mmproj_hash = content_hash(mmproj) if mmproj else None
     return _digest(args, [content_hash(file) for file in files], recipe is not None, mmproj_hash)
+
+
+def digest_of_vision(args: EngineArgs) -> str:
+    """Of the vision encoder's weights and the settings for images. It downloads them if they are not on disk."""
+    from treadle.executor.vision_download import download_vision
+
+    repository = repository_of(args)
+    try:
+        files = note_versions(download_vision(args))
+        settings = repository.image_settings() if files and not repository.is_gguf else None
+    # The engine then answers as a model that cannot see does.
+    except CheckpointError:
+        files, settings = [], None
+    return digest(json.dumps([sorted(map(content_hash, files)), settings], sort_keys=True))
 
 
 def with_adapters(checkpoint: str, files_by_name: Mapping[str, list[FileVersion]]) -> str:

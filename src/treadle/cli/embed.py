@@ -65,10 +65,10 @@ def embed(
         if path:
             check_output(path, input, overwrite)
             stack.enter_context(locked(path))
-        require_embedder(args)
+        request = require_embedder(args)
         require_adapter_files(args, [lora_request])
         source = stack.enter_context(open_texts(input, input_format)) if input else given_texts(texts or [])
-        embedder = Embedder(LLMEngine(args), params, lora_request)
+        embedder = Embedder(LLMEngine(args, _request=request), params, lora_request)
         tally = _to_file(embedder, source, path, overwrite) if path else _to_standard_output(embedder, source)
     raise typer.Exit(1 if tally.num_bad else 0)
 

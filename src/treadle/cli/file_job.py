@@ -5,19 +5,21 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from treadle.checkpoint.adapters import adapter_files
 from treadle.checkpoint.versions import note_versions
-from treadle.cli.checkpoint_digest import digest_on_disk, with_adapters
+from treadle.cli.checkpoint_digest import digest_of_vision, digest_on_disk, with_adapters
 from treadle.cli.job_progress import job_progress
 from treadle.cli.request_file import Line, check_is_json_lines, read_lines
-from treadle.cli.results_file import ERROR, ResultFormat, ResultsFile, check_can_be_written, digest
+from treadle.cli.results_file import ERROR, WITH_VISION, ResultFormat, ResultsFile, check_can_be_written, digest
 from treadle.cli.results_lock import locked
 from treadle.config import EngineArgs
 from treadle.errors import CheckpointError, ConfigError
 from treadle.executor.calibration import read_passages
+from treadle.text.image_parts import has_image
 
 # The engine arguments that can change an answer. Results files hold a digest of them, so this list cannot change.
 _SETTINGS = (
@@ -99,11 +101,12 @@ class FileJob:
     @contextlib.contextmanager
     def recording(self, checkpoint: str) -> Iterator[Recorder]:
         """`checkpoint` is the digest of the one that answers."""
-        self.results.check_checkpoint(checkpoint)
+        self._check_model(checkpoint)
         with self.results.open() as file, job_progress("Answering", "requests", self._total) as report:
 
             def record(line: Line, result: dict[str, Any], problem: str | None) -> None:
-                file.write(self.results.format(line, result, checkpoint))
+                vision = WITH_VISION + self._vision_digest if not problem and _has_image(line) else ""
+                file.write(self.results.format(line, result, checkpoint + vision))
                 self._outcomes[self._format.outcome_of(result)] += 1
                 if problem:
                     print(f"line {line.number}: {problem}", file=sys.stderr)
@@ -121,12 +124,25 @@ class FileJob:
         print(f"{self._total} requests ({len(self.results.finished)} from an earlier run): {counts}", file=sys.stderr)
         return 1 if self._outcomes[ERROR] else 0
 
+    @cached_property
+    def _vision_digest(self) -> str:
+        """Only lines with images ask for it, so a job of text never downloads the encoder."""
+        return digest_of_vision(self._args)
+
+    def _check_model(self, checkpoint: str) -> None:
+        self.results.check_checkpoint(checkpoint)
+        if any(each != self._vision_digest for each in self.results.vision_encoders):
+            raise ConfigError(
+                "the model's vision encoder or its settings for images have changed since the output was begun;"
+                " restore them, or choose another --output"
+            )
+
     def _check_checkpoint_on_disk(self) -> None:
         """Old answers must not pass for those of new weights. But a finished job does not need its model any more."""
         if self.results.checkpoints:
             with contextlib.suppress(CheckpointError):
                 files = {name: note_versions(adapter_files(path, self._args)) for name, path in self._adapters.items()}
-                self.results.check_checkpoint(with_adapters(digest_on_disk(self._args), files))
+                self._check_model(with_adapters(digest_on_disk(self._args), files))
 
     def _check_finished_lines(self) -> int:
         """Returns the number of requests."""
@@ -157,6 +173,13 @@ def open_job(
     check_can_be_written(output_path)
     with locked(output_path):
         yield FileJob(input_path, output_path, result_format, args, defaults, adapters)
+
+
+def _has_image(line: Line) -> bool:
+    """For a line of either format that has been answered."""
+    fields = line.parse()
+    request = fields["body"] if isinstance(fields.get("body"), dict) else fields
+    return has_image([request.get("messages"), request.get("input")])
 
 
 def _engine_settings(args: EngineArgs) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from treadle.errors import ConfigError
 ERROR = "error"
 # What follows this in a checkpoint's digest covers files that an earlier Treadle did not read.
 ADDITION = "."
+# What follows this is the digest of the vision encoder, in the result of a line with an image.
+WITH_VISION = "+"
 _FORMAT_VERSION = "2"
 # Each version adds digests to those of the one before.
 _NUM_DIGESTS = {"1": 2, "2": 3}
@@ -77,8 +79,9 @@ class ResultsFile:
         self._settings = digest(json.dumps(settings, sort_keys=True))
         # By the number of the input line.
         self.finished: dict[int, FinishedLine] = {}
-        # Those that the finished lines name.
+        # The digests that the finished lines hold.
         self.checkpoints: set[str] = set()
+        self.vision_encoders: set[str] = set()
         # Errors are dropped so that they are tried again, and so is a last line that was cut off.
         self._dropped: set[int] = set()
         self._lacks_newline = False
@@ -109,7 +112,10 @@ class ResultsFile:
         if settings != self._settings:
             raise ConfigError(f"{self._path} was made with another model or other defaults; choose another --output")
         self.finished[stamp.line_number] = FinishedLine(line_digest, outcome)
-        self.checkpoints.update(checkpoint)
+        for each in checkpoint:
+            of_model, *of_vision = each.split(WITH_VISION)
+            self.checkpoints.add(of_model)
+            self.vision_encoders.update(of_vision)
         self._lacks_newline = not line.endswith(b"\n")
 
     def _is_cut_off_result(self, line: bytes) -> bool:

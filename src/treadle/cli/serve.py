@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treadle.api.async_llm import AsyncLLM
 from treadle.cli.lora_flag import require_adapter_files
 from treadle.cli.serve_config import read_config
 from treadle.cli.sigterm import exit_on_sigterm
 from treadle.config.checks import parse_count
-from treadle.errors import ConfigError, EngineStateError
+from treadle.errors import ConfigError
 from treadle.executor.machine import usable_memory
 from treadle.executor.memory import PROCESS_BYTES, format_size
 from treadle.server.settings import ServerSettings
@@ -65,6 +64,10 @@ def serve(
     allow_runtime_lora_updating: Annotated[
         bool, typer.Option("--allow-runtime-lora-updating", help="Let clients load and unload adapters.")
     ] = False,
+    runtime_lora_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="The part of the memory budget for those adapters. By default a tenth."),
+    ] = None,
     response_store_bytes: Annotated[
         int, typer.Option(min=0, help="Memory for the responses that requests can refer to; 0 keeps none.")
     ] = ServerSettings.response_store_bytes,
@@ -94,42 +97,43 @@ def serve(
     names = [name for name in (first, as_flag, *(more_models or ())) if name is not None]
     models = list_models(choose_entries(names, context.meta.get(_CONFIG)), flags, pin or [], settings)
     budget_bytes = _budget_bytes(memory_budget, flags["gpu_memory_utilization"])
+    runtime_lora_bytes = None if runtime_lora_memory is None else _size("--runtime-lora-memory", runtime_lora_memory)
     has_disk_cache = any(model.args.disk_cache_config() for model in models)
     with exit_on_sigterm() if has_disk_cache else nullcontext(), bind(host, port) as listener:
-        if len(models) == 1 and memory_budget is None:
+        if len(models) == 1 and memory_budget is None and runtime_lora_memory is None:
             _serve_alone(models[0], listener)
         else:
-            with open_catalog(models, budget_bytes) as catalog:
+            with open_catalog(models, budget_bytes, runtime_lora_bytes) as catalog:
                 Server(catalog).run([listener])
 
 
 def _serve_alone(model: "ListedModel", listener: "socket") -> None:
-    from treadle.server.catalog.catalog import Catalog
+    from treadle.server.catalog.sole import open_sole_model
     from treadle.server.process import Server
-    from treadle.server.service import Service
 
     require_adapter_files(model.args, model.settings.lora_modules)
-    llm = AsyncLLM(model.args)
-    Server(Catalog.of(Service(llm, model.settings))).run([listener])
-    llm.shutdown()
-    if llm.errored:
-        raise EngineStateError("the engine failed, so the server has stopped")
+    with open_sole_model(model.args, model.settings) as catalog:
+        Server(catalog).run([listener])
 
 
 def _budget_bytes(size: str | None, share_of_ram: float | None) -> int | None:
     if size is None:
         return int(share_of_ram * usable_memory()) if share_of_ram else None
-    # People write 12GB and 12GiB too.
-    match = re.fullmatch(r"([\d.]+) ?([KMG])(i?)B", size.strip())
-    num_bytes = parse_count(
-        "--memory-budget", match[1] + (match[2] if match[3] else match[2].lower()) if match else size
-    )
-    if not num_bytes or num_bytes <= PROCESS_BYTES:
+    num_bytes = _size("--memory-budget", size)
+    if num_bytes <= PROCESS_BYTES:
         raise ConfigError(
             f"--memory-budget {size} leaves nothing beside the server's own {format_size(PROCESS_BYTES)};"
             " give a size such as 12G"
         )
     return num_bytes
+
+
+def _size(flag: str, size: str) -> int:
+    # People write 12GB and 12GiB too.
+    if match := re.fullmatch(r"([\d.]+) ?([KMG])(i?)B", size.strip()):
+        number, unit, is_binary = match.groups()
+        size = number + (unit if is_binary else unit.lower())
+    return parse_count(flag, size) or 0
 
 
 def _origins(given: str) -> list[str]:

@@ -16,7 +16,8 @@ from treadle.server.lora.modules import parse_lora_modules
 SERVER_WIDE = frozenset(
     {
         *("allow_any_model_name", "allowed_origins", "api_key", "connection_timeout", "host", "max_body_values"),
-        *("memory_budget", "pin", "port", "response_store_bytes", "shutdown_timeout", "strict_requests"),
+        *("memory_budget", "pin", "port", "response_store_bytes", "runtime_lora_memory", "shutdown_timeout"),
+        "strict_requests",
     }
 )
 _FOLDERS = ("allowed_local_media_path", "download_dir", "prefix_cache_dir")

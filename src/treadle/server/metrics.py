@@ -52,7 +52,7 @@ class _Totals:
 class Metrics:
     """One model's, which outlast its stays in memory. It is the engine's `Observer`."""
 
-    def __init__(self, model_name: str, has_adapters: bool) -> None:
+    def __init__(self, model_name: str, has_adapters: bool, is_loaded: Callable[[], bool]) -> None:
         self._has_adapters = has_adapters
         self.registry = registry = CollectorRegistry()
         self._model_name = model_name
@@ -78,7 +78,7 @@ class Metrics:
         gauge("num_requests_running", "Requests that have been admitted.", lambda core: len(core.scheduler.running))
         gauge("num_requests_waiting", "Requests in the queue.", lambda core: len(core.scheduler.waiting))
         gauge("kv_cache_usage_perc", "The share of cache blocks in use, from 0 to 1.", cache_in_use)
-        gauge("model_loaded", "1 while the model is in memory.", lambda _: 1)
+        gauge("model_loaded", "1 while the model is in memory, and its engine works.", lambda _: is_loaded())
         self._loads = counter("model_loads", "Times that the model was loaded.")
         self._prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that have been read.")
         self._generated = counter("generation_tokens", "Tokens generated.")

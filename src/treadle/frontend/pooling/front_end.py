@@ -124,12 +124,12 @@ class PoolingFrontEnd:
         priority: int = 0,
     ) -> Iterator[Request]:
         """A request for each input of one call, made as it is asked for. They are one client."""
-        client = object()
+        client, texts = object(), self._texts.for_one_call()
         given = params = None
         for each in inputs:
             if params is None or each.params is not given:
                 given, params = each.params, self.check(each.params, task)
-            yield self._make_request(next(request_ids), each._replace(params=params), priority, client)
+            yield self._make_request(next(request_ids), each._replace(params=params), priority, client, texts)
 
     def make_request(self, request_id: str, prompt: PromptType, params: PoolingParams, priority: int = 0) -> Request:
         """For whatever the model does."""
@@ -140,7 +140,9 @@ class PoolingFrontEnd:
         """The text of its first so many tokens. None if it has no more, or if the model's own limit comes sooner."""
         return self._texts.shortened(text, num_tokens) if num_tokens < self.max_length else None
 
-    def _make_request(self, request_id: str, given: PoolingInput, priority: int, client: Hashable) -> Request:
+    def _make_request(
+        self, request_id: str, given: PoolingInput, priority: int, client: Hashable, texts: TextEncoder
+    ) -> Request:
         params = given.params
         limit = self.token_limit(params)
         prefix = self.prompts.get(params.prompt_name or self.recipe.default_prompt_name or "", "")
@@ -153,7 +155,7 @@ class PoolingFrontEnd:
             if encoded := self._pair_templates.encode(pair, prefix, limit):
                 prefix = ""
             else:
-                encoded = self._texts.pair(pair._replace(query=prefix + pair.query), limit)
+                encoded = texts.pair(pair._replace(query=prefix + pair.query), limit)
         elif isinstance(given.prompt, bytes | bytearray):
             # They would pass for token ids, and nobody can see that in a vector.
             raise InvalidRequestError("a text must be a string, not bytes; decode it first", "prompt")
@@ -161,18 +163,18 @@ class PoolingFrontEnd:
             text, token_ids, own_salt = read_fields(given.prompt)
             cache_salt = cache_salt if own_salt is None else own_salt
             if token_ids is None:
-                encoded = self._texts.text(prefix + (text or ""), limit)
+                encoded = texts.text(prefix + (text or ""), limit)
             elif params.prompt_name:
                 raise InvalidRequestError("prompt_name needs a text, and cannot go with token ids", "prompt_name")
             else:
                 prefix = ""
                 self._model.check_ids("prompt", token_ids)
-                encoded = self._texts.ids(token_ids, limit)
+                encoded = texts.ids(token_ids, limit)
         self._check_length(encoded, limit, may_cut=bool(params.truncate_prompt_tokens or self.recipe.max_length))
         # A tokenizer may have added tokens for which the model has no row.
         self._model.check_ids("prompt", [max(encoded.token_ids)])
 
-        num_unpooled = self._texts.num_prompt_tokens(prefix, limit) if prefix and not self.recipe.pools_prompt else 0
+        num_unpooled = texts.num_prompt_tokens(prefix, limit) if prefix and not self.recipe.pools_prompt else 0
         length = self._unpadded_length(encoded.token_ids)
         # A model with a cache is causal, so later tokens change nothing. It can only pool the row that it ends with.
         token_ids = encoded.token_ids[:length] if self._has_cache else encoded.token_ids

@@ -1,8 +1,10 @@
 """Turns a text, or a pair of them, into the ids that a pooling model reads. It cuts as sentence-transformers does."""
 
+import copy
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, Self
 
 from treadle.text.framing import frame_of_pair, frame_of_text
 from treadle.text.processor import Processor
@@ -14,6 +16,8 @@ _SPARE_TOKENS = 128
 # The tokenizer takes up to 500 bytes for each character, so it is never given more than this, and 64 for each token.
 _MOST_CHARACTERS = 1 << 18
 _MOST_CHARACTERS_PER_TOKEN = 64
+# A pair reads each of its two texts twice at most, so the query of one pair is still remembered at the next.
+_NUM_REMEMBERED_READS = 4
 
 
 class Pair(NamedTuple):
@@ -60,6 +64,12 @@ class TextEncoder:
         self._unnormalised = re.compile(f"({'|'.join(choices)})")
         self._frame = frame_of_text(processor.get_tokenizer())
         self._pair_frame = frame_of_pair(processor.get_tokenizer())
+
+    def for_one_call(self) -> Self:
+        """A copy that remembers its latest texts, so that a query is tokenised once for all its documents."""
+        encoder = copy.copy(self)
+        encoder._start_of = lru_cache(_NUM_REMEMBERED_READS)(self._start_of)  # type: ignore[method-assign]  # noqa: SLF001
+        return encoder
 
     def text(self, text: str, limit: int) -> Encoded:
         frame = self._frame

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from treadle.executor.cores import Cores
 from treadle.server.catalog.abilities import Ability, abilities_of, is_made_for, routes_for
+from treadle.server.catalog.adapter_room import AdapterRoom
 from treadle.server.catalog.listed import ListedModel
 from treadle.server.catalog.residency import Residency
 from treadle.server.errors import ApiError
@@ -12,13 +13,24 @@ from treadle.server.service import Service
 from treadle.server.state import ServerState
 from treadle.text.image_parts import has_image
 
+NO_DOWNLOADS = "the server downloads only when it starts"
+
 
 class Catalog:
-    def __init__(self, models: list[ListedModel], room_bytes: int, state: ServerState, cores: Cores) -> None:
+    def __init__(
+        self,
+        models: list[ListedModel],
+        room_bytes: int,
+        state: ServerState,
+        cores: Cores,
+        adapter_room: AdapterRoom | None = None,
+    ) -> None:
+        """A server without a budget of memory has no `adapter_room`."""
+        self.adapter_room = adapter_room
         self._cores = cores
         self.models = models
         self.state = state
-        # Those that are about the server, such as its key, are the same for all models.
+        # The settings of the whole server, such as its key, are the same in all models.
         self.settings = models[0].settings
         self.residency = Residency(models, room_bytes)
 
@@ -33,7 +45,7 @@ class Catalog:
 
     @property
     def sole_service(self) -> Service | None:
-        """If that one's engine fails, so does the server."""
+        """The service of a server that has one model and no budget. If its engine fails, the server stops."""
         first = self.models[0]
         return first.service if not self._cores.is_shared else None
 
@@ -49,7 +61,7 @@ class Catalog:
         return next((model for model in self.models if name in model.names()), None)
 
     def choose(self, name: str | None, ability: Ability | None, history: list[Any] | None = None) -> ListedModel:
-        """A request that names none goes to the first model that can serve it. One that was made for it goes before.
+        """A request that names none goes to the first model that can serve it. Those made for the task are preferred.
 
         `history` is a chat's, as it was sent, and is None for other requests.
         """

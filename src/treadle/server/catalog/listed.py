@@ -26,6 +26,8 @@ class ListedModel:
     common_args: frozenset[str] = frozenset()
     # The most memory that it takes once it is loaded.
     num_bytes: int = 0
+    # The part of that which is for the adapters that were listed at the start.
+    listed_adapter_bytes: int = 0
     # A pinned model is loaded at the start, and never leaves.
     is_pinned: bool = False
     # Why it cannot be served at all, if that was found at the start.
@@ -34,11 +36,11 @@ class ListedModel:
     load: Callable[["ListedModel"], Service] | None = None
 
     service: Service | None = None
-    # Those that it had when it last left memory.
+    # The adapters that it had when it last left memory.
     kept_adapters: dict[str, ServedAdapter] | None = None
 
     def __post_init__(self) -> None:
-        self.metrics = Metrics(self.name, self.settings.has_adapters)
+        self.metrics = Metrics(self.name, self.settings.has_adapters, lambda: self.is_loaded)
 
     @property
     def name(self) -> str:
@@ -57,8 +59,12 @@ class ListedModel:
         cause = cause if self.shows_paths else "the server's log has the cause"
         return ApiError(503, f"the model {self.name!r} could not be loaded: {cause}", "model")
 
+    def served_adapters(self) -> dict[str, ServedAdapter] | None:
+        """None until the model has been loaded once."""
+        return self.service.adapters.all() if self.service else self.kept_adapters
+
     def adapters(self) -> dict[str, LoraModule]:
-        served = self.service.adapters.all() if self.service else self.kept_adapters
+        served = self.served_adapters()
         if served is None:
             return {module.name: module for module in self.settings.lora_modules}
         return {name: adapter.module for name, adapter in served.items()}

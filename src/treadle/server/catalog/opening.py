@@ -18,7 +18,8 @@ from treadle.executor.machine import release_free_memory, usable_memory
 from treadle.executor.memory import MIN_USEFUL_TOKENS, PROCESS_BYTES, format_size
 from treadle.lora.request import LoRARequest
 from treadle.server.catalog.abilities import abilities_of
-from treadle.server.catalog.catalog import Catalog
+from treadle.server.catalog.adapter_room import AdapterRoom, bytes_to_set_aside
+from treadle.server.catalog.catalog import NO_DOWNLOADS, Catalog
 from treadle.server.catalog.common_args import fit_common_args
 from treadle.server.catalog.listed import ListedModel
 from treadle.server.catalog.sharing import Need, default_budget, share_caches
@@ -32,7 +33,9 @@ _USUAL_TOKENS = 8192
 
 
 @contextmanager
-def open_catalog(models: list[ListedModel], budget_bytes: int | None) -> Iterator[Catalog]:
+def open_catalog(
+    models: list[ListedModel], budget_bytes: int | None, runtime_lora_bytes: int | None
+) -> Iterator[Catalog]:
     """A model that cannot be fetched, or does not fit, is listed with its fault. It fails only if they all do."""
     _check_names(models)
     ram_bytes = usable_memory()
@@ -45,20 +48,23 @@ def open_catalog(models: list[ListedModel], budget_bytes: int | None) -> Iterato
 
     budget_bytes = budget_bytes or default_budget(list(needs.values()), ram_bytes)
     logger.info("the memory budget is %s, of the machine's %s", format_size(budget_bytes), format_size(ram_bytes))
-    room_bytes = budget_bytes - PROCESS_BYTES
+    adapter_bytes = bytes_to_set_aside(models, budget_bytes - PROCESS_BYTES, runtime_lora_bytes)
+    if adapter_bytes:
+        logger.info("%s of it is set aside for the adapters that clients load", format_size(adapter_bytes))
+    room_bytes = budget_bytes - PROCESS_BYTES - adapter_bytes
     state, cores = ServerState(models[0].settings), Cores(is_shared=True)
     for (model, need), cache_bytes in zip(needs.items(), share_caches(list(needs.values()), room_bytes), strict=True):
         with _failing_alone(model):
             if cache_bytes is None:
-                needed = format_size(PROCESS_BYTES + need.fixed + need.least_cache)
+                needed = format_size(PROCESS_BYTES + adapter_bytes + need.fixed + need.least_cache)
                 has_company = any(each.is_pinned and each is not model for each in needs)
                 beside = " beside the pinned models" if has_company else ""
                 raise ConfigError(f"it needs {needed}{beside}, and --memory-budget is {format_size(budget_bytes)}")
             _give_room(model, surveys[model], need, cache_bytes)
             model.load = partial(_load, surveys[model], cores, state)
 
-    catalog = Catalog(models, room_bytes, state, cores)
-    with _lasting_objects_frozen(), closing(catalog), staying_offline("the server downloads only when it starts"):
+    catalog = Catalog(models, room_bytes, state, cores, AdapterRoom(models, adapter_bytes))
+    with _lasting_objects_frozen(), closing(catalog), staying_offline(NO_DOWNLOADS):
         for model in models:
             if model.is_pinned and model.load:
                 with _failing_alone(model):
@@ -70,7 +76,7 @@ def open_catalog(models: list[ListedModel], budget_bytes: int | None) -> Iterato
 
 @contextmanager
 def _lasting_objects_frozen() -> Iterator[None]:
-    """A model that leaves sets off a collection, which stops all others. It then passes over the modules' objects."""
+    """Unloading a model collects garbage, which pauses every model. The pause is shorter if it skips these objects."""
     gc.collect()
     release_free_memory()
     gc.freeze()
@@ -131,6 +137,7 @@ def _give_room(model: ListedModel, found: EngineSurvey, need: Need, cache_bytes:
     if not found.model.has_fixed_cache:
         model.args = model.args.replace(kv_cache_memory_bytes=cache_bytes)
     model.num_bytes = need.fixed + cache_bytes
+    model.listed_adapter_bytes = found.adapter_bytes
     model.max_model_len = context = found.model.plan_with(cache_bytes).max_model_len
     logger.info("%s: up to %s, for a context of %d", model.name, format_size(model.num_bytes), context)
 

@@ -57,11 +57,11 @@ def lora_routes(catalog: Catalog) -> APIRouter:
     async def load_lora_adapter(request: LoadAdapterRequest, report: RequestReport, http: Request) -> Response:
         """Reads and checks an adapter, and offers it as a model."""
         request = settle(request, report)
-        # Whoever is changing them may be waiting for a large body's turn.
+        # The request that holds `changing` may be waiting for the turn of large bodies, so ours is given up first.
         let_next_in(http.scope)
         async with changing:
-            service = await lease(_base_for(catalog, request), http)
-            await run_in_threadpool(_load, service, request)
+            base = _base_for(catalog, request)
+            await run_in_threadpool(_load, catalog, base, await lease(base, http), request)
         logger.info("loaded the adapter %r from %r", request.lora_name, request.lora_path)
         return PlainTextResponse(f"Success: LoRA adapter '{request.lora_name}' added successfully.")
 
@@ -93,12 +93,14 @@ def _base_for(catalog: Catalog, request: LoadAdapterRequest) -> ListedModel:
     return base
 
 
-def _load(service: Service, request: LoadAdapterRequest) -> None:
+def _load(catalog: Catalog, base: ListedModel, service: Service, request: LoadAdapterRequest) -> None:
     module = _module_for(service, request)
     try:
         paths = adapter_files(module.path, service.engine.args, may_download=False)
     except CheckpointError as error:
         raise ApiError(404, f"the adapter {module.name!r} was not found: {error}", "lora_path") from None
+    if catalog.adapter_room:
+        catalog.adapter_room.require(base, module.name, paths)
     try:
         service.adapters.load(module, paths)
     except InvalidRequestError as error:

@@ -28,6 +28,10 @@ class ServedAdapter:
     files: list[FileVersion]
     digest: bytes
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(file.stamp.size for file in self.files if file.stamp)
+
 
 class ServedAdapters:
     """It keeps those in memory that were used last. Any thread may call it."""

@@ -6,6 +6,8 @@ from treadle.server.catalog.listed import ListedModel
 from treadle.server.fields import Json
 from treadle.server.openapi.error_shapes import ERROR_SCHEMAS, error_responses
 from treadle.server.openapi.operations import GROUPS, Operation
+from treadle.server.openapi.reply_shapes import REPLY_SCHEMAS
+from treadle.server.openapi.shapes import reference_to
 from treadle.server.report import IGNORED_HEADER
 
 _INTRODUCTION = (
@@ -43,7 +45,7 @@ def complete(document: Json, catalog: Catalog) -> Json:
 
     schemas = document["components"]["schemas"]
     requests = {name: _in_reading_order(each) for name, each in schemas.items() if "ValidationError" not in name}
-    components = {"schemas": requests | ERROR_SCHEMAS}
+    components = {"schemas": requests | REPLY_SCHEMAS | ERROR_SCHEMAS}
     document = document | {
         "info": document["info"] | {"description": _overview(catalog)},
         "tags": [{"name": group.name, "description": group.description} for group in GROUPS],
@@ -100,8 +102,8 @@ def _present(generated: Json, path: str, operation: Operation, model: ListedMode
 
 
 def _responses(path: str, operation: Operation) -> Json:
-    content = {
-        kind: {"schema": {"type": "object" if kind.endswith("json") else "string"}} for kind in operation.media_types
-    }
+    content = {kind: {"schema": {"type": "string"}} for kind in operation.media_types}
+    if operation.schema:
+        content["application/json"] = {"schema": reference_to(operation.schema)}
     errors = error_responses(path, ["5XX"] if path == _HEALTH else ["4XX", "5XX"])
     return {"200": {"description": operation.reply, "content": content}, **errors}

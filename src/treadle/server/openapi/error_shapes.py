@@ -2,6 +2,7 @@
 
 from treadle.server.errors import ApiError, speaks_anthropic
 from treadle.server.fields import Json
+from treadle.server.openapi.shapes import a_field, an_object, reference_to
 
 _EXAMPLES = {
     "4XX": ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json"),
@@ -14,42 +15,35 @@ _MEANINGS = {
 }
 
 
-def _object(description: str, properties: Json, optional: Json | None = None) -> Json:
-    everything = properties | (optional or {})
-    return {"type": "object", "description": description, "properties": everything, "required": list(properties)}
-
-
-def _field(kind: str | list[str], description: str) -> Json:
-    return {"type": kind, "description": description}
-
-
 _CAUSE = {
-    "message": _field("string", "This names the cause, for a person to read."),
-    "type": _field("string", "This is the kind of error, such as `invalid_request_error` or `not_found_error`."),
+    "message": a_field("string", "This names the cause, for a person to read."),
+    "type": a_field("string", "This is the kind of error, such as `invalid_request_error` or `not_found_error`."),
 }
 _OPENAI_FIELDS = _CAUSE | {
-    "param": _field(["string", "null"], "This names the field at fault, if one is."),
-    "code": _field(["integer", "string"], "This is the HTTP status, or a name such as `context_length_exceeded`."),
+    "param": a_field(["string", "null"], "This names the field at fault, if one is."),
+    "code": a_field(["integer", "string"], "This is the HTTP status, or a name such as `context_length_exceeded`."),
 }
-_DETAILS = _object(
+_DETAILS = an_object(
     "Some errors have this, for a program to act on.",
-    {"error_code": _field("string", "This is a name such as `thread_not_found`.")},
+    {"error_code": a_field("string", "This is a name such as `thread_not_found`.")},
 )
 
 ERROR_SCHEMAS = {
-    "Error": _object("An error in OpenAI's form.", {"error": _object("This says what went wrong.", _OPENAI_FIELDS)}),
-    "MessagesError": _object(
+    "Error": an_object(
+        "An error in OpenAI's form.", {"error": an_object("This says what went wrong.", _OPENAI_FIELDS)}
+    ),
+    "MessagesError": an_object(
         "An error in Anthropic's form.",
         {
             "type": {"const": "error", "description": "This tells an error from a message."},
-            "error": _object("This says what went wrong.", _CAUSE, {"details": _DETAILS}),
+            "error": an_object("This says what went wrong.", _CAUSE, {"details": _DETAILS}),
         },
     ),
 }
 
 
 def error_responses(path: str, statuses: list[str]) -> Json:
-    schema = {"$ref": f"#/components/schemas/{'MessagesError' if speaks_anthropic(path) else 'Error'}"}
+    schema = reference_to("MessagesError" if speaks_anthropic(path) else "Error")
     return {
         status: {
             "description": _MEANINGS[status],

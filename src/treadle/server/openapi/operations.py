@@ -13,6 +13,8 @@ class Operation:
     summary: str
     # What a 200 holds.
     reply: str
+    # Its name in REPLY_SCHEMAS. None for a reply of plain text.
+    schema: str | None = field(default=None, kw_only=True)
     # Bodies by their titles. Each gets the name of a model that can serve it, if `names_model`.
     examples: dict[str, Json] = field(default_factory=dict)
     ability: Ability | None = None
@@ -41,12 +43,14 @@ _RERANK = Operation(
     "`results` has an `index` and a `relevance_score` for each document, with the best first.",
     {"Two documents": {"query": _QUERY, "documents": _DOCUMENTS}},
     "score",
+    schema="RerankReply",
 )
 _SCORE = Operation(
     "Score pairs of texts",
     "`data` has a `score` for each document, in the order given.",
     {"Two documents": {"queries": _QUERY, "documents": _DOCUMENTS}},
     "score",
+    schema="ScoreReply",
 )
 
 _CHATS = {
@@ -65,6 +69,7 @@ _CHATS = {
         "generate",
         needs_chat_template=True,
         media_types=_JSON_OR_EVENTS,
+        schema="ChatReply",
     ),
     "POST /v1/completions": Operation(
         "Continue a text",
@@ -75,6 +80,7 @@ _CHATS = {
         },
         "generate",
         media_types=_JSON_OR_EVENTS,
+        schema="CompletionReply",
     ),
 }
 _RESPONSES = {
@@ -85,12 +91,23 @@ _RESPONSES = {
         "generate",
         needs_chat_template=True,
         media_types=_JSON_OR_EVENTS,
+        schema="ResponsesReply",
     ),
     "GET /v1/responses/{response_id}": Operation(
-        "Read a response", "This is the response as it was first returned.", {}, "generate", needs_chat_template=True
+        "Read a response",
+        "This is the response as it was first returned.",
+        {},
+        "generate",
+        needs_chat_template=True,
+        schema="ResponsesReply",
     ),
     "DELETE /v1/responses/{response_id}": Operation(
-        "Delete a response", "The reply has the `id`, and `deleted` is true.", {}, "generate", needs_chat_template=True
+        "Delete a response",
+        "The reply has the `id`, and `deleted` is true.",
+        {},
+        "generate",
+        needs_chat_template=True,
+        schema="DeletionReply",
     ),
 }
 _ANTHROPIC = {
@@ -101,6 +118,7 @@ _ANTHROPIC = {
         "generate",
         needs_chat_template=True,
         media_types=_JSON_OR_EVENTS,
+        schema="MessagesReply",
     ),
     "POST /v1/messages/count_tokens": Operation(
         "Count a prompt's tokens",
@@ -108,6 +126,7 @@ _ANTHROPIC = {
         {"A question": {"messages": _MESSAGES}},
         "generate",
         needs_chat_template=True,
+        schema="TokenCountReply",
     ),
 }
 _POOLING = {
@@ -116,6 +135,7 @@ _POOLING = {
         "`data` has an `embedding` for each text, in the order given.",
         {"A text": {"input": "A loom weaves cloth."}},
         "embed",
+        schema="EmbeddingReply",
     ),
     **dict.fromkeys(("POST /v1/rerank", "POST /v2/rerank", "POST /rerank"), _RERANK),
     **dict.fromkeys(("POST /score", "POST /v1/score"), _SCORE),
@@ -124,12 +144,17 @@ _POOLING = {
         "`data` has a `label` and `probs` for each text, in the order given.",
         {"A text": {"input": "This cloth is lovely."}},
         "classify",
+        schema="ClassifyReply",
     ),
 }
 _MODELS = {
-    "GET /v1/models": Operation("List the models", "`data` has an entry for each name of a model or an adapter."),
+    "GET /v1/models": Operation(
+        "List the models", "`data` has an entry for each name of a model or an adapter.", schema="ModelsReply"
+    ),
     "GET /v1/models/{name}": Operation(
-        "Describe a model", "The entry has its `routes`, `max_model_len`, `input_modalities` and `status`."
+        "Describe a model",
+        "The entry has its `routes`, `max_model_len`, `input_modalities` and `status`.",
+        schema="ModelReply",
     ),
     "POST /v1/load_lora_adapter": Operation(
         "Load an adapter",
@@ -148,15 +173,22 @@ _MODELS = {
 }
 _TOKENIZER = {
     "POST /tokenize": Operation(
-        "Turn text into ids", "`tokens` has the ids, and `count` their number.", {"A text": {"prompt": "A loom is"}}
+        "Turn text into ids",
+        "`tokens` has the ids, and `count` their number.",
+        {"A text": {"prompt": "A loom is"}},
+        schema="TokenizeReply",
     ),
-    "POST /detokenize": Operation("Turn ids into text", "`prompt` is the text.", {"Ids": {"tokens": [72, 105]}}),
+    "POST /detokenize": Operation(
+        "Turn ids into text", "`prompt` is the text.", {"Ids": {"tokens": [72, 105]}}, schema="DetokenizeReply"
+    ),
     "GET /tokenizer_info": Operation(
-        "Describe the tokenizer", "The reply has the special tokens, `chat_template` and `model_max_length`."
+        "Describe the tokenizer",
+        "The reply has the special tokens, `chat_template` and `model_max_length`.",
+        schema="TokenizerReply",
     ),
 }
 _MONITORING = {
-    "GET /health": Operation("Check the server", "The server can take requests."),
+    "GET /health": Operation("Check the server", "The server can take requests.", schema="HealthReply"),
     "GET /metrics": Operation("Read the metrics", "These are in Prometheus's format.", media_types=("text/plain",)),
 }
 

@@ -1,6 +1,7 @@
 """Scores and rankings: a result for each document."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import TypeVar, cast
 
 from treadle.errors import InvalidRequestError
@@ -41,6 +42,8 @@ class _PairsCall(PoolingCall[RequestBody]):
         self._lone_queries: list[VectorOutput] = []
         # The indices of the inputs that `max_tokens_per_query` or `max_tokens_per_doc` has cut.
         self._shortened: set[int] = set()
+        # It holds the latest query and document, so one query is tokenised once for all the documents.
+        self._shorten = lru_cache(2)(self.front_end.shortened)
         # Each document's score, and whether it or its query was cut.
         self._scores: list[tuple[float, bool]] = []
 
@@ -59,7 +62,7 @@ class _PairsCall(PoolingCall[RequestBody]):
             yield each._replace(prompt=prompt)
 
     def _start_of(self, text: str, limit: int | None, index: int) -> str:
-        if not limit or (start := self.front_end.shortened(text, limit)) is None:
+        if not limit or (start := self._shorten(text, limit)) is None:
             return text
         self._shortened.add(index)
         return start
