@@ -18,6 +18,7 @@ from treadle.text.gguf_vocabulary import (
     UNKNOWN,
     USER_DEFINED,
     id_of_role,
+    read_flag,
     read_numbers,
     read_strings,
     unusable,
@@ -36,8 +37,8 @@ def word_piece(metadata: Metadata, stored: Strings, kinds: NDArray[Any]) -> Toke
     unknown = tokens[_special_id(metadata, tokens, "[UNK]", "unknown")]
     backend = Tokenizer(models.WordPiece(ids, unk_token=unknown))
     # Early files and Ollama's lack these keys. Only a cased vocabulary has a capital.
-    lowers_case = bool(metadata.get("tokenizer.ggml.normalizer.lowercase", "A" not in ids))
-    strips_accents = bool(metadata.get("tokenizer.ggml.normalizer.strip_accents", lowers_case))
+    lowers_case = read_flag(metadata, "normalizer.lowercase", "A" not in ids)
+    strips_accents = read_flag(metadata, "normalizer.strip_accents", lowers_case)
     backend.normalizer = normalizers.BertNormalizer(lowercase=lowers_case, strip_accents=strips_accents)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
@@ -63,7 +64,7 @@ def unigram(metadata: Metadata, stored: Strings, kinds: NDArray[Any]) -> Tokeniz
     backend = Tokenizer(models.Unigram(pieces, _special_id(metadata, tokens, "<unk>", "unknown")))
     if charsmap := _charsmap(metadata):
         backend.normalizer = normalizers.Precompiled(charsmap)
-    scheme = "always" if metadata.get("tokenizer.ggml.add_space_prefix", True) else "never"
+    scheme = "always" if read_flag(metadata, "add_space_prefix", True) else "never"
     steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.decoder = decoders.Metaspace(prepend_scheme=scheme)

@@ -15,7 +15,17 @@ from treadle.checkpoint.gguf.strings import Strings
 from treadle.errors import CheckpointError
 from treadle.text.bpe import BpeCodec, BpeTables
 from treadle.text.gguf_encoder_tokenizers import framed_byte_level, unigram, word_piece
-from treadle.text.gguf_vocabulary import NORMAL, UNKNOWN, UNUSED, USER_DEFINED, id_of_role, read_numbers, read_strings
+from treadle.text.gguf_vocabulary import (
+    NORMAL,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    id_of_role,
+    id_to_add,
+    read_flag,
+    read_numbers,
+    read_strings,
+)
 from treadle.text.pipelines import PRE_TOKENIZERS, byte_level_pipeline, sentence_piece_pipeline
 from treadle.text.rerank_template import RERANK, as_chat_template
 from treadle.text.tokenizer import Tokenizer
@@ -74,14 +84,14 @@ def _byte_level_tables(metadata: Mapping[str, Any], tokens: Strings, kinds: NDAr
     usually_bos = name in _STARTS_WITH_BOS
     # Ollama's converter says no wherever tokenizer_config.json is silent, though tokenizer.json adds BOS.
     always_bos = usually_bos and _has_ids_for_scores(metadata)
-    adds_bos = always_bos or metadata.get("tokenizer.ggml.add_bos_token", usually_bos)
+    adds_bos = always_bos or read_flag(metadata, "add_bos_token", usually_bos)
     return BpeTables(
         tokens=tokens,
         merges=read_strings(metadata, "merges"),
         takes_whole_words=name in _TAKES_WHOLE_WORDS,
         pipeline=byte_level_pipeline(PRE_TOKENIZERS[name], composes_accents="qwen" in name or name == "modern-bert"),
         added_tokens=_added_tokens(tokens, kinds, eats_spaces=False),
-        ids_before=id_of_role(metadata, "bos", tokens) if adds_bos else (),
+        ids_before=id_to_add(metadata, "bos", tokens) if adds_bos else (),
     )
 
 
@@ -98,14 +108,14 @@ def _sentence_piece_tables(metadata: Mapping[str, Any], tokens: Strings, kinds: 
             kinds = _with_gemmas_tags(tokens, kinds, scores)
         order = {"scores": np.where(kinds == NORMAL, scores, np.nan).astype(np.float32)}
     # Gemma is lost without BOS. Early files of Gemma 4 say that it takes none, and so do Ollama's.
-    adds_bos = is_gemma or metadata.get("tokenizer.ggml.add_bos_token", True)
+    adds_bos = is_gemma or read_flag(metadata, "add_bos_token", True)
     return BpeTables(
         tokens=tokens,
         byte_fallback=True,
         # Ollama's converter never writes this key.
-        pipeline=sentence_piece_pipeline(adds_space=metadata.get("tokenizer.ggml.add_space_prefix", not is_gemma)),
+        pipeline=sentence_piece_pipeline(adds_space=read_flag(metadata, "add_space_prefix", not is_gemma)),
         added_tokens=_added_tokens(tokens, kinds, eats_spaces=architecture == "phi3"),
-        ids_before=id_of_role(metadata, "bos", tokens) if adds_bos else (),
+        ids_before=id_to_add(metadata, "bos", tokens) if adds_bos else (),
         **order,
     )
 
@@ -163,8 +173,8 @@ def _bpe_codec(metadata: Mapping[str, Any], tokens: Strings, kinds: NDArray[Any]
     has_byte_pieces = _has_ids_for_scores(metadata) and "<0x0A>" in tokens.markup
     is_byte_level = metadata["tokenizer.ggml.model"] == "gpt2" and not has_byte_pieces
     tables = (_byte_level_tables if is_byte_level else _sentence_piece_tables)(metadata, tokens, kinds)
-    if metadata.get("tokenizer.ggml.add_eos_token"):
-        tables = replace(tables, ids_after=id_of_role(metadata, "eos", tokens))
+    if read_flag(metadata, "add_eos_token", False):
+        tables = replace(tables, ids_after=id_to_add(metadata, "eos", tokens))
     return BpeCodec(tables)
 
 

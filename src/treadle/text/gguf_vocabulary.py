@@ -15,6 +15,8 @@ UNKNOWN = 2
 CONTROL = 3
 USER_DEFINED = 4
 UNUSED = 5
+# How a file says that no token has a role.
+_NO_TOKEN = (None, -1, (1 << 32) - 1)
 
 
 def unusable(key: str) -> CheckpointError:
@@ -35,6 +37,21 @@ def read_numbers(metadata: Mapping[str, Any], key: str, kind: type) -> NDArray[A
     if not isinstance(values, np.ndarray) or not np.issubdtype(values.dtype, kind) or len(values) != length:
         raise unusable(key)
     return values
+
+
+def read_flag(metadata: Mapping[str, Any], key: str, default: bool) -> bool:
+    value = metadata.get(f"tokenizer.ggml.{key}", default)
+    if value not in (False, True):
+        raise unusable(key)
+    return bool(value)
+
+
+def id_to_add(metadata: Mapping[str, Any], role: str, tokens: Sized) -> tuple[int, ...]:
+    """Like `id_of_role`, for a token that every text is to get. Leaving that out would change every answer."""
+    found = id_of_role(metadata, role, tokens)
+    if not found and metadata.get(f"tokenizer.ggml.{role}_token_id") not in _NO_TOKEN:
+        raise unusable(f"{role}_token_id")
+    return found
 
 
 def id_of_role(metadata: Mapping[str, Any], role: str, tokens: Sized) -> tuple[int, ...]:

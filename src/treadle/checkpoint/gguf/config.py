@@ -11,6 +11,7 @@ from treadle.checkpoint.gguf.header import MAX_QUOTED, StoredTensor
 from treadle.checkpoint.gguf.keys import Keys, own_values
 from treadle.checkpoint.gguf.ollama import ARCHITECTURES, Contents, standardised
 from treadle.checkpoint.gguf.pooling import declares_pooling, label_fields, with_one_score
+from treadle.checkpoint.gguf.strays import check_tensor_names
 from treadle.checkpoint.unread import UNREAD_KEY
 from treadle.errors import CheckpointError
 from treadle.values import DTYPES
@@ -83,6 +84,7 @@ def model_config(contents: Contents) -> dict[str, Any]:
     architecture, tensors = contents.architecture, contents.tensors
     if "token_embd.weight" not in tensors:
         raise CheckpointError("the GGUF file has no tensor token_embd.weight")
+    check_tensor_names(contents)
     keys = Keys(contents.values)
     config = {"model_type": MODEL_TYPES[architecture], "vocab_size": tensors["token_embd.weight"].shape[0]}
     if architecture in ENCODERS:
@@ -147,8 +149,8 @@ def _rope_scaling(keys: Keys, tensors: Mapping[str, StoredTensor], architecture:
     # Llama 3's scaling comes as a divisor for each frequency, which is what longrope's factors are.
     if divisors := factors("rope_freqs"):
         return {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors, "attention_factor": 1.0}
-    if long := factors("rope_factors_long"):
-        lists = {"short_factor": factors("rope_factors_short"), "long_factor": long}
+    lists = {"short_factor": factors("rope_factors_short"), "long_factor": factors("rope_factors_long")}
+    if any(lists.values()):
         return keys.pick(_LONGROPE_KEYS) | lists | {"rope_type": "longrope"}
     # Early files have another key for the factor, and name no kind.
     factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear"))

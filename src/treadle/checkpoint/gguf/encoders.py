@@ -34,6 +34,7 @@ _MODERN_BERT_KEYS = {
     "local_attention": "attention.sliding_window",
     "classifier_activation": "classifier.activation",
 }
+_CLASSIFIER_POOLING: dict[int, str] = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls"}
 
 
 def _bert(keys: Keys, tensors: Tensors) -> dict[str, Any]:
@@ -52,6 +53,7 @@ def _modern_bert(keys: Keys, tensors: Tensors) -> dict[str, Any]:
     pattern = keys.get("attention.sliding_window_pattern") if keys.get("attention.sliding_window") else 1
     # Early files lack the key, and llama.cpp then takes the mean.
     pooling = keys.get("classifier.pooling_type", PoolingType.MEAN)
+    pooling_name = _CLASSIFIER_POOLING.get(pooling) if isinstance(pooling, int) else None
     return keys.pick(_SIZES | _MODERN_BERT_KEYS) | {
         # The converter takes the field that the model reads, `norm_eps`, for an RMS norm's.
         "norm_eps": keys.get("attention.layer_norm_rms_epsilon", keys.get("attention.layer_norm_epsilon")),
@@ -61,11 +63,7 @@ def _modern_bert(keys: Keys, tensors: Tensors) -> dict[str, Any]:
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "classifier_bias": "cls.bias" in tensors,
-        "classifier_pooling": "mean"
-        if pooling == PoolingType.MEAN
-        else "cls"
-        if pooling == PoolingType.CLS
-        else pooling,
+        "classifier_pooling": pooling_name or pooling,
     }
 
 

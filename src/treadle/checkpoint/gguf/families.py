@@ -23,22 +23,16 @@ def _by_layer(keys: Keys, key: str) -> list[Any]:
     return value if isinstance(value, list) and value else [value]
 
 
-def _positive_integer(keys: Keys, key: str) -> int:
-    value = keys.get(key)
-    if type(value) is not int or value < 1:
-        raise CheckpointError(f"the GGUF file has no usable {key}")
-    return value
-
-
-def layer_types(is_windowed: Any) -> list[str] | None:
-    if not isinstance(is_windowed, list):
+def layer_types(flags: Any, kind: str = "sliding_attention") -> list[str] | None:
+    """From a list that says which layers are of this kind. The others have full attention."""
+    if not isinstance(flags, list):
         return None
-    return ["sliding_attention" if each else "full_attention" for each in is_windowed]
+    return [kind if each else "full_attention" for each in flags]
 
 
 def _gemma3(keys: Keys, config: Values, tensors: Container[str]) -> Values:
     pattern = keys.get("attention.sliding_window_pattern")
-    width, heads = _positive_integer(keys, "embedding_length"), _positive_integer(keys, "attention.head_count")
+    width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     is_27b = config.get("num_hidden_layers") == GEMMA3_LARGER_LAYERS[-1]
     return {
         "query_pre_attn_scalar": width // heads if is_27b else config["head_dim"],
@@ -50,7 +44,7 @@ def _gemma3(keys: Keys, config: Values, tensors: Container[str]) -> Values:
 
 def _gemma_embedding(keys: Keys, config: Values, tensors: Container[str]) -> Values:
     # It sees in both directions whatever the key says, as in llama.cpp.
-    keys.get("attention.causal")
+    keys.ignore("attention.causal")
     return {**_gemma3(keys, config, tensors), "use_bidirectional_attention": True}
 
 
@@ -75,17 +69,14 @@ def _lfm2(keys: Keys, config: Values, tensors: Container[str]) -> Values:
 
 
 def _qwen35(keys: Keys, config: Values, tensors: Container[str]) -> Values:
-    num_layers = _positive_integer(keys, "block_count")
-    value_heads = _positive_integer(keys, "ssm.time_step_rank")
-    inner_size = _positive_integer(keys, "ssm.inner_size")
+    num_layers = keys.size("block_count")
+    value_heads = keys.size("ssm.time_step_rank")
+    inner_size = keys.size("ssm.inner_size")
     # The last layers may be for multi-token prediction.
-    num_predicting = keys.get("nextn_predict_layers")
-    if type(num_predicting) is not int:
-        num_predicting = 0
+    num_predicting = keys.size("nextn_predict_layers") if keys.get("nextn_predict_layers") else 0
     is_recurrent = keys.get("attention.recurrent_layers")
-    kinds = None
-    if isinstance(is_recurrent, list):
-        kinds = ["linear_attention" if each else "full_attention" for each in is_recurrent]
+    if not isinstance(is_recurrent, list | None):
+        raise CheckpointError("the GGUF file has no usable attention.recurrent_layers")
     scaling = config["rope_scaling"]
     if (sections := keys.get("rope.dimension_sections", _USUAL_ROPE_SECTIONS)) != _USUAL_ROPE_SECTIONS:
         scaling = scaling | {"mrope_section": sections}
@@ -93,7 +84,7 @@ def _qwen35(keys: Keys, config: Values, tensors: Container[str]) -> Values:
         "rope_scaling": scaling,
         "num_hidden_layers": num_layers - num_predicting,
         "mtp_num_hidden_layers": num_predicting,
-        "layer_types": kinds,
+        "layer_types": layer_types(is_recurrent, "linear_attention"),
         "full_attention_interval": keys.get("full_attention_interval"),
         "linear_conv_kernel_dim": keys.get("ssm.conv_kernel"),
         "linear_key_head_dim": keys.get("ssm.state_size"),

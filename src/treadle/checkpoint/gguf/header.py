@@ -3,8 +3,11 @@
 import math
 import mmap
 import struct
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +58,11 @@ class StoredTensor:
     def num_rows(self) -> int:
         """A matrix of one row may have lost that axis."""
         return self.shape[0] if len(self.shape) > 1 else 1
+
+    @property
+    def end(self) -> int:
+        """The offset after its last byte."""
+        return self.offset + math.prod(self.shape[:-1]) * self.row_bytes
 
     def map(self) -> NDArray[np.uint8]:
         """The bytes, with those of a row on the last axis."""
@@ -113,7 +121,11 @@ class _Reader:
         self.position += len(strings.data)
         return strings
 
-    def value(self, is_long: bool) -> Any:
+    def key_and_value(self) -> tuple[str, Any]:
+        key = self.string()
+        return key, self._value(is_long=key in _VOCABULARY_KEYS)
+
+    def _value(self, is_long: bool) -> Any:
         kind = self.integer(_UINT32)
         if kind != _ARRAY:
             (value,) = self._values(kind, 1, is_long=False)
@@ -146,44 +158,64 @@ class _Reader:
 def _parse(path: Path, data: mmap.mmap) -> Header:
     reader = _Reader(data)
     (magic,) = reader.scalars("s", len(_MAGIC))
+    if magic != _MAGIC:
+        raise ValueError("it does not begin as a GGUF file does")
     version = reader.integer(_UINT32)
-    if magic != _MAGIC or version not in _VERSIONS:
+    if version not in _VERSIONS:
         raise ValueError(f"only little-endian GGUF of versions 2 and 3 can be read, and its version is {version}")
     num_tensors = reader.count(_UINT64, _MAX_ENTRIES, "tensors")
     num_keys = reader.count(_UINT64, _MAX_ENTRIES, "keys")
-    metadata = {}
-    for _ in range(num_keys):
-        key = reader.string()
-        metadata[key] = reader.value(is_long=key in _VOCABULARY_KEYS)
+    pairs = [reader.key_and_value() for _ in range(num_keys)]
     entries = [reader.tensor() for _ in range(num_tensors)]
+    _require_distinct("key", (key for key, _ in pairs))
+    _require_distinct("tensor", (entry.name for entry in entries))
+    metadata = dict(pairs)
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
-    if type(alignment) is not int or alignment < 1 or reader.position > len(data):
-        raise ValueError("its header is cut short, or has an unusable alignment")
+    if type(alignment) is not int or alignment < 1:
+        raise ValueError("it has an unusable general.alignment")
     data_start = (reader.position + alignment - 1) // alignment * alignment
-    return Header(metadata, {entry.name: _checked(entry, path, data_start, len(data)) for entry in entries})
+    tensors = [_located(entry, path, data_start) for entry in entries]
+    _require_room(tensors, len(data))
+    return Header(metadata, {tensor.name: tensor for tensor in tensors})
 
 
-def _checked(entry: _TensorEntry, path: Path, data_start: int, file_bytes: int) -> StoredTensor:
-    quoted = repr(entry.name[:MAX_QUOTED])
+def quoted(name: str) -> str:
+    """A name from a file, made fit for a message of one line."""
+    return repr(name[:MAX_QUOTED])
+
+
+def _require_distinct(kind: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"it has the {kind} {quoted(name)} more than once")
+
+
+def _require_room(tensors: list[StoredTensor], file_bytes: int) -> None:
+    """A file has no checksum, so this is all that shows a damaged offset or type."""
+    for tensor in tensors:
+        if tensor.end > file_bytes:
+            raise ValueError(f"{quoted(tensor.name)} runs past the end of the file")
+    for first, second in pairwise(sorted(tensors, key=lambda tensor: tensor.offset)):
+        if first.end > second.offset:
+            raise ValueError(f"{quoted(first.name)} overlaps {quoted(second.name)}")
+
+
+def _located(entry: _TensorEntry, path: Path, data_start: int) -> StoredTensor:
     shape = entry.shape
     is_paired = entry.type_number == _PAIRED_MXFP4
     if entry.type_number not in GGML_QUANT_SIZES and not is_paired:
-        raise ValueError(f"{quoted} has the unknown type {entry.type_number}")
+        raise ValueError(f"{quoted(entry.name)} has the unknown type {entry.type_number}")
     kind = GGMLQuantizationType.MXFP4 if is_paired else GGMLQuantizationType(entry.type_number)
     gguf_block_values, gguf_block_bytes = GGML_QUANT_SIZES[kind]
     if not shape or 0 in shape or shape[-1] % gguf_block_values:
-        raise ValueError(f"{quoted} has the unusable shape {shape}")
-    row_bytes = shape[-1] // gguf_block_values * gguf_block_bytes
-    offset = data_start + entry.offset
-    if offset + math.prod(shape[:-1]) * row_bytes > file_bytes:
-        raise ValueError(f"{quoted} runs past the end of the file")
+        raise ValueError(f"{quoted(entry.name)} has the unusable shape {shape}")
     return StoredTensor(
         name=entry.name,
         path=path,
-        offset=offset,
+        offset=data_start + entry.offset,
         type_name=kind.name,
         shape=shape,
-        row_bytes=row_bytes,
+        row_bytes=shape[-1] // gguf_block_values * gguf_block_bytes,
         paired_nibbles=is_paired,
     )
 
@@ -202,8 +234,10 @@ def read_header(path: Path) -> Header:
         return _read_version(path, (status.st_ino, status.st_size, status.st_ctime_ns))
     except struct.error:
         raise CheckpointError(f"{path} is truncated or damaged: its header is cut short") from None
-    except (ValueError, OSError) as error:
+    except ValueError as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
 
 
 def forget_header() -> None:

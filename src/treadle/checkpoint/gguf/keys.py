@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.errors import CheckpointError
+
 # These do not change the logits of a text, or else the shapes of the tensors, which are checked, say the same.
 _HARMLESS = {
     "attention.layer_norm_epsilon",
@@ -64,6 +66,17 @@ class Keys:
     def pick(self, keys: Mapping[str, str]) -> dict[str, Any]:
         """Takes keys by other names, and returns those that the file has under these names."""
         return {name: self.get(key) for name, key in keys.items() if key in self._values}
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """For one that is computed with here. Any other is left for the family to check."""
+        value = self.get(key, default)
+        if type(value) is not int or value < 1:
+            raise CheckpointError(f"the GGUF file has no usable {key}")
+        return value
+
+    def ignore(self, *keys: str) -> None:
+        """They count as read, whatever their values."""
+        self._read.update(keys)
 
     def expect(self, key: str, value: Any) -> None:
         """The key counts as read only if it has this value."""

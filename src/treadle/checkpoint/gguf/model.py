@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.checkpoint.gguf import config, generation, pooling
 from treadle.checkpoint.gguf.finder import Finder
-from treadle.checkpoint.gguf.header import StoredTensor, read_header
+from treadle.checkpoint.gguf.header import StoredTensor, quoted, read_header
 from treadle.checkpoint.gguf.ollama import Contents
 from treadle.checkpoint.hub import Repository
 from treadle.checkpoint.tensors import TensorFinder
@@ -73,7 +73,11 @@ class GgufModel:
         tensors: dict[str, StoredTensor] = {}
         # The first part comes last, since only one header stays cached and that one has the metadata.
         for version in reversed(self._versions):
-            tensors.update(read_header(version.path).tensors)
+            own = read_header(version.path).tensors
+            if repeated := own.keys() & tensors.keys():
+                name = min(repeated)
+                raise CheckpointError(f"{version.path} and {tensors[name].path} both have the tensor {quoted(name)}")
+            tensors |= own
         if self.metadata.get("split.count") not in (None, 0, len(self._paths)):
             raise CheckpointError(f"{self._paths[0]} is one of several parts, which must keep their numbered names")
         return config.contents_of(self.metadata, tensors)

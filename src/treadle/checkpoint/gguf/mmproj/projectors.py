@@ -45,7 +45,7 @@ def _activation(keys: Keys) -> str:
 
 def _widths(keys: Keys, tensors: Tensors) -> Fields:
     # The converter guesses this one if config.json leaves it out.
-    keys.get("feed_forward_length")
+    keys.ignore("feed_forward_length")
     inner, _ = _shape(tensors, "v.blk.0.ffn_up.weight", 2)
     return {
         "hidden_size": _size(keys, "embedding_length"),
@@ -81,8 +81,7 @@ def _gemma3(keys: Keys, tensors: Tensors) -> tuple[Fields, Fields]:
 
 def _gemma4_common(keys: Keys) -> Fields:
     # Gemma 4 always has GELU, which its first files do not say. The size is there only for the converter's sake.
-    keys.get("use_gelu")
-    keys.get("image_size")
+    keys.ignore("use_gelu", "image_size")
     return {"patch_size": _size(keys, "patch_size"), "rms_norm_eps": keys.get("attention.layer_norm_epsilon")}
 
 
@@ -123,8 +122,7 @@ def _gemma4_unified(keys: Keys, tensors: Tensors) -> tuple[Fields, Fields]:
 
 def _qwen35(keys: Keys, tensors: Tensors) -> tuple[Fields, Fields]:
     # The first is the text model's, and the encoder's is fixed. The second follows from the table of positions.
-    keys.get("attention.layer_norm_epsilon")
-    keys.get("image_size")
+    keys.ignore("attention.layer_norm_epsilon", "image_size")
     vision = _widths(keys, tensors) | {
         "depth": _size(keys, "block_count"),
         "num_heads": _size(keys, "attention.head_count"),
