@@ -10,7 +10,7 @@ LLAMA_CPP_PYTHON := 0.3.38
 LLAMA_CPP := build/llama.cpp-$(LLAMA_CPP_PYTHON)
 MISTRAL_COMMON := build/mistral-common
 
-.PHONY: demo test quick lint format emulate sanitize dist check-install
+.PHONY: demo test quick lint format emulate emulate-avx512 check-compilers check-macos sanitize dist check-install
 
 demo: .venv-demo/installed
 	.venv-demo/bin/treadle generate HuggingFaceTB/SmolLM2-360M-Instruct -q q8 --chat --temperature 0 --max-tokens 200 \
@@ -34,14 +34,36 @@ format: .venv/installed
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-# On x86-64, with Debian's cmake, g++-aarch64-linux-gnu, libsimde-dev and qemu-user. Every ISA must print the same digest.
-SAME_BITS := -DTREADLE_SAME_BITS=ON -DCMAKE_BUILD_TYPE=Release
-ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-emulate:
-	cmake -B build/host $(SAME_BITS) && cmake --build build/host -j2
-	cmake -B build/arm $(SAME_BITS) $(ARM) && cmake --build build/arm -j2
-	cmake -B build/simde $(SAME_BITS) -DTREADLE_SIMDE=ON && cmake --build build/simde -j2
-	tests/same_digests.sh
+# The next four build the programs of tests/native without Python. They need x86-64, cmake, and the Debian packages that
+# are named. Wherever the programs run, every ISA must print the same digest.
+
+# g++-aarch64-linux-gnu, g++-mingw-w64-x86-64-posix, qemu-user and wine
+emulate: checks-for-host checks-for-arm checks-for-windows
+	tests/same_digests.sh host nehalem arm windows
+
+# libsimde-dev. This runs the kernels for AVX-512 and AMX on any CPU, and is very slow to build.
+emulate-avx512: checks-for-host checks-for-simde
+	tests/same_digests.sh host simde
+
+# g++-11 and clang
+check-compilers: checks-for-host checks-for-gcc11 checks-for-clang
+	tests/same_digests.sh host gcc11 clang
+
+# Nothing can run these on Linux.
+check-macos: checks-for-macos
+checks-for-macos: .venv-zig/installed
+
+cross = -DCMAKE_SYSTEM_NAME=$(1) -DCMAKE_SYSTEM_PROCESSOR=$(2) -DCMAKE_CXX_COMPILER=$(3)
+FOR_arm := $(call cross,Linux,aarch64,aarch64-linux-gnu-g++)
+FOR_windows := $(call cross,Windows,AMD64,x86_64-w64-mingw32-g++-posix)
+FOR_macos := $(call cross,Darwin,arm64,$(abspath tests/native/macos-c++))
+FOR_simde := -DTREADLE_SIMDE=ON -DCMAKE_CXX_FLAGS=
+FOR_gcc11 := -DCMAKE_CXX_COMPILER=g++-11
+FOR_clang := -DCMAKE_CXX_COMPILER=clang++
+JOBS ?= 2
+$(addprefix checks-for-,host arm windows macos simde gcc11 clang): checks-for-%:
+	cmake -B build/$* -DTREADLE_CHECKS=ON -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS=-Werror $(FOR_$*)
+	cmake --build build/$* -j$(JOBS)
 
 # With GCC on Linux. Python itself is not instrumented, so the runtimes are preloaded and leaks are not looked for.
 # Its option -S keeps the editable install from taking the place of the instrumented one.
@@ -49,7 +71,8 @@ emulate:
 # The long tests of real models are left out.
 SANITIZED := tests/backends tests/cache tests/decoding tests/engine tests/models/test_against_transformers.py
 sanitize: build/sanitized/installed
-	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc tests/native/threads.cpp csrc/pool.cpp csrc/team.cpp -o build/threads
+	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc tests/native/threads.cpp csrc/pool.cpp csrc/team.cpp \
+		csrc/os/posix.cpp csrc/os/linux.cpp -o build/threads
 	TSAN_OPTIONS=halt_on_error=1 setarch -R build/threads
 	cp -r src/treadle build/sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
@@ -86,6 +109,11 @@ $(LLAMA_CPP)/unpacked: | .venv/installed
 $(MISTRAL_COMMON)/installed: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) \
 		mistral-common~=1.13.1 pycountry pydantic-extra-types tiktoken
+	touch $@
+
+.venv-zig/installed:
+	$(PYTHON) -m venv .venv-zig
+	.venv-zig/bin/pip install --quiet ziglang~=0.17.1
 	touch $@
 
 .venv-dist/installed:

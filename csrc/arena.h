@@ -16,10 +16,9 @@ class Arena {
 
   std::byte* take(size_t bytes);
   std::span<const std::byte> contents() const { return {pages_.data(), size_}; }
-  // The contents become the start of this file, which must be long enough. Its pages are shared with other processes
-  // until they are written, and writes never reach the file. If that fails it returns false, and the contents are
-  // zeros.
-  bool map_file(int descriptor) { return pages_.map_file(descriptor); }
+  // The contents become the start of this file, which must be long enough. Writes never reach the file. If that fails
+  // it returns false, and the contents are zeros.
+  bool map_file(os::File file) { return pages_.map_file(file); }
   void clear() { pages_.clear(); }
   // Guards against accidents, at the speed of memory. It is no cryptographic hash.
   uint64_t checksum(Pool& pool) const;

@@ -1,6 +1,7 @@
 #include "batch.h"
 
 #include <algorithm>
+#include <span>
 #include <tuple>
 #include <utility>
 
@@ -216,7 +217,7 @@ void Paging::make_tasks(const BatchArrays& batch, int task_rows) {
   const auto tiles_seen = [&](const RowSpan& entry) {
     const int* tiles = tiles_of(entry.sequence);
     const int end = std::min((entry.span + 1) * kSpanTiles, ceil_div(visible[entry.row], kTileSize));
-    return std::ranges::subrange(tiles + entry.span * kSpanTiles, tiles + end);
+    return std::span(tiles + entry.span * kSpanTiles, tiles + end);
   };
   std::ranges::sort(row_spans, {}, &RowSpan::key);
   const RowSpan* first_in_task = nullptr;

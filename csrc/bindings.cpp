@@ -209,6 +209,17 @@ void set_input_order(Matrix& matrix, Input<int32_t> order) { matrix.set_input_or
 
 Output<const uint8_t> contents_of(const Arena& arena) { return {arena.contents().data(), {arena.contents().size()}}; }
 
+bool map_file(Arena& arena, int descriptor) {
+#ifdef _WIN32
+  // Only Python's own C library knows what its descriptors stand for.
+  const auto file = nb::cast<os::File>(nb::module_::import_("msvcrt").attr("get_osfhandle")(descriptor));
+#else
+  const os::File file = descriptor;
+#endif
+  const nb::gil_scoped_release released;
+  return arena.map_file(file);
+}
+
 uint64_t checksum(const Arena& arena, Device& device) {
   const nb::gil_scoped_release released;
   return arena.checksum(device.pool);
@@ -266,7 +277,7 @@ void bind_storage(nb::module_& module) {
   nb::class_<Arena>(module, "Arena")
       .def(nb::init<size_t>(), "num_bytes"_a)
       .def("contents", &contents_of, nb::rv_policy::reference_internal)
-      .def("map_file", &Arena::map_file, "descriptor"_a)
+      .def("map_file", &map_file, "descriptor"_a)
       .def("clear", &Arena::clear)
       .def("checksum", &checksum, "device"_a);
   nb::class_<Matrix>(module, "Matrix")

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <sys/mman.h>
-
 #include <bit>
 #include <cstddef>
 #include <memory>
-#include <new>
+
+#include "os/os.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -19,8 +18,7 @@ class Pages {
   Pages() = default;
   explicit Pages(size_t bytes) {
     if (bytes == 0) return;
-    void* mapped = map(nullptr, bytes + kFenceBytes, MAP_ANONYMOUS, -1);
-    if (mapped == MAP_FAILED) throw std::bad_alloc();
+    void* mapped = os::allocate_pages(bytes + kFenceBytes);
     set_fence(mapped, bytes, true);
     memory_ = Memory(mapped, Unmap{bytes});
   }
@@ -30,15 +28,15 @@ class Pages {
     if (bytes > size()) *this = Pages(kFenceBytes ? bytes : std::bit_ceil(bytes));
   }
 
-  // Puts the start of a file in their place, to be copied on write. If that fails it returns false, and they are zeros.
-  bool map_file(int descriptor) {
-    if (memory_ && map(data(), size(), MAP_FIXED, descriptor) != MAP_FAILED) return true;
+  // Puts the start of a file in their place. If that fails it returns false, and they are zeros.
+  bool map_file(os::File file) {
+    if (memory_ && os::back_pages_with_file(data(), size(), file)) return true;
     clear();
     return false;
   }
 
   void clear() {
-    if (memory_ && map(data(), size(), MAP_FIXED | MAP_ANONYMOUS, -1) == MAP_FAILED) throw std::bad_alloc();
+    if (memory_) os::clear_pages(data(), size());
   }
 
   size_t size() const { return memory_ ? memory_.get_deleter().bytes : 0; }
@@ -49,14 +47,6 @@ class Pages {
   }
 
  private:
-  static void* map(void* address, size_t bytes, int flags, int descriptor) {
-    void* mapped = mmap(address, bytes, PROT_READ | PROT_WRITE, flags | MAP_PRIVATE | MAP_NORESERVE, descriptor, 0);
-#ifdef MADV_HUGEPAGE
-    if (mapped != MAP_FAILED) madvise(mapped, bytes, MADV_HUGEPAGE);
-#endif
-    return mapped;
-  }
-
   // AddressSanitizer does not know where a mapping's use ends, unless it is told.
 #ifdef __SANITIZE_ADDRESS__
   static constexpr size_t kFenceBytes = 1 << 16;
@@ -74,7 +64,7 @@ class Pages {
     size_t bytes;
     void operator()(void* mapped) const {
       set_fence(mapped, bytes, false);
-      munmap(mapped, bytes + kFenceBytes);
+      os::free_pages(mapped, bytes + kFenceBytes);
     }
   };
   using Memory = std::unique_ptr<void, Unmap>;

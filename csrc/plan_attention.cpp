@@ -1,8 +1,7 @@
 // The calls of attention: rope's angles, attention itself, and the scores that eviction goes by.
-#include <cmath>
-
 #include "plan.h"
 #include "require.h"
+#include "sine.h"
 
 namespace treadle {
 
@@ -20,9 +19,9 @@ void Plan::rotation(std::vector<float> frequencies, std::vector<int> axes, float
         const int position =
             num_axes ? axis_positions[size_t(row) * num_axes + axes[index]] : step.batch.positions[row];
         // The angle is rounded to float32, as it was when the model was trained.
-        const double angle = float(position) * frequencies[index];
-        cosines[index] = float(std::cos(angle)) * magnitude;
-        sines[index] = float(std::sin(angle)) * magnitude;
+        const auto [sine, cosine] = sine_and_cosine(float(position) * frequencies[index]);
+        cosines[index] = cosine * magnitude;
+        sines[index] = sine * magnitude;
       }
     });
   });

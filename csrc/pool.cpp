@@ -1,12 +1,12 @@
 #include "pool.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <chrono>
 #include <thread>
 #include <vector>
 
+#include "float_mode.h"
+#include "os/os.h"
 #include "require.h"
 #include "trace.h"
 #include "wait.h"
@@ -25,9 +25,6 @@ constexpr int kMaxJobItems = UINT16_MAX;
 constexpr microseconds kSpinForWork{1000};
 // If the last item takes longer, its thread is probably waiting for a core, so the caller sleeps and frees its own.
 constexpr microseconds kSpinForStragglers{200};
-
-std::atomic<int> num_forks{0};
-const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { ++num_forks; });
 
 // Where the queue of a thread starts. Past the last thread, this is the end of the items.
 int first_in_queue(int thread, int num_items, int num_threads) {
@@ -119,7 +116,7 @@ void run_traced(Trace& trace, int num_items, int num_threads, const Work& work) 
 // The threads of a pool, and the job that they are on. A forked child has to start new ones.
 class Pool::Workers {
  public:
-  const int forks_at_start = num_forks;
+  const int forks_at_start = os::num_forks();
 
   explicit Workers(int size) : queues_(size), groups_((size + kGroupThreads - 1) / kGroupThreads) {}
 
@@ -172,6 +169,8 @@ class Pool::Workers {
   };
 
   void serve(int thread) {
+    os::prefer_performance_cores();
+    const DefaultFloatMode float_mode;
     Group& group = groups_[thread / kGroupThreads];
     for (Job job{};;) {
       group.job_posted.wait(kSpinForWork, [&] { return group.job.load().number != job.number || closing_; });
@@ -244,7 +243,7 @@ Pool::~Pool() { forget_workers_after_fork(); }
 
 // A child process has none of the threads, so it can neither use nor join them.
 void Pool::forget_workers_after_fork() {
-  if (workers_ && workers_->forks_at_start != num_forks) static_cast<void>(workers_.release());
+  if (workers_ && workers_->forks_at_start != os::num_forks()) static_cast<void>(workers_.release());
 }
 
 Pool::Workers& Pool::running_workers() {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <ranges>
+#include <numeric>
 #include <utility>
 
 #include "float_mode.h"
@@ -85,8 +85,9 @@ void Matrix::repack(Device& device, int first_row, const void* source, int64_t r
 void Matrix::set_input_order(std::span<const int32_t> order) {
   std::vector<int32_t> sorted(order.begin(), order.end());
   std::ranges::sort(sorted);
-  require(traits(view_.format).has_input_order() && view_.inputs % kGroupSize == 0 &&
-              std::ranges::equal(sorted, std::views::iota(0, view_.inputs)),
+  std::vector<int32_t> every_input(view_.inputs);
+  std::iota(every_input.begin(), every_input.end(), 0);
+  require(traits(view_.format).has_input_order() && view_.inputs % kGroupSize == 0 && sorted == every_input,
           "the order does not fit the matrix");
   *view_.trailer() = std::byte{1};
   std::memcpy(view_.input_order(), order.data(), order.size_bytes());

@@ -1,22 +1,29 @@
 #!/usr/bin/env bash
-# The last step of `make emulate`: runs each build of same_bits, which prints "DIGEST ISA" for every ISA that it can run.
+# Runs the programs of tests/native, which the Makefile has built, in each place that is named. same_bits prints
+# "DIGEST ISA" for every ISA that it can run.
 # Fails unless every run succeeds, every expected ISA is there, and all digests are the same.
 set -euo pipefail
 
-# run PLACE "EXPECTED ISAS" COMMAND...
-run() {
-  local place=$1 expected=$2 lines
-  shift 2
-  lines=$("$@") || { echo "the run on $place failed" >&2; exit 1; }
-  for isa in $expected; do
-    grep -Eq "^[0-9a-f]{16} $isa\$" <<<"$lines" || { echo "no digest for $isa on $place" >&2; exit 1; }
-  done
-  sed "s/\$/ on $place/" <<<"$lines" | tee -a build/digests
+fail() {
+  echo "$1" >&2
+  exit 1
 }
 
 : >build/digests
-run "the host" "portable avx2" build/host/same_bits
-run "SIMDe" "avx512_vnni amx" build/simde/same_bits
-run "Nehalem" "portable" qemu-x86_64 -cpu Nehalem build/host/same_bits
-run "Arm" "portable neon_dotprod neon_i8mm" qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build/arm/same_bits
-[ "$(cut -d' ' -f1 build/digests | sort -u | wc -l)" = 1 ] || { echo "the digests differ" >&2; exit 1; }
+for place in "$@"; do
+  folder=build/$place expected="portable avx2" emulator=() suffix=
+  case $place in
+    nehalem) folder=build/host expected=portable emulator=(qemu-x86_64 -cpu Nehalem) ;;
+    arm) expected="portable neon_dotprod neon_i8mm" emulator=(qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu) ;;
+    windows) emulator=(env WINEPREFIX="$PWD/build/wine" WINEDEBUG=-all wine) suffix=.exe ;;
+    simde) expected="avx512_vnni amx" ;;
+  esac
+  for check in platform threads same_bits; do
+    lines=$("${emulator[@]}" "$folder/$check$suffix" | tr -d '\r') || fail "$check failed on $place"
+  done
+  for isa in $expected; do
+    grep -Eq "^[0-9a-f]{16} $isa\$" <<<"$lines" || fail "no digest for $isa on $place"
+  done
+  sed "s/\$/ on $place/" <<<"$lines" | tee -a build/digests
+done
+[ "$(cut -d' ' -f1 build/digests | sort -u | wc -l)" = 1 ] || fail "the digests differ"

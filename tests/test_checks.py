@@ -73,11 +73,17 @@ def prints(*isas, digest="0123456789abcdef"):
     return "; ".join(f"echo {digest} {isa}" for isa in isas)
 
 
+def emulates(*isas, **options):
+    return f'case "$*" in *same_bits*) {prints(*isas, **options)};; esac'
+
+
 GOOD_RUNS = {
+    **{f"build/{place}/{check}": "true" for place in ("host", "simde") for check in ("platform", "threads")},
     "build/host/same_bits": prints("portable", "avx2"),
     "build/simde/same_bits": prints("avx512_vnni", "amx"),
-    "qemu-x86_64": prints("portable"),
-    "qemu-aarch64": prints("portable", "neon_dotprod", "neon_i8mm"),
+    "qemu-x86_64": emulates("portable"),
+    "qemu-aarch64": emulates("portable", "neon_dotprod", "neon_i8mm"),
+    "wine": emulates("portable\r", "avx2\r"),
 }
 
 
@@ -85,11 +91,13 @@ GOOD_RUNS = {
     ("changes", "message"),
     [
         ({}, ""),
-        ({"build/simde/same_bits": "exit 1"}, "the run on SIMDe"),
-        ({"build/simde/same_bits": prints("avx512_vnni", "amx") + "; exit 1"}, "the run on SIMDe"),
-        ({"build/simde/same_bits": "true"}, "no digest for avx512_vnni on SIMDe"),
-        ({"qemu-aarch64": prints("portable", "neon_dotprod")}, "no digest for neon_i8mm on Arm"),
-        ({"qemu-x86_64": prints("portable", digest="f" * 16)}, "the digests differ"),
+        ({"build/host/platform": "exit 1"}, "platform failed on host"),
+        ({"build/host/threads": "exit 1"}, "threads failed on host"),
+        ({"build/simde/same_bits": prints("avx512_vnni", "amx") + "; exit 1"}, "same_bits failed on simde"),
+        ({"build/simde/same_bits": "true"}, "no digest for avx512_vnni on simde"),
+        ({"qemu-aarch64": emulates("portable", "neon_dotprod")}, "no digest for neon_i8mm on arm"),
+        ({"qemu-x86_64": emulates("portable", digest="f" * 16)}, "the digests differ"),
+        ({"wine": emulates("portable", "avx2", digest="f" * 16)}, "the digests differ"),
     ],
 )
 def test_make_emulate_needs_every_digest_and_all_the_same(tmp_path, changes, message):
@@ -99,8 +107,7 @@ def test_make_emulate_needs_every_digest_and_all_the_same(tmp_path, changes, mes
         program.write_text(f"#!/bin/sh\n{script}\n")
         program.chmod(0o755)
     environment = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    result = subprocess.run(
-        [ROOT / "tests/same_digests.sh"], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
+    command = [ROOT / "tests/same_digests.sh", "host", "simde", "nehalem", "arm", "windows"]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == (1 if message else 0)
     assert message in result.stderr

@@ -14,11 +14,28 @@ constexpr int kMatmulVectors = 1;
 constexpr int kAttentionVectors = 2;
 constexpr int kLongSumRows = 2;
 
-// One rounding, as the hardware paths have, even where that means a library call.
+#ifdef __x86_64__
+// One rounding, as the hardware paths have. The CPU may lack the instruction, and MinGW's std::fma rounds more often.
+// A product of floats is exact in a double. The sum is rounded to odd, which leaves the rounding to a float unspoilt.
+__attribute__((noinline)) inline Floats fma(Floats a, Floats b, Floats c) {
+  using Doubles = VectorOf<double, kLanes>::type;
+  using Bits = VectorOf<uint64_t, kLanes>::type;
+  const Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
+  const Doubles term = __builtin_convertvector(c, Doubles), sum = product + term;
+  const Doubles added = sum - product, error = (product - (sum - added)) + (term - added);
+  // The error counts if it lies between zero and infinity. It is a NaN if the sum is not finite.
+  constexpr uint64_t kInfinityBits = uint64_t{0x7ff} << 52;
+  const Bits magnitude = Bits(error) << 1 >> 1, is_inexact = (-magnitude & (magnitude - kInfinityBits)) >> 63;
+  const Bits went_outwards = (Bits(error) ^ Bits(sum)) >> 63 & is_inexact;
+  return __builtin_convertvector(Doubles((Bits(sum) - went_outwards) | is_inexact), Floats);
+}
+#else
+// One rounding, as the other paths have.
 TREADLE_INLINE Floats fma(Floats a, Floats b, Floats c) {
   for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
   return c;
 }
+#endif
 
 TREADLE_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 

@@ -58,18 +58,28 @@ TREADLE_INLINE V shuffle(V first, V second, Source) {
   }(std::make_integer_sequence<int, sizeof(V) / sizeof(first[0])>{});
 }
 
-// Calls body(0) ... body(N - 1) with constant indices, so that small arrays live in registers.
-template <int N, class Body>
-TREADLE_INLINE void unroll(Body&& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>)
-      TREADLE_LAMBDA { (body(std::integral_constant<int, I>{}), ...); }(std::make_integer_sequence<int, N>{});
-}
+// Each level of calls costs GCC another pass over all that is inlined into it, so these two have only one.
+template <class Indices, int kColumns = 0>
+struct Unrolled;
+
+template <int... I, int kColumns>
+struct Unrolled<std::integer_sequence<int, I...>, kColumns> {
+  template <class Body>
+  TREADLE_INLINE void operator()(Body&& body) const {
+    if constexpr (kColumns == 0)
+      (body(std::integral_constant<int, I>{}), ...);
+    else
+      (body(std::integral_constant<int, I / kColumns>{}, std::integral_constant<int, I % kColumns>{}), ...);
+  }
+};
+
+// unroll<N>(body) calls body(0) ... body(N - 1) with constant indices, so that small arrays live in registers.
+template <int N>
+constexpr Unrolled<std::make_integer_sequence<int, N>> unroll;
 
 // The same over a register tile of R rows and V vectors.
-template <int R, int V, class Body>
-TREADLE_INLINE void for_each_sum(Body&& body) {
-  unroll<R>([&](auto r) TREADLE_LAMBDA { unroll<V>([&](auto v) TREADLE_LAMBDA { body(r, v); }); });
-}
+template <int R, int V>
+constexpr Unrolled<std::make_integer_sequence<int, R * V>, V> for_each_sum;
 
 // Covers [0, count) with body(first, size), in tiles of N and at most one smaller; `size` is a constant.
 template <int N, class Body>

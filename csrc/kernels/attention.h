@@ -4,7 +4,6 @@
 #pragma once
 
 #include "cache.h"
-#include "span_amx.h"
 
 namespace treadle::TREADLE_ISA {
 
@@ -113,10 +112,6 @@ void run_task(const AttentionArgs& args, const AttentionTask& task, int kv_head,
 }
 
 inline void attend(const AttentionArgs& args, const AttentionTask& task, int kv_head, float* scratch) {
-#ifdef TREADLE_HAS_AMX
-  if (AmxSpan::suits(args.cache, task.num_rows * args.heads / args.cache.heads))
-    return run_task<AmxSpan>(args, task, kv_head, scratch);
-#endif
   with_span_type(args.cache, [&]<class Span>() { run_task<Span>(args, task, kv_head, scratch); });
 }
 

@@ -81,7 +81,7 @@ class CodeMatrix {
   static TREADLE_INLINE Floats choose_scale(Floats old, Floats needed) {
     // The old codes' factor must stay below 2 to fit in 16 bits.
     const Floats changed = max(old * 0.51f, needed * 1.1f);
-    return (needed <= old) & (needed > old * 0.8f) ? old : changed;
+    return ((needed <= old) & (needed > old * 0.8f)) ? old : changed;
   }
 
   // The new scales come from a bound on the new lengths, so that one pass in integers gives the new codes.

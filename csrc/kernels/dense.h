@@ -17,11 +17,9 @@ constexpr int kMatmulRows = 4;
 // sums[row][vector] = step(sums[row][vector], weights of the vector, input word of the row), for Count steps.
 template <int First = 0, int Count = kSteps, int R, int V, class Sum, class Weights, class Input, class Step>
 TREADLE_INLINE void run_steps(Sum (&sums)[R][V], const Weights* weights, const Input* inputs, Step step) {
-  unroll<Count>([&](auto s) TREADLE_LAMBDA {
-    unroll<R>([&](auto r) TREADLE_LAMBDA {
-      const auto input = splat(inputs[r].words[First + s]);
-      unroll<V>([&](auto v) TREADLE_LAMBDA { sums[r][v] = step(sums[r][v], weights[v].steps[First + s], input); });
-    });
+  for_each_sum<Count, R>([&](auto s, auto r) TREADLE_LAMBDA {
+    const auto input = splat(inputs[r].words[First + s]);
+    unroll<V>([&](auto v) TREADLE_LAMBDA { sums[r][v] = step(sums[r][v], weights[v].steps[First + s], input); });
   });
 }
 
