@@ -1,5 +1,6 @@
 """The reasoning and the tool calls in an answer, in every format."""
 
+import itertools
 import json
 import re
 
@@ -91,7 +92,7 @@ def _parsed(text):
 def _check_calls(pieces):
     kinds = " ".join(piece.kind for piece in pieces) + " "
     assert re.fullmatch(r"(reasoning |content |call arguments call_(end|broken) )* ?", kinds), "pieces are out of order"
-    for piece, following in zip(pieces, pieces[1:], strict=False):
+    for piece, following in itertools.pairwise(pieces):
         if piece.kind == "arguments":
             assert (_parsed(piece.text) is not None) == (following.kind == "call_end"), "only whole calls may parse"
 
