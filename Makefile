@@ -10,17 +10,24 @@ LLAMA_CPP_PYTHON := 0.3.38
 LLAMA_CPP := build/llama.cpp-$(LLAMA_CPP_PYTHON)
 MISTRAL_COMMON := build/mistral-common
 
-.PHONY: demo test quick lint format emulate emulate-avx512 check-compilers check-macos sanitize dist check-install
+# A file's tests stay in one process, since they share engines and servers.
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+# The tests start hundreds of processes, each of which would otherwise compile Treadle's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test quick lint format soak fuzz sanitize dist check-install
+.PHONY: emulate emulate-avx512 check-compilers check-macos
 
 demo: .venv-demo/installed
 	.venv-demo/bin/treadle generate HuggingFaceTB/SmolLM2-360M-Instruct -q q8 --chat --temperature 0 --max-tokens 200 \
 		"Explain in a few sentences why the sky is blue."
 
 test: lint $(LLAMA_CPP)/unpacked $(MISTRAL_COMMON)/installed
-	TREADLE_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/pytest
+	TREADLE_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(PYTEST)
 
 quick: .venv/installed
-	$(BIN)/pytest -q -m "not slow" -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -q -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -33,6 +40,13 @@ format: .venv/installed
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+soak: .venv/installed
+	$(BIN)/python -m benchmarks.soak
+
+fuzz: .venv/installed
+	$(BIN)/pip install --quiet atheris coverage
+	$(BIN)/python -m tests.fuzz
 
 # The next four build the programs of tests/native without Python. They need x86-64, cmake, and the Debian packages that
 # are named. Wherever the programs run, every ISA must print the same digest.

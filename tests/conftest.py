@@ -1,6 +1,5 @@
 import functools
 import itertools
-import logging
 import os
 import signal
 
@@ -22,15 +21,6 @@ def pytest_configure():
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Otherwise it swaps 127.0.0.1 for the address that faces the internet.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-
-
-@pytest.fixture(autouse=True)
-def _restore_log_filters():
-    """A command that runs in this process leaves a filter, which would hide its notices from later tests."""
-    logger = logging.getLogger("treadle")
-    filters = list(logger.filters)
-    yield
-    logger.filters = filters
 
 
 def pytest_generate_tests(metafunc):

@@ -16,6 +16,7 @@ from treadle.executor.memory import PROCESS_BYTES
 # Twice as many as there are slots for.
 ADAPTERS = ("formal", "terse", "merry", "grim")
 PREFIX_CACHE_BYTES = 4 << 20
+_RUNTIME_LORA_BYTES = 8 << 20
 # A few requests fill this cache, so they take blocks from each other.
 _STARVED = {"max_model_len": 384, "num_kv_blocks": 40}
 _FOR_ALL = {"quantization": "q8", "num_threads": 1}
@@ -91,14 +92,16 @@ def memory_budget(folder: Path, guests: list[Model]) -> int:
         found = survey_engine(EngineArgs(model.source(folder), **_FOR_ALL, **model.engine_flags))
         return found.bytes_without_cache + found.model.plan.cache_bytes
 
-    # No engine is counted as less than 16 MiB.
-    return PROCESS_BYTES + sum(map(size_of, PINNED)) + max(map(size_of, guests), default=0) + (4 << 20)
+    model_bytes = sum(map(size_of, PINNED)) + max(map(size_of, guests), default=0)
+    # The slack cannot hold another guest, since no engine is counted as less than 16 MiB.
+    return PROCESS_BYTES + _RUNTIME_LORA_BYTES + model_bytes + (4 << 20)
 
 
 def soaked_config(folder: Path, guests: list[Model], budget: int, image_host: str) -> Path:
     """Its bounds are small, so that whatever is bounded is full within the first tenth."""
     flags = {
         "memory_budget": budget,
+        "runtime_lora_memory": _RUNTIME_LORA_BYTES,
         "prefix_cache_dir": str(folder / "prefixes"),
         "prefix_cache_bytes": PREFIX_CACHE_BYTES,
         "response_store_bytes": 1 << 20,
