@@ -10,13 +10,13 @@ LLAMA_CPP_PYTHON := 0.3.38
 LLAMA_CPP := build/llama.cpp-$(LLAMA_CPP_PYTHON)
 MISTRAL_COMMON := build/mistral-common
 
-# A file's tests stay in one process, since they share engines and servers.
-PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+# A file's tests stay in one process, since they share engines and servers. With real models, each process takes 5 GB.
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 2 --dist loadfile
 
 # The tests start hundreds of processes, each of which would otherwise compile Treadle's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint format soak fuzz sanitize dist check-install
+.PHONY: demo test quick lint format mixes soak fuzz sanitize dist check-install
 .PHONY: emulate emulate-avx512 check-compilers check-macos
 
 demo: .venv-demo/installed
@@ -40,6 +40,9 @@ format: .venv/installed
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+mixes: .venv/installed
+	TREADLE_MIXES_FACTOR=5 $(PYTEST) -k "mix or test_exactness"
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak
@@ -142,5 +145,5 @@ $(MISTRAL_COMMON)/installed: | .venv/installed
 
 .venv/installed: $(NATIVE)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

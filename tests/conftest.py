@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 import signal
@@ -17,10 +18,17 @@ ON_BOTH_BACKENDS = {"api", "cache", "decoding", "engine", "models"}
 def pytest_configure():
     # A runner in the background inherits an ignored SIGINT, and would pass that on to its children.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The threads of torch and of NumPy spin while they wait, on the core that another process of the tests needs.
+    os.environ["OMP_NUM_THREADS"] = "1"
     # Ray reads these when it is first imported, by whichever test that is.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Otherwise it swaps 127.0.0.1 for the address that faces the internet.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
+
+def pytest_collection_finish():
+    # Every later collection would otherwise walk through all of torch, transformers and the tests themselves.
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):
@@ -80,9 +88,13 @@ def tiny(tiny_folder, engine_options):
 @pytest.fixture(scope="session")
 def real():
     """Loads a real model in float32, once for each back end. A default cache would crowd out later engines."""
-    return functools.cache(
-        lambda name, backend: LLM(name, dtype="float32", backend=backend, kv_cache_memory_bytes="1G")
-    )
+
+    @functools.cache
+    def load(name, backend):
+        threads = {"num_threads": 1} if backend == "torch" else {}
+        return LLM(name, dtype="float32", backend=backend, kv_cache_memory_bytes="1G", **threads)
+
+    return load
 
 
 @pytest.fixture

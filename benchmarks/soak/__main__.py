@@ -26,7 +26,7 @@ if options.rounds % 10 or not 0 < options.rounds <= options.requests:
 
 with tempfile.TemporaryDirectory() as temporary:
     report = run(options, folder or Path(temporary))
-faults = report.faults + growth(report.readings)
+faults = report.faults + growth(report.readings) + [f"there were no {name}" for name in report.unused_mechanisms]
 print(json.dumps({"outcomes": report.outcomes, "mechanisms": report.mechanisms}, indent=1))
 for measure, (highest, *medians) in tenths(report.readings).items():
     print(f"{measure}: at most {highest:g} in the first tenth, then", *(f"{each:g}" for each in medians))

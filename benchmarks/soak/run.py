@@ -34,8 +34,9 @@ class Report(NamedTuple):
     outcomes: dict[str, int]
     mechanisms: dict[str, int]
     readings: list[Reading]
-    # All but growth, which a short run cannot judge.
+    # All but growth and unused mechanisms, which a short run cannot judge.
     faults: list[str]
+    unused_mechanisms: list[str]
 
 
 def run(options: Options, folder: Path) -> Report:
@@ -61,10 +62,10 @@ def run(options: Options, folder: Path) -> Report:
         mechanisms, peak = evidence.mechanisms(), resident_bytes(soaked.process.pid)
     print(f"the server's memory peaked at {peak / 1e6:.0f} MB, of a budget of {budget / 1e6:.0f} MB")
     unused = [name for name, count in mechanisms.items() if not count and (guests or name not in _NEED_GUESTS)]
-    faults = traffic.faults + evidence.faults + [f"there were no {name}" for name in unused]
+    faults = traffic.faults + evidence.faults
     if peak > budget:
         faults.append("memory passed the budget")
-    return Report(dict(sorted(traffic.outcomes.items())), mechanisms, readings, faults)
+    return Report(dict(sorted(traffic.outcomes.items())), mechanisms, readings, faults, unused)
 
 
 async def _send_rounds(options: Options, server: Running, traffic: Traffic, evidence: Evidence) -> list[Reading]:

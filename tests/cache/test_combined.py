@@ -60,4 +60,4 @@ def test_a_later_turn_goes_on_from_the_end_of_an_answer_within_a_block(make, eng
 @pytest.mark.filterwarnings("ignore:a structured output was cut off")
 @pytest.mark.usefixtures("eager_drafts")
 def test_any_mix_of_requests_gives_what_each_gives_alone(make):
-    check_mixes(functools.partial(make, quantization="q8"), "combined", 24, speculative_config={"method": "ngram"})
+    check_mixes(functools.partial(make, quantization="q8"), "combined", 10, speculative_config={"method": "ngram"})

@@ -1,32 +1,32 @@
 """Runs llama.cpp's converter. It needs a process of its own, since it brings its own version of the gguf library."""
 
+import functools
 import multiprocessing
 import os
 import runpy
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
 
-@contextmanager
-def converting():
-    """Gives a function from a folder to a GGUF file. All calls share one process, as its imports are slow."""
+@functools.cache
+def _process():
+    """All tests share it, as its imports are slow."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def run_converter(folder, *options):
+    """Returns the GGUF file."""
     source = os.environ.get("TREADLE_LLAMA_CPP")
     if not source:
         pytest.skip("TREADLE_LLAMA_CPP does not name llama.cpp's source")
-
-    def convert(folder, *options):
-        path = folder / "model.gguf"
-        process.submit(_run_converter, source, [str(folder), "--outfile", str(path), *options]).result()
-        return path
-
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield convert
+    path = folder / "model.gguf"
+    _process().submit(_convert, source, [str(folder), "--outfile", str(path), *options]).result()
+    return path
 
 
-def _run_converter(source, arguments):
+def _convert(source, arguments):
     if source not in sys.path:
         sys.path.insert(0, source)
     sys.dont_write_bytecode = True

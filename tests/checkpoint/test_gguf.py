@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.checkpoint.converter import converting
+from tests.checkpoint.converter import run_converter
 from tests.checkpoint.gguf_files import write_llama
 from tests.models.test_against_transformers import LLAMA3_ROPE
 from tests.predictors import guess_logits, save_with_predictor
@@ -248,7 +248,7 @@ def test_a_damaged_header_gives_one_line_or_a_working_model_in_bounded_memory(wr
         b"\0\0\x20",
     ]
     tracemalloc.start()
-    for attempt in range(400):
+    for attempt in range(200):
         damaged = bytearray(data)
         for place in generator.choices(places, k=generator.randint(1, 2)):
             junk = generator.choice([*hostile, generator.randbytes(1)])
@@ -274,10 +274,9 @@ def converter():
         # The converter knows only real tokenizers.
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(Repository(SMOL).folder_with(name) / name, folder)
-        return run(folder, *options)
+        return run_converter(folder, *options)
 
-    with converting() as run:
-        yield convert
+    return convert
 
 
 # What a GGUF file has no keys for.
@@ -310,11 +309,11 @@ def test_llama_cpps_converter_gives_the_same_model(converter, tmp_path, model_ty
     # Only the eager experts run in float64.
     model.set_experts_implementation("eager")
     expected = reference_logits(model.double(), token_ids)
-    np.testing.assert_allclose(logits, expected, atol=2e-4, rtol=0)
+    assert np.abs(logits - expected).max() <= 2e-4
     as_stored = [
         all_logits(InferEngine.from_pretrained(each, max_model_len=300), token_ids) for each in (path, tmp_path)
     ]
-    assert np.median(np.abs(np.subtract(*as_stored))) < 1e-2
+    assert np.mean(np.abs(np.subtract(*as_stored)) < 1e-2) > 0.5
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text"])

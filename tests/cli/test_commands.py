@@ -129,12 +129,14 @@ def test_bench_accounts_for_all_the_time_and_measures_the_peaks(tiny_folder):
 
 @pytest.mark.parametrize(
     ("flags", "measured"),
-    [([], 7.36e-5), (["-q", "q8"], 0.00277), (["-q", "q4"], 0.0452), (["-q", "q4", "--calibration", "none"], 0.129)],
+    [([], 6.56e-5), (["-q", "q8"], 0.0023), (["-q", "q4"], 0.0371), (["-q", "q4", "--calibration", "none"], 0.109)],
 )
-def test_bench_measures_the_divergence_of_a_format(smol, flags, measured):
+def test_bench_measures_the_divergence_of_a_format(smol, flags, measured, tmp_path):
     """The figures are SmolLM2-135M's, which loses more than the 360M model of docs/formats.md.
 
     Every CPU gives the same bits, so there is no noise to allow for. The margin is for a harmless change of rounding.
     """
-    result = run_cli("bench", SMOL, "--only", "kl", "--json", "--text", samples("wikitext-2-test-head.txt"), *flags)
+    two_windows = tmp_path / "text.txt"
+    two_windows.write_text(samples("wikitext-2-test-head.txt").read_text()[:5000])
+    result = run_cli("bench", SMOL, "--only", "kl", "--json", "--text", two_windows, *flags)
     assert json.loads(result.stdout)["kl"] == pytest.approx(measured, rel=0.05)

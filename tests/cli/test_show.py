@@ -22,7 +22,7 @@ MATRICES = ["token_embd", "output", "attn_q", "attn_k", "attn_v", "attn_output",
 
 def load(model, need, context, **options):
     options |= {"quantization": need["quantization"], "calibration": "none", "weight_cache_bytes": 0}
-    return LLM(model, max_model_len=context, num_threads=1, **options).llm_engine.infer_engine
+    return LLM(model, max_model_len=context, **options).llm_engine.infer_engine
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_moe_text"])

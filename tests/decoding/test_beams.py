@@ -26,6 +26,7 @@ QUESTION = "<|im_start|>user\nName a colour.<|im_end|>\n<|im_start|>assistant\n"
         ("one two one two one", "heuristic", {"no_repeat_ngram_size": 2, "repetition_penalty": 1.2}),
     ],
 )
+@pytest.mark.backend("native")
 def test_one_group_equals_transformers(smol, reference, prompt, criteria, options):
     result = generate_one(
         smol, prompt, SamplingParams(num_beams=4, n=4, max_tokens=20, stop_criteria=criteria, **options)

@@ -1,5 +1,6 @@
 """Throws seeded mixes of requests at engines of random shapes, and compares each result with the request alone."""
 
+import os
 import random
 from collections import Counter
 from dataclasses import replace
@@ -15,6 +16,8 @@ from treadle.text.answers.tools import ToolUse
 from treadle.text.answers.turn import Tags, Turn
 
 MAX_STEPS, MAX_WAITS = 5000, 300
+# `make mixes` runs several times as many as the tests ask for.
+MIXES_FACTOR = int(os.environ.get("TREADLE_MIXES_FACTOR", "1"))
 REGEX = "(ab|[a-e]c|é){2,30}"
 # Its markers are short, so that a random model can be biased towards them.
 TURN_WITH_TOOLS = Turn(
@@ -165,7 +168,7 @@ def run_mix(rng, engine, requests, with_priorities):
 
 def check_mixes(make, name, num_mixes, like=lambda expected: expected, variation=None, **options):
     """`like` wraps what is expected, as the fixture does. `options` are for the engines that get the mixes."""
-    variation = variation or Variation()
+    variation, num_mixes = variation or Variation(), num_mixes * MIXES_FACTOR
     alone = make(enable_prefix_caching=False, num_threads=1)
     seen, seen_in_variation, evicts = Counter(), Counter(), alone.llm_engine.args.cache_eviction
     is_hybrid = alone.llm_engine.infer_engine.cache_config.num_state_slots
@@ -217,5 +220,5 @@ def check_mixes(make, name, num_mixes, like=lambda expected: expected, variation
         if "speculative_config" in options:
             seen.update(accepted=stats.num_accepted_tokens, rejected=stats.num_draft_tokens - stats.num_accepted_tokens)
     assert len(seen) == 7 + 2 * ("speculative_config" in options)
-    assert min(seen.values()) >= num_mixes // 8, seen
+    assert min(seen.values()) >= max(1, num_mixes // 8), seen
     assert all(count >= max(1, num_mixes // 8) for count in seen_in_variation.values()), seen_in_variation

@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:a structured 
     ids=str,
 )
 def test_any_mix_of_requests_gives_what_each_gives_alone(tiny_folder, layout):
-    check_mixes(functools.partial(LLM, tiny_folder, **layout), str(layout), num_mixes=20 if len(layout) > 1 else 40)
+    check_mixes(functools.partial(LLM, tiny_folder, **layout), str(layout), num_mixes=10)
 
 
 @pytest.mark.parametrize("model_type", sorted(TINY_CONFIGS.keys() - {"llama"}))
@@ -33,19 +33,19 @@ def test_every_family_gives_what_each_request_gives_alone(tmp_path, model_type):
     save_tiny_model(tmp_path, model_type)
     # phi3's context is short unless it is asked for, and these caches are too small to ask.
     overrides = {"original_max_position_embeddings": 512} if model_type == "phi3" else {}
-    check_mixes(functools.partial(LLM, tmp_path, quantization="q8", hf_overrides=overrides), model_type, num_mixes=16)
+    check_mixes(functools.partial(LLM, tmp_path, quantization="q8", hf_overrides=overrides), model_type, num_mixes=8)
 
 
 @pytest.mark.backend("torch")
 @pytest.mark.parametrize("model_type", ["gpt_oss", "lfm2"])
 def test_on_torch_windows_experts_and_states_give_the_same_tokens_in_a_mix(tmp_path, engine_options, like, model_type):
     save_tiny_model(tmp_path, model_type)
-    check_mixes(functools.partial(LLM, tmp_path, **engine_options), model_type, num_mixes=10, like=like)
+    check_mixes(functools.partial(LLM, tmp_path, **engine_options), model_type, num_mixes=4, like=like)
 
 
 @pytest.mark.backend("torch")
 def test_on_torch_a_mix_gives_the_same_tokens_and_nearly_the_same_numbers(tiny, like):
-    check_mixes(tiny, "torch", num_mixes=20, like=like)
+    check_mixes(tiny, "torch", num_mixes=10, like=like)
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
@@ -57,7 +57,7 @@ def test_speculation_changes_no_result(tmp_path, model_type, method):
     speculation = {"method": method} | (
         {"model": str(tmp_path), "quantization": "q4"} if method == "draft_model" else {}
     )
-    check_mixes(functools.partial(LLM, tmp_path), model_type + method, 30, speculative_config=speculation)
+    check_mixes(functools.partial(LLM, tmp_path), model_type + method, 10, speculative_config=speculation)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2"])
@@ -65,7 +65,7 @@ def test_speculation_changes_no_result(tmp_path, model_type, method):
 def test_speculation_changes_no_result_with_quantised_hybrid_models(tmp_path, model_type):
     save_tiny_model(tmp_path, model_type)
     speculation = {"model": str(tmp_path), "quantization": "q4"}
-    check_mixes(functools.partial(LLM, tmp_path, quantization="q8"), "states", 16, speculative_config=speculation)
+    check_mixes(functools.partial(LLM, tmp_path, quantization="q8"), "states", 8, speculative_config=speculation)
 
 
 @pytest.mark.parametrize(
@@ -77,13 +77,13 @@ def test_speculation_changes_no_result_with_quantised_hybrid_models(tmp_path, mo
 def test_multi_token_prediction_changes_no_result(tmp_path, model_type, layout):
     save_with_predictor(tmp_path, model_type)
     speculation = {"method": "mtp", "num_speculative_tokens": 4}
-    check_mixes(functools.partial(LLM, tmp_path, **layout), model_type, 16, speculative_config=speculation)
+    check_mixes(functools.partial(LLM, tmp_path, **layout), model_type, 8, speculative_config=speculation)
 
 
 @pytest.mark.backend("torch")
 @pytest.mark.usefixtures("eager_drafts")
 def test_on_torch_speculation_gives_the_same_tokens(tiny, like):
-    check_mixes(tiny, "torch drafts", 10, like, speculative_config={"method": "ngram"})
+    check_mixes(tiny, "torch drafts", 4, like, speculative_config={"method": "ngram"})
 
 
 @pytest.mark.backend("torch")
@@ -91,10 +91,10 @@ def test_on_torch_speculation_gives_the_same_tokens(tiny, like):
 def test_on_torch_speculation_gives_the_same_tokens_with_states(tmp_path, engine_options, like):
     save_tiny_model(tmp_path, "lfm2")
     make = functools.partial(LLM, tmp_path, **engine_options)
-    check_mixes(make, "torch drafts", 8, like, speculative_config={"method": "ngram"})
+    check_mixes(make, "torch drafts", 4, like, speculative_config={"method": "ngram"})
 
 
 @pytest.mark.usefixtures("eager_drafts")
 def test_even_what_eviction_gives_does_not_depend_on_the_mix(tiny_folder):
     make = functools.partial(LLM, tiny_folder, cache_eviction=CacheEvictionConfig(16, 16, 64))
-    check_mixes(make, "eviction", 30, speculative_config={"method": "ngram"})
+    check_mixes(make, "eviction", 10, speculative_config={"method": "ngram"})

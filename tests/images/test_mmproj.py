@@ -12,7 +12,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 from safetensors.numpy import load_file, save_file
 
-from tests.checkpoint.converter import converting
+from tests.checkpoint.converter import run_converter
 from tests.checkpoint.fake_hub import NAME
 from tests.checkpoint.gguf_files import rewritten
 from tests.checkpoint.test_hub import cache, hub  # noqa: F401
@@ -44,8 +44,7 @@ SMALL = {"num_threads": 1, "max_model_len": 400, "num_kv_blocks": 32}
 
 @pytest.fixture(scope="module")
 def convert():
-    with converting() as run:
-        yield lambda folder, path, *options: run(folder, *options).rename(path)
+    return lambda folder, path, *options: run_converter(folder, *options).rename(path)
 
 
 @pytest.fixture(scope="module")

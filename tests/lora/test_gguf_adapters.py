@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from tests.checkpoint.converter import converting
+from tests.checkpoint.converter import run_converter
 from tests.checkpoint.gguf_files import rewritten, write_llama
 from tests.checkpoint.test_gguf import MIXED, UNWRITTEN, reference_for
 from tests.lora.adapter_files import CONFIG, EVERYTHING, LAYERS, PREFIX, edit_adapter, write_adapter
@@ -19,8 +19,7 @@ from treadle.checkpoint.hub import Repository
 
 @pytest.fixture(scope="module")
 def converter():
-    with converting() as run:
-        yield run
+    return run_converter
 
 
 def convert_adapter(converter, base):

@@ -1,3 +1,4 @@
+import functools
 import json
 import mmap
 
@@ -61,13 +62,16 @@ def test_gpt2_log_probabilities_match_over_several_spans(gpt2, reference):
     torch.testing.assert_close(ours.log_softmax(1), theirs.log_softmax(1), atol=1e-3, rtol=0)
 
 
+@functools.cache
+def greedy_tokens(model, prompt_ids):
+    output = model.generate(torch.tensor([prompt_ids]), do_sample=False, min_new_tokens=64, max_new_tokens=64)
+    return output[0, -64:].tolist()
+
+
 def test_real_greedy_tokens_are_equal(pair):
     llm, model = pair
     result = generate_one(llm, "The history of weaving begins", greedy(64, min_tokens=64))
-    expected = model.generate(
-        torch.tensor([result.prompt_token_ids]), do_sample=False, min_new_tokens=64, max_new_tokens=64
-    )
-    assert result.outputs[0].token_ids == expected[0, -64:].tolist()
+    assert result.outputs[0].token_ids == greedy_tokens(model, tuple(result.prompt_token_ids))
 
 
 def assert_matches(folder, model, backend="native", length=300, **options):

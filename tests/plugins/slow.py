@@ -11,7 +11,7 @@ SLOW_NAMES = {
     # Real checkpoints.
     *("GPT2", "SMOL", "real", "reference"),
     # Other processes: the commands, servers, a browser, Ray and llama.cpp's converter.
-    *("TREADLE", "run_cli", "running", "subprocess", "sync_playwright", "chromium", "ray", "converter"),
+    *("TREADLE", "run_cli", "running", "subprocess", "sync_playwright", "chromium", "ray", "run_converter"),
     # Torch's back end.
     *("TorchBackend", "needs_triton"),
 }

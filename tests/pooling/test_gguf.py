@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
-from tests.checkpoint.converter import converting
+from tests.checkpoint.converter import run_converter
 from tests.checkpoint.gguf_files import rewritten
 from tests.pooling.tiny_families import save_tiny
 from tests.support import SMOL, edit_json
@@ -40,8 +40,7 @@ TEXTS = [
 
 @pytest.fixture(scope="module")
 def converter():
-    with converting() as convert:
-        yield lambda folder, *options: convert(folder, "--outtype", "f32", *options)
+    return lambda folder, *options: run_converter(folder, "--outtype", "f32", *options)
 
 
 def download(name, *patterns):

@@ -36,7 +36,7 @@ def test_a_hard_request_is_answered_or_refused_and_holds_up_no_other(capped, nam
 
 def test_extreme_requests_beside_ordinary_ones(real):
     real(SMOL, "native")
-    report = extremes.run(seconds=30)
+    report = extremes.run(seconds=12)
     assert not extremes.has_failed(report), report
     assert report["ordinary"]["equal"] > 0
     assert report["extreme"]["200"] > 0

@@ -18,7 +18,7 @@ def test_models(client):
 
 
 def test_chat_equals_the_python_api_and_is_not_cut_at_16_tokens(client, smol):
-    messages = [{"role": "user", "content": "Say hello, and tell me what a loom is."}]
+    messages = [{"role": "user", "content": "What is a loom? Answer in one sentence."}]
     (expected,) = smol.chat(messages, greedy(None))
     reply = client.chat.completions.create(model="smol", messages=messages, temperature=0)
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (expected.outputs[0].text, "stop")

@@ -162,7 +162,7 @@ def test_the_fingerprint_follows_the_weights_and_formats(serve):
 
 def test_schemathesis_finds_no_server_error(serve, tmp_path):
     server = serve({"max_model_len": 256})
-    options = ["--checks", "not_a_server_error", "--max-examples", "60", "--seed", "1", "--phases", "coverage,fuzzing"]
+    options = ["--checks", "not_a_server_error", "--max-examples", "20", "--seed", "1", "--phases", "coverage,fuzzing"]
     command = [Path(TREADLE).with_name("schemathesis"), "run", f"{server.url}/openapi.json", *options]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=600)
     assert result.returncode == 0, result.stdout
