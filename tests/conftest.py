@@ -10,6 +10,7 @@ from tests.support import GPT2, SMOL, Nearly, save_tiny_model
 from treadle import LLM
 from treadle.engine import core
 from treadle.engine.speculation import draft_model, predictor
+from treadle.system import host
 
 # The engine's behaviour is tested on both back ends, and all else on the native one.
 ON_BOTH_BACKENDS = {"api", "cache", "decoding", "engine", "models"}
@@ -86,15 +87,33 @@ def tiny(tiny_folder, engine_options):
 
 
 @pytest.fixture(scope="session")
-def real():
+def real_engines():
+    return {}
+
+
+@pytest.fixture(scope="session")
+def real(real_engines):
     """Loads a real model in float32, once for each back end. A default cache would crowd out later engines."""
 
-    @functools.cache
     def load(name, backend):
-        threads = {"num_threads": 1} if backend == "torch" else {}
-        return LLM(name, dtype="float32", backend=backend, kv_cache_memory_bytes="1G", **threads)
+        if (name, backend) not in real_engines:
+            threads = {"num_threads": 1} if backend == "torch" else {}
+            real_engines[name, backend] = LLM(
+                name, dtype="float32", backend=backend, kv_cache_memory_bytes="1G", **threads
+            )
+        return real_engines[name, backend]
 
     return load
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_memory(real_engines):
+    """Only the engine that most files use outlives a file. The others would add up to many gigabytes."""
+    yield
+    for key in real_engines.keys() - {(SMOL, "native")}:
+        del real_engines[key]
+    gc.collect()
+    host.release_free_memory()
 
 
 @pytest.fixture
@@ -107,7 +126,7 @@ def gpt2(real, backend, engine_options):
     return real(GPT2, backend)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def reference():
     """Loads transformers' float32 model by name."""
     import torch

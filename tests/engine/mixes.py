@@ -167,12 +167,15 @@ def run_mix(rng, engine, requests, with_priorities):
 
 
 def check_mixes(make, name, num_mixes, like=lambda expected: expected, variation=None, **options):
-    """`like` wraps what is expected, as the fixture does. `options` are for the engines that get the mixes."""
+    """It goes on beyond `num_mixes` while an event is still too rare.
+
+    `like` wraps what is expected, as the fixture does. `options` are for the engines that get the mixes.
+    """
     variation, num_mixes = variation or Variation(), num_mixes * MIXES_FACTOR
     alone = make(enable_prefix_caching=False, num_threads=1)
     seen, seen_in_variation, evicts = Counter(), Counter(), alone.llm_engine.args.cache_eviction
     is_hybrid = alone.llm_engine.infer_engine.cache_config.num_state_slots
-    for seed in range(num_mixes):
+    for seed in range(4 * num_mixes):
         rng = random.Random(f"{name}{seed}")
         static, block_size, with_priorities = seed % 10 == 9, rng.choice([16, 16, 32, 48]), rng.random() < 0.4
         if evicts:
@@ -219,6 +222,8 @@ def check_mixes(make, name, num_mixes, like=lambda expected: expected, variation
         seen.update(preemptions=stats.num_preemptions, copies=stats.num_block_copies)
         if "speculative_config" in options:
             seen.update(accepted=stats.num_accepted_tokens, rejected=stats.num_draft_tokens - stats.num_accepted_tokens)
-    assert len(seen) == 7 + 2 * ("speculative_config" in options)
-    assert min(seen.values()) >= max(1, num_mixes // 8), seen
-    assert all(count >= max(1, num_mixes // 8) for count in seen_in_variation.values()), seen_in_variation
+        rarest = min([*seen.values(), *seen_in_variation.values()], default=0)
+        has_every_event = len(seen) == 7 + 2 * ("speculative_config" in options)
+        if seed + 1 >= num_mixes and has_every_event and rarest >= max(1, num_mixes // 8):
+            return
+    pytest.fail(f"an event is too rare: {seen}, {seen_in_variation}")

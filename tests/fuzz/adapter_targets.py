@@ -44,7 +44,9 @@ class _Adapters(GgufTarget):
 
 
 def _is_adapted(gguf_name):
-    return re.fullmatch(r"token_embd\.weight|blk\.0\.(attn_|ffn_(up|down|gate)(_exps)?\.|ssm_(out|alpha)).*", gguf_name)
+    return re.fullmatch(
+        r"(token_embd|blk\.0\.(attn_\w+|ffn_(up|down|gate)(_exps)?|ssm_(out|alpha)))\.weight", gguf_name
+    )
 
 
 def _answer(llm, adapter=None):

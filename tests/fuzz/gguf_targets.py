@@ -157,7 +157,7 @@ class Mmproj(GgufTarget):
     def run(self, data):
         projector = next((name for name in self._models if name.encode() in data), "idefics3")
         path = self.write(f"{projector}/mmproj.gguf", whole_file(data))
-        text = tiny_ggufs.PROJECTORS[projector][1]
+        text = tiny_ggufs.PROJECTORS[projector][1] + "ab"
         # Unless it is named, the file is found beside the model.
         with LLM(self._models[projector], mmproj=path if len(data) % 2 else None, **SMALL) as llm:
             generate_one(llm, {"prompt": text, "multi_modal_data": {"image": Image.new("RGB", (9, 7), 99)}}, greedy(1))

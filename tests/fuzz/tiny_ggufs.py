@@ -13,7 +13,7 @@ from treadle.checkpoint.gguf import config, pooling
 from treadle.checkpoint.gguf.finder import Finder
 from treadle.checkpoint.gguf.header import read_header
 from treadle.checkpoint.gguf.mmproj import Mmproj
-from treadle.executor.parameters import named_parameters
+from treadle.executor.parameters import tower_parameters
 from treadle.images.families import VISION_FAMILIES
 from treadle.models import build_model
 from treadle.models.model import Stage
@@ -59,7 +59,7 @@ _WINDOWS = {"block_count": 2, "attention.sliding_window": 4, "attention.sliding_
 _GEMMA4 = _WINDOWS | {"attention.key_length_swa": 8, "rope.freq_base_swa": 100.0, "final_logit_softcapping": 5.0}
 _SHARING = {"block_count": 4, "attention.sliding_window_pattern": [True, False] * 2, "attention.shared_kv_layers": 2}
 _QWEN35 = {"block_count": 2, "rope.dimension_count": 8, "rope.dimension_sections": [2, 1, 1], "ssm.conv_kernel": 4}
-_QWEN35 |= {"ssm.state_size": 16, "ssm.group_count": 1, "ssm.time_step_rank": 2, "ssm.inner_size": 32}
+_QWEN35 |= {"ssm.state_size": 32, "ssm.group_count": 1, "ssm.time_step_rank": 2, "ssm.inner_size": 64}
 _MATRIX, _FACTORS = Entry((WIDTH, WIDTH)), Entry((8,), offset=ONES)
 # By a name for each: its architecture, its keys, and the tensors that do not follow from those.
 _MODELS = {
@@ -219,7 +219,7 @@ def fit_tower_tensors(header, path, architecture):
     mmproj = Mmproj(path, architecture, {"hidden_size": WIDTH})
     model_type = mmproj.config["model_type"]
     tower = VISION_FAMILIES[model_type].build_tower(mmproj.config, WIDTH)
-    for parameter in set(named_parameters(tower.weights, ()).values()):
+    for parameter in set(tower_parameters(tower).values()):
         names = mmproj._tensors._gguf_names(parameter.source.name)
         shape = parameter.weight.shape_of(parameter.source) or (1,)
         if names[1:]:

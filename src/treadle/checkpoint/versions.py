@@ -151,7 +151,8 @@ def _record(version: FileVersion, file_hash: str) -> str:
 
 def _recall(version: FileVersion) -> str | None:
     try:
-        record = _record_path(version).read_text(encoding="ascii")
+        with open(_record_path(version), encoding="ascii", opener=files.open_private) as file:
+            record = file.read()
     # RuntimeError means that the user has no home folder.
     except (OSError, ValueError, RuntimeError):
         return None
