@@ -54,7 +54,7 @@ def to_floats(values: Values) -> NDArray[np.float32]:
     if values.paired_nibbles:
         # The library took each byte for inputs i and i + 16, so the halves of each group are interleaved again.
         floats = floats.reshape(-1, 2, GROUP_SIZE // 2).transpose(0, 2, 1).reshape(floats.shape)
-    return floats[:, values.columns or slice(None)]
+    return floats[..., values.columns or slice(None)]
 
 
 def are_finite(values: NDArray[Any]) -> bool:

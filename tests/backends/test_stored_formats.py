@@ -9,7 +9,7 @@ from tests.backends.test_matmul import rounded_to_bytes
 from tests.checkpoint.gguf_files import random_blocks
 from treadle.ops import Linear
 from treadle.quant.formats import KEPT_AS
-from treadle.values import QuantisedRows
+from treadle.values import QuantisedRows, to_floats
 from treadle.weights import Source, Weight
 
 # For each type, the bytes of a block that hold codes.
@@ -93,3 +93,9 @@ def test_memory_is_near_the_size_on_disk(type_name):
         product_with(ISAS[-1], type_name, rows, data)[0].backend.weights.num_bytes - table_bytes
         <= (1.04 if type_name == "Q3_K" else 1.03) * data.nbytes
     )
+
+
+def test_a_quantised_vector_is_decoded_as_a_matrix_is():
+    blocks = gguf.quantize(np.arange(64, dtype=np.float32), gguf.GGMLQuantizationType.Q8_0)
+    vector, matrix = (to_floats(QuantisedRows(each, "Q8_0")) for each in (blocks, blocks[None]))
+    assert vector.tolist() == matrix[0].tolist() == pytest.approx(range(64), abs=0.5)

@@ -87,6 +87,12 @@ def test_a_rerun_mends_a_torn_last_line(job, cut):
     assert continued == job.results()
 
 
+def test_a_rerun_begins_a_new_line_after_a_blank_one_that_has_no_end(job):
+    job.run(LINES)
+    job.output.write_bytes(job.output.read_bytes() + b"\f")
+    assert job.run([*LINES, LINES[1]]).returncode == 0
+
+
 def test_a_killed_run_loses_nothing(job):
     job.input.write_text(
         "".join(json.dumps({"prompt": str(number), "temperature": 1}) + "\n" for number in range(3000))

@@ -107,6 +107,7 @@ class PeftAdapter(_Adapters):
     def seeds(self):
         config = {"peft_type": "LORA", "r": _RANK, "lora_alpha": 4, "peft_version": "0.19.1", "use_rslora": True}
         config |= {"target_modules": ["q_proj"], "alpha_pattern": {"q_proj": 3, ".*o_proj": 1}, "rank_pattern": {}}
+        config |= {"layers_to_transform": [0]}
         for index, base in enumerate(_BASES):
             shapes = {}
             for matrix in self._matrices[index]:

@@ -110,7 +110,9 @@ def _is_within(part, whole):
 def _check_prose(turn, text, pieces):
     """Nothing is made up, and nothing is lost but white space, the tags of reasoning, and what belongs to calls."""
     prose, kinds = _prose_of(pieces), [piece.kind for piece in pieces]
-    assert _is_within(prose, text), "text was made up"
+    # Each apart, since newlines that the content holds back may follow an aside that came after them.
+    for kind in ("reasoning", "content"):
+        assert _is_within("".join(each.text for each in pieces if each.kind == kind), text), "text was made up"
     owed = text
     if "call" in kinds:
         calls = turn.calls

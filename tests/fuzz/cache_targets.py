@@ -16,6 +16,9 @@ from treadle import LLM, TreadleError
 
 # A kind of damage, the number of a file, a place in it, and a value.
 _DAMAGE = struct.Struct("<BBHq")
+_MOST_DAMAGES = 4
+# The kind that leaves a named pipe, on which a reader could wait for ever.
+_PIPE = 10
 _PROMPT = [3 + index * index % 5 for index in range(50)]
 
 
@@ -48,7 +51,7 @@ def _damage(kind, path, place, value, other):
 class _Cache(GgufTarget):
     """The first byte of an input chooses the model. The files of all the models lie in one folder."""
 
-    max_bytes = 1 + 4 * _DAMAGE.size
+    max_bytes = 1 + _MOST_DAMAGES * _DAMAGE.size
     models = ()
 
     def __init__(self, folder):
@@ -70,10 +73,11 @@ class _Cache(GgufTarget):
         raise NotImplementedError
 
     def seeds(self):
-        return [bytes([kind]) + _DAMAGE.pack(kind, 5 * kind, 40, 1 << 62) for kind in range(11)]
+        each_kind = [bytes([kind]) + _DAMAGE.pack(kind, 5 * kind, 40, 1 << 62) for kind in range(11)]
+        return each_kind + [b"\0" + _DAMAGE.pack(_PIPE, number, 0, 0) for number in range(len(self._files))]
 
     def mutate(self, data, random):
-        damage = [random.randbytes(_DAMAGE.size) for _ in range(random.randint(1, 4))]
+        damage = [random.randbytes(_DAMAGE.size) for _ in range(random.randint(1, _MOST_DAMAGES))]
         return data[:1] + b"".join(damage) if random.random() < 0.5 else None
 
     def run(self, data):
@@ -83,11 +87,14 @@ class _Cache(GgufTarget):
             kind, number, place, value = _DAMAGE.unpack_from(data, start)
             if (path := paths[number % len(paths)]).is_file():
                 _damage(kind, path, place, value, contents[value % len(contents)])
-        is_mendable = not any(path.is_dir() for path in paths)
+        # Treadle deletes no folder, nor the file that processes lock, whatever has taken its place.
+        is_mendable = not any(path.is_dir() or (path.name == "usage" and path.is_fifo()) for path in paths)
         index = sum(data[:1]) % len(self.models)
         try:
             assert self.answer(index) == self._answers[index], "the answer has changed"
-            assert not is_mendable or self.is_whole(index), "the damage was not mended"
+            # A start reads no further than the first damaged file, and so mends only that one.
+            is_mended = any(self.is_whole(index) for _ in range(_MOST_DAMAGES))
+            assert is_mended or not is_mendable, "the damage was not mended"
         except TreadleError as error:
             raise AssertionError("even a clear error is too much here") from error
 

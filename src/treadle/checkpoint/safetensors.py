@@ -19,6 +19,7 @@ from treadle.weights import GROUP_SIZE, Source, Weight
 
 # A file begins with its header's length, in so many bytes.
 _LENGTH_BYTES = 8
+_MAX_REASON_LENGTH = 200
 # A type that is missing here is read as bytes.
 _NUMPY_TYPES = {**DTYPES, "I32": np.int32, "I64": np.int64}
 # How the tensors of a quantised matrix are named: in place of its "weight", or after its whole name.
@@ -59,7 +60,8 @@ def read_header(path: Path, prefix: str = "") -> list[StoredTensor]:
             header = json.loads(file.read(header_bytes))
             start = file.tell()
     except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
+        # The library's message may quote any part of the file.
+        raise CheckpointError(f"{path} is truncated or damaged: {str(error)[:_MAX_REASON_LENGTH]!r}") from None
     header.pop("__metadata__", None)
     tensors = []
     for name, entry in header.items():

@@ -92,6 +92,7 @@ class ResultsFile:
 
     def _read_line(self, number: int, line: bytes) -> None:
         if not line.strip():
+            self._lacks_newline = not line.endswith(b"\n")
             return
         try:
             result = json.loads(line)

@@ -57,7 +57,7 @@ def restore(weights: PackedWeights, key: str) -> bool:
     """Maps the saved matrices in place of those in memory, which are zeros. They stay zeros if it returns False."""
     try:
         path = folder_of_weights() / f"{key}{_WHOLE}"
-        with path.open("rb") as file:
+        with open(path, "rb", opener=files.open_private) as file:
             # Reading a mapping beyond the end of its file would end the process.
             if os.fstat(file.fileno()).st_size != weights.num_bytes + _SEAL_BYTES:
                 return False
