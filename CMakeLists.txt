@@ -25,67 +25,16 @@ if(TREADLE_SANITIZE)
 endif()
 
 if(WIN32)
-  set(OS csrc/os/windows.cpp)
   # Python would not find the compiler's own libraries.
   add_link_options(-static)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # On Windows GCC aligns the stack to 16 bytes only, and yet moves wider vectors to it as if they were aligned.
     list(APPEND TREADLE_FLAGS -Wa,-muse-unaligned-vector-move)
   endif()
-elseif(APPLE)
-  set(OS csrc/os/posix.cpp csrc/os/macos.cpp)
-else()
-  set(OS csrc/os/posix.cpp csrc/os/linux.cpp)
 endif()
 
-# These are compiled as one file, since their headers take longer than they do.
-set(CORE csrc/adapter.cpp csrc/arena.cpp csrc/batch.cpp csrc/peaks.cpp csrc/plan.cpp csrc/plan_adapters.cpp
-    csrc/plan_attention.cpp csrc/plan_experts.cpp csrc/plan_images.cpp csrc/plan_pooling.cpp csrc/plan_products.cpp
-    csrc/plan_ranks.cpp csrc/plan_recurrent.cpp csrc/plan_rows.cpp csrc/rank_memory.cpp csrc/sampling.cpp
-    csrc/storage.cpp csrc/team.cpp)
-add_library(core OBJECT ${CORE} csrc/dispatch.cpp csrc/pool.cpp ${OS})
-set_source_files_properties(${CORE} PROPERTIES UNITY_GROUP core)
-set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-target_compile_options(core PRIVATE ${TREADLE_FLAGS})
-set(PARTS core)
-
-# An ISA has all the kernels, or those in which it differs from the one that it EXTENDS. Headers are named from csrc/isa.
-function(add_isa name header)
-  cmake_parse_arguments(ISA "" EXTENDS FLAGS ${ARGN})
-  if(ISA_EXTENDS)
-    add_library(${name} OBJECT csrc/kernels/extension.cpp)
-    target_compile_definitions(${name} PRIVATE TREADLE_BASE_ISA=${ISA_EXTENDS})
-  else()
-    add_library(${name} OBJECT csrc/kernels/unit.cpp)
-  endif()
-  target_compile_definitions(${name} PRIVATE TREADLE_ISA=${name} TREADLE_ISA_HEADER="../isa/${header}")
-  target_compile_options(${name} PRIVATE ${TREADLE_FLAGS} ${ISA_FLAGS})
-  set(PARTS ${PARTS} ${name} PARENT_SCOPE)
-endfunction()
-
-set(EMULATED_AMX ../../tests/native/emulated_amx.h)
-# Oldest ISA first: of an inline function that units share, the linker keeps the first copy.
-if(TREADLE_SIMDE)
-  set(SIMDE -isystem ${CMAKE_SOURCE_DIR}/tests/native/simde -O1 -Wno-psabi)
-  add_isa(avx512_vnni avx512.h FLAGS ${SIMDE})
-  add_isa(amx ${EMULATED_AMX} EXTENDS avx512_vnni FLAGS ${SIMDE})
-  target_compile_definitions(core PRIVATE TREADLE_SIMDE)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(AVX2 -mavx2 -mfma -mf16c)
-  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-  add_isa(portable portable.h)
-  add_isa(avx2 avx2.h FLAGS ${AVX2})
-  add_isa(avx_vnni avx2.h FLAGS ${AVX2} -mavxvnni)
-  add_isa(avx512_vnni avx512.h FLAGS ${AVX512})
-  add_isa(avx512_bf16 avx512.h EXTENDS avx512_vnni FLAGS ${AVX512} -mavx512bf16)
-  add_isa(amx $<IF:$<BOOL:${TREADLE_SANITIZE}>,${EMULATED_AMX},amx.h> EXTENDS avx512_bf16 FLAGS ${AVX512} -mavx512bf16)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(portable portable.h)
-  add_isa(neon_dotprod neon.h FLAGS -march=armv8.2-a+dotprod)
-  add_isa(neon_i8mm neon.h FLAGS -march=armv8.2-a+dotprod+i8mm)
-else()
-  add_isa(portable portable.h)
-endif()
+# In a folder of its own, the core's objects outlast the top folder's CMakeFiles, which every `pip install` removes.
+add_subdirectory(csrc)
 
 find_package(Threads REQUIRED)
 function(use_core target)

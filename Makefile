@@ -4,7 +4,7 @@ SHELL := bash
 
 PYTHON ?= python3
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
-CXX_FILES := $(filter csrc/%,$(NATIVE)) $(wildcard tests/native/*.* tests/native/*/*.*)
+CXX_FILES := $(filter %.cpp %.h,$(NATIVE)) $(wildcard tests/native/*.* tests/native/*/*.*)
 BIN := .venv/bin
 LLAMA_CPP_PYTHON := 0.3.38
 LLAMA_CPP := build/llama.cpp-$(LLAMA_CPP_PYTHON)
