@@ -19,7 +19,7 @@ PREFIX_CACHE_BYTES = 4 << 20
 _RUNTIME_LORA_BYTES = 8 << 20
 # A few requests fill this cache, so they take blocks from each other.
 _STARVED = {"max_model_len": 384, "num_kv_blocks": 40}
-_FOR_ALL = {"quantization": "q8", "num_threads": 1}
+_FOR_ALL = {"quantization": "q8", "num_threads": 1, "image_cache_bytes": 1 << 20}
 # A tiny model has a token for each byte, so a real template's words about tools would be most of the work.
 _TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }}: {{ tool.function.description }}\n{% endfor %}"
@@ -45,6 +45,7 @@ class Model:
 
 
 _TEXT = {"completion": 4, "chat": 3, "response": 1, "message": 1}
+SEER = Model("vision", {"image": 1}, share=10, engine_flags=_STARVED)
 # These never leave memory, so whatever their engines leak adds up over the whole run.
 PINNED = [
     Model(
@@ -54,7 +55,7 @@ PINNED = [
         engine_flags=_STARVED | {"max_loras": len(ADAPTERS) // 2},
         server_flags={"allow_runtime_lora_updating": True},
     ),
-    Model("vision", {"image": 1}, share=10, engine_flags=_STARVED),
+    SEER,
     Model("embedder", {"embedding": 3, "reranking": 1}, share=20),
 ]
 _TINY_GUESTS = [

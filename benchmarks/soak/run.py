@@ -24,7 +24,7 @@ _NEED_GUESTS = ("models that left memory", "loads from the weight cache")
 @dataclass(frozen=True)
 class Options:
     requests: int = 200_000
-    rounds: int = 50
+    rounds: int = 100
     clients: int = 24
     seed: int = 0
     guests: str = "real"

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -14,7 +15,7 @@ from benchmarks.soak.answers import read_answer
 from benchmarks.soak.cases import EMBEDDINGS, LOAD_ADAPTER, RERANK, UNLOAD_ADAPTER, Case, Cases, Json
 from benchmarks.soak.connection import Connection, Leaving, Reply
 from benchmarks.soak.malformed import malformed
-from benchmarks.soak.models import ADAPTERS, PINNED, Model
+from benchmarks.soak.models import ADAPTERS, PINNED, SEER, Model
 from tests.lora.adapter_files import write_adapter
 
 # Sends one request, and returns what came of it.
@@ -59,7 +60,9 @@ class Traffic:
 
     async def send_round(self, url: str, num_requests: int, num_clients: int, guests: list[Model]) -> None:
         """The guests take turns. A turn starts while requests of the one before are still in progress."""
-        errands = self._errands(num_requests, guests)
+        # The server starts threads for images as it needs them, and keeps them. This burst has it start them all.
+        burst = [] if self.outcomes.total() else [SEER] * min(num_clients, num_requests // 2)
+        errands = chain(map(self._ordinary, burst), self._errands(num_requests - len(burst), guests))
 
         async def client() -> None:
             connection = Connection(url)

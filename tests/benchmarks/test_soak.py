@@ -13,7 +13,9 @@ def test_a_short_soak_has_no_fault(tmp_path):
     report = run(Options(requests=400, rounds=2, guests="tiny"), tmp_path)
     assert report.faults == []
     assert sum(report.outcomes.values()) == 400
-    assert not {"preemptions", "models that left memory", "image tiles encoded"} & set(report.unused_mechanisms)
+    # Preemption depends on timing, and comes about once in 500 requests. So only a long soak insists on it.
+    certain = {"adapters put in a slot", "models that left memory", "image tiles encoded"}
+    assert all(report.mechanisms[name] for name in certain)
 
 
 def test_a_slow_leak_is_growth_and_a_passing_swell_is_not():

@@ -526,6 +526,16 @@ def test_a_request_with_an_image_and_no_name_goes_to_a_model_that_sees(command, 
         assert server.http.post(route, json=body).json().get("model") == model
 
 
+def test_the_budget_counts_a_full_image_cache(folder):
+    save_tiny_vlm(folder / "seeing", "idefics3")
+
+    def bytes_for_cache(model):
+        full, none = (survey_engine(EngineArgs(model, image_cache_bytes=size)) for size in ("5M", 0))
+        return full.bytes_without_cache - none.bytes_without_cache
+
+    assert (bytes_for_cache(str(folder / "seeing")), bytes_for_cache(str(folder / "chat"))) == (5 << 20, 0)
+
+
 def test_an_encoder_is_listed_and_counted(command, folder):
     save_tiny_vlm(folder / "seeing", "idefics3")
     shutil.copytree(folder / "seeing", folder / "unsettled", ignore=shutil.ignore_patterns("*processor_config.json"))

@@ -9,24 +9,18 @@ from tests.images.asking import PARAMS, ask, prompt_with, spans_of
 from tests.images.tiny import picture, save_tiny_vlm
 from tests.support import copy_model, edit_tensors, generate_one, ids_prompt, run_to_end
 from treadle import LLM, CacheEvictionConfig, CheckpointError, InvalidRequestError
-from treadle.engine import image_feed
 
 # Full attention, sliding windows and recurrent states.
 KINDS = ["idefics3", "gemma3", "qwen3_5"]
 TENSOR = "model.vision_model.post_layernorm.bias"
 
 
-@pytest.fixture
-def no_kept_vectors(monkeypatch):
-    """Only the prefix cache can then spare the encoder."""
-    monkeypatch.setattr(image_feed, "_KEPT_BYTES", 0)
-
-
 @pytest.mark.parametrize("cache", ["paged", "static", "disk"])
 @pytest.mark.parametrize("model_type", KINDS)
-@pytest.mark.usefixtures("no_kept_vectors")
 def test_an_image_is_computed_once_and_shared_with_no_other(vlm_folder, tmp_path, model_type, cache):
     options = {"prefix_cache_dir": tmp_path} if cache == "disk" else {"cache_type": cache}
+    # Only the prefix cache can then spare the encoder.
+    options["image_cache_bytes"] = 0
     llm, alone = LLM(vlm_folder(model_type), **options), LLM(vlm_folder(model_type), enable_prefix_caching=False)
 
     def check(prompt):

@@ -33,7 +33,7 @@ class EngineSurvey:
     model: Survey
     # A draft model has its cache cut to the target's, so it is counted with one for the same number of tokens.
     draft_model: Survey | None
-    # Of the vision encoder with its largest tile. It is 0 for a model that takes only text.
+    # Of the vision encoder with its largest tile and its cache. It is 0 for a model that takes only text.
     vision_bytes: int
     # Of as many adapters as stay in memory at once.
     adapter_bytes: int

@@ -13,7 +13,7 @@ from treadle.cli.serve_config import read_config
 from treadle.cli.sigterm import exit_on_sigterm
 from treadle.config.checks import parse_count
 from treadle.errors import ConfigError
-from treadle.executor.machine import usable_memory
+from treadle.executor.machine import stop_new_malloc_arenas, usable_memory
 from treadle.executor.memory import PROCESS_BYTES, format_size
 from treadle.server.settings import ServerSettings
 
@@ -81,6 +81,8 @@ def serve(
     from treadle.server.catalog.opening import open_catalog
     from treadle.server.process import Server, bind
 
+    # Each arena would keep what was freed in it, and over hours the server's threads would fill them all.
+    stop_new_malloc_arenas()
     settings = {
         "api_key": api_key,
         "allowed_origins": [origin for given in allowed_origins or () for origin in _origins(given)],

@@ -42,7 +42,7 @@ def _option(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
-def _disk_size(name: str, given: int | str) -> int:
+def _cache_size(name: str, given: int | str) -> int:
     size = parse_count(name, given)
     if type(size) is not int or size < 0:
         raise ConfigError(f"{name} must be a size such as 32G, or 0, not {size!r}")
@@ -122,6 +122,7 @@ class EngineArgs:
     max_total_image_bytes: int | str = _option("512M", "The most bytes in the files of a prompt's images.")
     max_total_image_pixels: int | str = _option("1g", "The most pixels in a prompt's images.")
     max_image_fetch_seconds: float = _option(30.0, "The time in which all of a prompt's images have to be fetched.")
+    image_cache_bytes: int | str = _option("256M", "The memory that encoded images may take; 0 keeps none.")
     logprobs_mode: LogprobsMode = _option("raw_logprobs", "processed is the distribution that a token was drawn from.")
     enable_lora: bool = _option(False, "Let each request choose a LoRA adapter.")
     max_loras: int = _option(LoraConfig.max_loras, "The most adapters in one step.")
@@ -166,7 +167,8 @@ class EngineArgs:
                 raise ConfigError(f"mmproj must be the path or the name of a file, not {self.mmproj!r:.60}")
             self.mmproj = fspath(self.mmproj)
         self.weight_cache_bytes = self.weight_cache_limit
-        self.prefix_cache_bytes = _disk_size("prefix_cache_bytes", self.prefix_cache_bytes)
+        self.prefix_cache_bytes = _cache_size("prefix_cache_bytes", self.prefix_cache_bytes)
+        self.image_cache_bytes = self.image_cache_limit
         if not isinstance(self.hf_overrides, dict | None):
             raise ConfigError("hf_overrides must be a dictionary")
         # The parts check their own fields, and a mistake should show before any download.
@@ -217,11 +219,15 @@ class EngineArgs:
 
     @property
     def weight_cache_limit(self) -> int:
-        return _disk_size("weight_cache_bytes", self.weight_cache_bytes)
+        return _cache_size("weight_cache_bytes", self.weight_cache_bytes)
 
     @property
     def max_images(self) -> int:
         return 0 if self.language_model_only else image_limit(self.limit_mm_per_prompt)
+
+    @property
+    def image_cache_limit(self) -> int:
+        return _cache_size("image_cache_bytes", self.image_cache_bytes)
 
     def image_config(self) -> ImageConfig:
         names = ("max_image_bytes", "max_image_pixels", "max_total_image_bytes", "max_total_image_pixels")
@@ -257,7 +263,7 @@ class EngineArgs:
 
     def disk_cache_config(self) -> DiskCacheConfig | None:
         given = self.prefix_cache_dir
-        max_bytes = _disk_size("prefix_cache_bytes", self.prefix_cache_bytes)
+        max_bytes = _cache_size("prefix_cache_bytes", self.prefix_cache_bytes)
         if given is None or not max_bytes:
             return None
         if not isinstance(given, str | PathLike) or not given or "\0" in str(given):

@@ -27,8 +27,6 @@ logger = logging.getLogger("treadle")
 
 # Tiles are encoded up to this many tokens ahead of a sequence, which bounds the vectors that a request holds.
 _TOKENS_AHEAD = 2048
-# Vectors are kept up to this size, for an image that comes again after other text, or whose blocks were reclaimed.
-_KEPT_BYTES = 256 << 20
 
 # A request's `CacheScope.salt` and `private_to`, its adapter's `vision_digest`, and a tile's key.
 _Key = tuple[str | None, int | None, bytes | None, bytes]
@@ -58,6 +56,7 @@ class ImageFeed:
         # The spans that each task lacks, in order.
         self._wanted: dict[Task, list[ImageSpan]] = {}
         self._failures: dict[Task, str] = {}
+        # For an image that comes again after other text, or whose blocks were reclaimed.
         self._kept: OrderedDict[_Key, Floats] = OrderedDict()
         self._kept_bytes = 0
         # It alternates with each tile: whether the request that lacks the fewest tokens goes first.
@@ -163,7 +162,7 @@ class ImageFeed:
         self._drop(key)
         self._kept[key] = vectors
         self._kept_bytes += vectors.nbytes
-        while self._kept_bytes > _KEPT_BYTES:
+        while self._kept_bytes > self._sight.cache_bytes:
             self._drop(next(iter(self._kept)))
 
     def _drop(self, key: _Key) -> None:

@@ -48,6 +48,8 @@ class Sight:
         named_files: "VisionFiles | None" = None,
     ) -> None:
         """`named_files` are those of the engine argument `mmproj`."""
+        # The most memory for the vectors of tiles that have been encoded.
+        self.cache_bytes = args.image_cache_limit
         self._named_files = named_files
         self._args = args
         self._request = request

@@ -17,7 +17,7 @@ _LARGE_IMAGE = Size(8192, 8192)
 
 
 def survey_vision(args: EngineArgs, model: Survey, tokenizer: Tokenizer) -> tuple[int, list[FileVersion]]:
-    """The bytes of its weights and of its largest tile's activations, and its files. 0 for a model that cannot see."""
+    """The bytes of its weights, its largest tile's activations and its cache, and its files. 0 if it cannot see."""
     request, plan = model.request, model.plan
     assert request.checkpoint
     files = open_vision(request.checkpoint, request.hf_config, args.mmproj)
@@ -34,4 +34,4 @@ def survey_vision(args: EngineArgs, model: Survey, tokenizer: Tokenizer) -> tupl
     weight_bytes = capabilities_of(plan.dist_config).weight_bytes(tower.weights, formats)
     processor = vision.processor(tokenizer, args.mm_processor_kwargs or {})
     tile_sizes = processor.lay_out(_LARGE_IMAGE, is_low_detail=False).tile_sizes
-    return weight_bytes + max(tile_bytes(tower, size) for size in tile_sizes), versions
+    return weight_bytes + max(tile_bytes(tower, size) for size in tile_sizes) + args.image_cache_limit, versions

@@ -103,7 +103,8 @@ def limit_memory(num_bytes: int) -> Watch | None:
 def stop_new_malloc_arenas() -> None:
     """Asks glibc to have threads share the arenas that there are. It may decline if there are many already.
 
-    A new arena maps 64 MB. Under `ulimit -v`, threads would take them until no room was left for a step.
+    A new arena maps 64 MB. Under `ulimit -v`, threads would take them until no room was left for a step. And
+    `release_free_memory` cannot give back the free end of any arena but the first.
     """
     # Other C libraries have neither the function nor such arenas.
     with contextlib.suppress(AttributeError):
