@@ -1,4 +1,4 @@
-"""Treadle beside llama.cpp and OpenVINO GenAI, in turns on one machine. See docs/performance.md.
+"""Treadle beside llama.cpp and OpenVINO GenAI, in turns on one machine. See docs/measuring.md.
 
     python -m benchmarks.compare --llama-server PATH --openvino-python PATH --peer-models FOLDER \\
         --text wiki.test.raw --chart docs/speed.svg
