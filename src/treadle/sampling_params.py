@@ -132,8 +132,9 @@ class StructuredOutputsParams:
         # The other fields are strings.
         kinds = {"json": str | Mapping, "choice": list | tuple, "json_object": bool, "disable_any_whitespace": bool}
         given = {name: value for name, value in values.items() if value is not None and value is not False}
+        known = {declared.name for declared in fields(StructuredOutputsParams)}
         for name, value in given.items():
-            if name not in self.__annotations__ or not isinstance(value, kinds.get(name, str)):
+            if name not in known or not isinstance(value, kinds.get(name, str)):
                 _refuse("structured_outputs", f"does not support {name}={reprlib.repr(value)}")
             setattr(self, name, value)
         if len(given.keys() - {"disable_any_whitespace", "whitespace_pattern"}) != 1:

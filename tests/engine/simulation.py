@@ -43,7 +43,7 @@ class FakeTile(NamedTuple):
 
 class FeedWithoutThread(ImageFeed):
     def __init__(self):
-        super().__init__(None, None, nullcontext(), EngineStats(), lambda: None)
+        super().__init__(SimpleNamespace(cache_bytes=1 << 28), None, nullcontext(), EngineStats(), lambda: None)
 
     def _start_thread(self):
         self._thread = threading.current_thread()

@@ -1,8 +1,8 @@
 """What each kind of history becomes, and that a history which needs no change gets none."""
 
 import copy
-import json
 import re
+from functools import reduce
 
 import pytest
 import transformers
@@ -243,7 +243,7 @@ def test_the_callers_messages_and_tools_are_not_changed(prompt):
         (calling({"function": {"arguments": "{}"}}), "needs a function's name"),
         (calling(None), "needs a function's name"),
         (say("user", 5), "a string or a list"),
-        (say("user", "a", extra=json.loads("[" * 600 + "]" * 600)), "nested too deeply"),
+        (say("user", "a", extra=reduce(lambda inner, _: [inner], range(2000), [])), "nested too deeply"),
     ],
 )
 def test_what_is_not_a_message_is_refused_by_name(prompt, message, cause):

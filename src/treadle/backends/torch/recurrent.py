@@ -31,8 +31,8 @@ class Recurrence:
         places = np.repeat(np.argsort(order), counts)
         depths = np.arange(len(slots)) - np.repeat(offsets[:-1], counts)
         # The state after a row is saved, unless the sequence's next row would overwrite it.
-        ends_sequence = np.append(depths[1:], 0) == 0
-        leaves_slot = np.append(slots[1:], 0) != slots
+        ends_sequence = np.append(depths[1:], np.int32(0)) == 0
+        leaves_slot = np.append(slots[1:], np.int32(0)) != slots
         saved_rows = np.flatnonzero((ends_sequence | leaves_slot) & (slots >= 0))
         saved_rows = saved_rows[np.argsort(depths[saved_rows], kind="stable")]
         arrays = {
