@@ -43,7 +43,9 @@ class Expander:
         return not self._factors([schema])
 
     def _factors(self, schemas: Iterable[Schema]) -> list[list[Alternative]]:
-        factors = {id(factor): factor for factor in map(self._expand_one, schemas) if factor is not _ANYTHING}
+        # Not with `map`, since Python 3.12 allows only a few hundred nested calls that pass through C.
+        expanded = [self._expand_one(schema) for schema in schemas]
+        factors = {id(factor): factor for factor in expanded if factor is not _ANYTHING}
         return list(factors.values())
 
     def _product(self, factors: list[list[Alternative]]) -> list[Alternative]:
