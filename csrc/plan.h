@@ -206,6 +206,8 @@ class Plan {
   void for_rows(int count, const Work& work);
   template <class Work>
   void for_rows(int count, int item_rows, const Work& work);
+  template <class WriteRow>
+  void write_rows(int output, int count, WriteRow write_row);
   template <class Read>
   void read_from_team(RowsView own, int count, const Read& read);
 
