@@ -45,7 +45,7 @@ class Model:
 
 
 _TEXT = {"completion": 4, "chat": 3, "response": 1, "message": 1}
-SEER = Model("vision", {"image": 1}, share=10, engine_flags=_STARVED)
+VISION = Model("vision", {"image": 1}, share=10, engine_flags=_STARVED)
 # These never leave memory, so whatever their engines leak adds up over the whole run.
 PINNED = [
     Model(
@@ -55,7 +55,7 @@ PINNED = [
         engine_flags=_STARVED | {"max_loras": len(ADAPTERS) // 2},
         server_flags={"allow_runtime_lora_updating": True},
     ),
-    SEER,
+    VISION,
     Model("embedder", {"embedding": 3, "reranking": 1}, share=20),
 ]
 _TINY_GUESTS = [

@@ -15,7 +15,7 @@ from benchmarks.soak.answers import read_answer
 from benchmarks.soak.cases import EMBEDDINGS, LOAD_ADAPTER, RERANK, UNLOAD_ADAPTER, Case, Cases, Json
 from benchmarks.soak.connection import Connection, Leaving, Reply
 from benchmarks.soak.malformed import malformed
-from benchmarks.soak.models import ADAPTERS, PINNED, SEER, Model
+from benchmarks.soak.models import ADAPTERS, PINNED, VISION, Model
 from tests.lora.adapter_files import write_adapter
 
 # Sends one request, and returns what came of it.
@@ -61,7 +61,7 @@ class Traffic:
     async def send_round(self, url: str, num_requests: int, num_clients: int, guests: list[Model]) -> None:
         """The guests take turns. A turn starts while requests of the one before are still in progress."""
         # The server starts threads for images as it needs them, and keeps them. This burst has it start them all.
-        burst = [] if self.outcomes.total() else [SEER] * min(num_clients, num_requests // 2)
+        burst = [] if self.outcomes.total() else [VISION] * min(num_clients, num_requests // 2)
         errands = chain(map(self._ordinary, burst), self._errands(num_requests - len(burst), guests))
 
         async def client() -> None:

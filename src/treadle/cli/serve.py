@@ -81,7 +81,7 @@ def serve(
     from treadle.server.catalog.opening import open_catalog
     from treadle.server.process import Server, bind
 
-    # Each arena would keep what was freed in it, and over hours the server's threads would fill them all.
+    # glibc gives threads heaps of their own, and each keeps freed memory. Over hours that adds up like a leak.
     stop_new_malloc_arenas()
     settings = {
         "api_key": api_key,

@@ -17,7 +17,10 @@ _LARGE_IMAGE = Size(8192, 8192)
 
 
 def survey_vision(args: EngineArgs, model: Survey, tokenizer: Tokenizer) -> tuple[int, list[FileVersion]]:
-    """The bytes of its weights, its largest tile's activations and its cache, and its files. 0 if it cannot see."""
+    """Returns the memory that the vision encoder needs, and its files. A model that cannot see needs none.
+
+    The memory is that of the weights, of the largest tile's activations, and of a full image cache.
+    """
     request, plan = model.request, model.plan
     assert request.checkpoint
     files = open_vision(request.checkpoint, request.hf_config, args.mmproj)
