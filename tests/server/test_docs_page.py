@@ -84,6 +84,12 @@ def test_behind_a_prefix_a_response_can_be_made_read_and_deleted(page, serve):
     assert not strays
 
 
+def test_a_route_can_be_tried_as_soon_as_its_button_shows_on_a_slow_machine(page, serve):
+    page.add_init_script("const wait = setTimeout; setTimeout = (act, ms = 0, ...rest) => wait(act, 20 * ms, ...rest)")
+    page.goto(f"{serve().url}/docs")
+    assert execute(open_route(page, "get", "/v1/models"))["data"][0]["id"] == "tiny"
+
+
 def test_the_files_are_open_and_name_no_model(serve):
     server = serve(api_key="sesame")
     page = httpx.get(f"{server.url}/docs")

@@ -143,7 +143,8 @@ def test_a_growing_answer_keeps_the_selection_the_scroll_and_the_focus(page, scr
     expect(button(page, "Stop")).to_be_focused()
     expect(page.get_by_role("status")).to_have_text("Answering")
     allow_steps(server, server.says.index("Middle") + 15)
-    expect(page.get_by_text("Middle")).to_be_in_viewport()
+    # An answer is plain text until it has been rendered once.
+    expect(answers(page).locator("p", has_text="Middle")).to_be_in_viewport()
     page.evaluate(
         "scroller.scrollTop = 0; getSelection().selectAllChildren(document.querySelector('.assistant .text p'))"
     )

@@ -14,6 +14,8 @@ export const plainerViewer = ({ React }) => ({
     DeepLink: ({ text }) => React.createElement("span", null, text),
   },
   wrapComponents: {
+    // A route is read a moment after it opens, and until then its button would do nothing.
+    execute: Execute => props => (props.operation?.size ? React.createElement(Execute, props) : null),
     JSONSchema202012KeywordAnyOf: AnyOf => props =>
       props.schema?.anyOf?.every(isOnlyAType) ? null : React.createElement(AnyOf, props),
   },
