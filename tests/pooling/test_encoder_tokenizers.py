@@ -101,6 +101,13 @@ def test_the_classes_of_roberta_and_xlm_r_split_in_their_own_way(tmp_path, name,
     assert_alike(tmp_path)
 
 
+def test_a_piece_that_is_listed_twice_takes_no_id_away(tmp_path):
+    write_files(tmp_path, "bert")
+    tokenizer = Tokenizer.from_folder(tmp_path)
+    assert tokenizer.encode(PIECES[-1], add_special_tokens=False) == [len(PIECES) - 1]
+    assert len(tokenizer) == len(PIECES) > len(set(PIECES))
+
+
 def test_a_vocabulary_with_a_byte_order_mark_and_crlf_reads_like_a_clean_one(tmp_path):
     write_files(tmp_path, "mpnet")
     clean = Tokenizer.from_folder(tmp_path).get_vocab()

@@ -56,6 +56,9 @@ class LibraryCodec:
 
     @property
     def vocab_size(self) -> int:
+        if isinstance(self.backend.model, tokenizers.models.WordPiece):
+            # A list of pieces may name one twice. The library counts it once, though the later ids stay as they are.
+            return int(max(self.backend.get_vocab(with_added_tokens=False).values(), default=-1)) + 1
         return int(self.backend.get_vocab_size(with_added_tokens=False))
 
     @property
