@@ -47,7 +47,17 @@ void Plan::record(std::initializer_list<int> buffers, Call call) {
   for (int buffer : buffers)
     if (std::ranges::find(used, buffer) == used.end()) used.push_back(buffer);
   calls_[recording_].push_back(std::move(call));
+  for (int buffer : buffers)
+    if (width(buffer) % kGroupSize != 0) record_clearing_of_padding(buffer);
   latest_norm_.reset();
+}
+
+// Buffers are reused, so a row of NaN could otherwise leave NaN in its padding for another request's row to read.
+void Plan::record_clearing_of_padding(int buffer) {
+  calls_[recording_].push_back([=, this](const Step&, Rows rows) {
+    const RowsView padded = view(buffer);
+    for (int row = 0; row < rows.count; ++row) std::fill(padded[row] + padded.width, padded[row] + padded.stride(), 0);
+  });
 }
 
 void Plan::embed(std::shared_ptr<Matrix> table, TableIndex index, int first_id, int num_ids, float scale, int output) {

@@ -166,6 +166,7 @@ class Plan {
   int width(int buffer) const;
   RowsView view(int buffer) const { return {buffers_[buffer].pages.data<float>(), buffers_[buffer].width}; }
   void record(std::initializer_list<int> buffers, Call call);
+  void record_clearing_of_padding(int buffer);
   void drop_rows_without_logits(const Batch& batch);
   NormArgs args_of(const Norm& norm) const;
   // Both choose `args.staged`. If there is a norm, it makes the input.
@@ -206,8 +207,6 @@ class Plan {
   void for_rows(int count, const Work& work);
   template <class Work>
   void for_rows(int count, int item_rows, const Work& work);
-  template <class WriteRow>
-  void write_rows(int output, int count, WriteRow write_row);
   template <class Read>
   void read_from_team(RowsView own, int count, const Read& read);
 

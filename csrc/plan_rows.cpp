@@ -4,21 +4,11 @@
 
 namespace treadle {
 
-// A buffer is reused, and a kernel that worked on a row of NaN may have left NaN in its padding, for the next to read.
-template <class WriteRow>
-void Plan::write_rows(int output, int count, WriteRow write_row) {
-  const RowsView result = view(output);
-  for_rows(count, [&](int row) {
-    write_row(row);
-    std::fill(result[row] + result.width, result[row] + result.stride(), 0);
-  });
-}
-
 void Plan::add(int first, int second, int output) {
   const int size = width(output);
   require(width(first) == size && width(second) == size, "a sum's operands differ in width");
   record({first, second, output}, [=, this](const Step&, Rows rows) {
-    write_rows(output, rows.count, [&](int row) {
+    for_rows(rows.count, [&](int row) {
       std::transform(view(first)[row], view(first)[row] + size, view(second)[row], view(output)[row], std::plus());
     });
   });
@@ -29,7 +19,7 @@ void Plan::multiply_rows(int input, int factors, int output) {
   require(width(input) == size && (width(factors) == size || width(factors) == 1),
           "a product's operands differ in width");
   record({input, factors, output}, [=, this](const Step&, Rows rows) {
-    write_rows(output, rows.count, [&](int row) {
+    for_rows(rows.count, [&](int row) {
       const float *values = view(input)[row], *factor = view(factors)[row];
       if (width(factors) == size)
         std::transform(values, values + size, factor, view(output)[row], std::multiplies());
@@ -44,7 +34,7 @@ void Plan::scale(int input, float factor, std::shared_ptr<Vector> learnt, int ou
   require(width(input) == size && absent_or_fits(learnt, 1), "a scale does not fit its operands");
   record({input, output}, [=, this](const Step&, Rows rows) {
     const float whole = learnt ? factor * *learnt->data() : factor;
-    write_rows(output, rows.count, [&](int row) {
+    for_rows(rows.count, [&](int row) {
       std::transform(view(input)[row], view(input)[row] + size, view(output)[row],
                      [whole](float each) { return each * whole; });
     });
@@ -55,8 +45,9 @@ void Plan::activate(int input, Activation activation, int output) {
   require(width(input) == width(output), "an activation's operands differ in width");
   record({input, output}, [=, this](const Step&, Rows rows) {
     const RowsView result = view(output);
-    write_rows(output, rows.count, [&](int row) {
+    for_rows(rows.count, [&](int row) {
       device_->kernels.activate_row(activation, view(input)[row], result.stride(), result[row]);
+      std::fill(result[row] + result.width, result[row] + result.stride(), 0);
     });
   });
 }
@@ -66,7 +57,7 @@ void Plan::clamp(int input, std::shared_ptr<Vector> low, std::shared_ptr<Vector>
   require(width(input) == size && low->fits(1, false) && high->fits(1, false), "a clamp does not fit its operands");
   record({input, output}, [=, this](const Step&, Rows rows) {
     const float least = *low->data(), most = *high->data();
-    write_rows(output, rows.count, [&](int row) {
+    for_rows(rows.count, [&](int row) {
       std::transform(view(input)[row], view(input)[row] + size, view(output)[row],
                      [least, most](float each) { return std::min(std::max(each, least), most); });
     });
@@ -76,7 +67,7 @@ void Plan::clamp(int input, std::shared_ptr<Vector> low, std::shared_ptr<Vector>
 void Plan::broadcast(std::shared_ptr<Vector> values, int output) {
   require(values->fits(width(output), false), "a vector does not fit its buffer");
   record({output}, [=, this](const Step&, Rows rows) {
-    write_rows(output, rows.count, [&](int row) { std::copy_n(values->data(), width(output), view(output)[row]); });
+    for_rows(rows.count, [&](int row) { std::copy_n(values->data(), width(output), view(output)[row]); });
   });
 }
 
@@ -84,14 +75,14 @@ void Plan::take_columns(int input, int first, int output) {
   const int size = width(output);
   require(first >= 0 && first <= width(input) - size && input != output, "the columns are outside their rows");
   record({input, output}, [=, this](const Step&, Rows rows) {
-    write_rows(output, rows.count, [&](int row) { std::copy_n(view(input)[row] + first, size, view(output)[row]); });
+    for_rows(rows.count, [&](int row) { std::copy_n(view(input)[row] + first, size, view(output)[row]); });
   });
 }
 
 void Plan::join_columns(int first, int second, int output) {
   require(width(first) + width(second) == width(output), "the joined columns do not add up");
   record({first, second, output}, [=, this](const Step&, Rows rows) {
-    write_rows(output, rows.count, [&](int row) {
+    for_rows(rows.count, [&](int row) {
       std::copy_n(view(second)[row], width(second), std::copy_n(view(first)[row], width(first), view(output)[row]));
     });
   });
@@ -102,7 +93,7 @@ void Plan::take_looked_up(int output) {
   require(recording_ == kBody, "only the body looks rows up");
   record({output}, [=, this](const Step& step, Rows rows) {
     require(step.looked_up.size() == rows.count * size, "the rows that were looked up do not fit the batch");
-    write_rows(output, rows.count, [&](int row) { std::copy_n(&step.looked_up[row * size], size, view(output)[row]); });
+    for_rows(rows.count, [&](int row) { std::copy_n(&step.looked_up[row * size], size, view(output)[row]); });
   });
 }
 
