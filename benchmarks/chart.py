@@ -4,7 +4,8 @@ from html import escape
 from typing import Any
 
 _COLOURS = {"Treadle": "#2563eb", "llama.cpp": "#6b7280", "OpenVINO": "#c4c9d1"}
-_LEFT, _TOP, _COLUMN, _ROW, _BAR, _LONGEST = 76, 68, 256, 58, 15, 170
+_LEFT, _TOP, _ROW, _BAR = 76, 68, 58, 15
+_ALL_COLUMNS, _NARROWEST_COLUMN, _ROOM_FOR_RATE = 768, 256, 86
 
 
 def _text(x: float, y: float, content: str, bold: bool = False) -> str:
@@ -17,19 +18,20 @@ def _box(x: float, y: float, width: float, label: str) -> str:
 
 def draw_chart(title: str, results: list[dict[str, Any]]) -> str:
     formats, workloads = (list(dict.fromkeys(result[key] for result in results)) for key in ("format", "workload"))
-    width, height = _LEFT + max(3, len(formats)) * _COLUMN, _TOP + len(workloads) * _ROW
+    column = max(_NARROWEST_COLUMN, _ALL_COLUMNS // len(formats))
+    width, height = _LEFT + len(formats) * column, _TOP + len(workloads) * _ROW
     shapes = [_text(12, 24, title, bold=True)]
     for index, label in enumerate(_COLOURS):
         x = width - 300 + 98 * index
         shapes += [_box(x, 13, 13, label), _text(x + 18, 24, label)]
-    shapes += [_text(_LEFT + index * _COLUMN, _TOP - 10, name, bold=True) for index, name in enumerate(formats)]
+    shapes += [_text(_LEFT + index * column, _TOP - 10, name, bold=True) for index, name in enumerate(formats)]
     shapes += [_text(12, _TOP + index * _ROW + 11, name, bold=True) for index, name in enumerate(workloads)]
     for result in results:
-        x, y = _LEFT + formats.index(result["format"]) * _COLUMN, _TOP + workloads.index(result["workload"]) * _ROW
+        x, y = _LEFT + formats.index(result["format"]) * column, _TOP + workloads.index(result["workload"]) * _ROW
         # The bars of a row share one scale.
         fastest = max(max(other["tok_s"].values()) for other in results if other["workload"] == result["workload"])
         for index, (label, rate) in enumerate(result["tok_s"].items()):
-            length, top = _LONGEST * rate / fastest, y + index * _BAR
+            length, top = (column - _ROOM_FOR_RATE) * rate / fastest, y + index * _BAR
             shapes += [_box(x, top, length, label), _text(x + length + 5, top + 11, f"{rate:.0f}")]
     style = 'font-family="system-ui, sans-serif" font-size="12.5" fill="#111827"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" {style}>'

@@ -1,4 +1,4 @@
-"""How often a model finds a fact that is placed anywhere in a long prompt. See docs/performance.md.
+"""How often a model finds a fact that is placed anywhere in a long prompt. See docs/measuring.md.
 
 python -m benchmarks.needle --text wiki.test.raw [--engine '{"quantization": "q8", "kv_cache_dtype": "float16"}']
 
