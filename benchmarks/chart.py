@@ -4,8 +4,9 @@ from html import escape
 from typing import Any
 
 _COLOURS = {"Treadle": "#2563eb", "llama.cpp": "#6b7280", "OpenVINO": "#c4c9d1"}
+# All lengths are in pixels.
 _LEFT, _TOP, _ROW, _BAR = 76, 68, 58, 15
-_ALL_COLUMNS, _NARROWEST_COLUMN, _ROOM_FOR_RATE = 768, 256, 86
+_TOTAL_COLUMN_WIDTH, _MIN_COLUMN_WIDTH, _RATE_LABEL_WIDTH = 768, 256, 86
 
 
 def _text(x: float, y: float, content: str, bold: bool = False) -> str:
@@ -18,7 +19,7 @@ def _box(x: float, y: float, width: float, label: str) -> str:
 
 def draw_chart(title: str, results: list[dict[str, Any]]) -> str:
     formats, workloads = (list(dict.fromkeys(result[key] for result in results)) for key in ("format", "workload"))
-    column = max(_NARROWEST_COLUMN, _ALL_COLUMNS // len(formats))
+    column = max(_MIN_COLUMN_WIDTH, _TOTAL_COLUMN_WIDTH // len(formats))
     width, height = _LEFT + len(formats) * column, _TOP + len(workloads) * _ROW
     shapes = [_text(12, 24, title, bold=True)]
     for index, label in enumerate(_COLOURS):
@@ -31,7 +32,7 @@ def draw_chart(title: str, results: list[dict[str, Any]]) -> str:
         # The bars of a row share one scale.
         fastest = max(max(other["tok_s"].values()) for other in results if other["workload"] == result["workload"])
         for index, (label, rate) in enumerate(result["tok_s"].items()):
-            length, top = (column - _ROOM_FOR_RATE) * rate / fastest, y + index * _BAR
+            length, top = (column - _RATE_LABEL_WIDTH) * rate / fastest, y + index * _BAR
             shapes += [_box(x, top, length, label), _text(x + length + 5, top + 11, f"{rate:.0f}")]
     style = 'font-family="system-ui, sans-serif" font-size="12.5" fill="#111827"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" {style}>'

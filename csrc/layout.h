@@ -122,7 +122,7 @@ struct LowRankView {
   constexpr const std::byte* expanding_strip(int strip) const { return expanding + strips[strip].offset; }
 };
 
-// Float32 activations, a row per token. Every op writes zeros from `width` up to the stride.
+// Float32 activations, a row per token. Between the calls of a plan, a row is zero from `width` up to the stride.
 struct RowsView {
   float* data;
   int width;

@@ -54,7 +54,7 @@ class LibraryCodec:
         self.backend = backend
         self._unk_token = unk_token
 
-    @property
+    @cached_property
     def vocab_size(self) -> int:
         if isinstance(self.backend.model, tokenizers.models.WordPiece):
             # A list of pieces may name one twice. The library counts it once, though the later ids stay as they are.
