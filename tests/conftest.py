@@ -20,7 +20,9 @@ def pytest_configure():
     # A runner in the background inherits an ignored SIGINT, and would pass that on to its children.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # The threads of torch and of NumPy spin while they wait, on the core that another process of the tests needs.
+    # The second setting is for the engines that ask torch for more than one thread.
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     # Ray reads these when it is first imported, by whichever test that is.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Otherwise it swaps 127.0.0.1 for the address that faces the internet.
@@ -113,6 +115,8 @@ def _free_memory(real_engines):
     for key in real_engines.keys() - {(SMOL, "native")}:
         del real_engines[key]
     gc.collect()
+    # What is left, such as the modules that this file imported, need not be walked through after every later file.
+    gc.freeze()
     host.release_free_memory()
 
 

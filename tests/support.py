@@ -10,6 +10,7 @@ import time
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -327,6 +328,11 @@ def reference_logits(model, token_ids):
 
 def run_cli(*arguments, **options):
     return subprocess.run([TREADLE, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+def loopback_client(port, **options):
+    # There is no TLS here, and reading the certificates would take longer than most tests do.
+    return httpx.Client(base_url=f"http://127.0.0.1:{port}", verify=False, **options)
 
 
 def interrupted_step(step, calls_left, is_counted):

@@ -4,12 +4,11 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
-import httpx
 import pytest
 import typer
 
 from tests.pooling.tiny_families import frame_texts, save_tiny
-from tests.support import wait_until
+from tests.support import loopback_client, wait_until
 from treadle.cli import serve
 from treadle.cli.main import app
 from treadle.server import process
@@ -80,7 +79,7 @@ def command(folder, monkeypatch, run_serve):
             port = server._listener.getsockname()[1]
             clients = stack.enter_context(ThreadPoolExecutor(8))
             stack.callback(stop)
-            http = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30))
+            http = stack.enter_context(loopback_client(port, timeout=30))
             models = {model.name: model for model in catalog.models}
             return SimpleNamespace(http=http, catalog=catalog, models=models, port=port, stop=stop, clients=clients)
 

@@ -1,6 +1,7 @@
 """Marks a test `slow` by what it uses, so that `make quick` leaves it out. Any other slow test marks itself."""
 
 import dis
+import functools
 import inspect
 import re
 
@@ -20,6 +21,7 @@ SLOW_PARAMETERS = re.compile(r"\b(torch|cpu|cuda|ray|ray_serve|HuggingFaceTB|ope
 SLOW_FILES = {"test_load.py", "test_manual.py", "test_ranks.py", "test_ray.py", "test_torch.py"}
 
 
+@functools.cache
 def _global_names(code):
     names = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
     for constant in code.co_consts:

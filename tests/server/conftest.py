@@ -3,13 +3,12 @@ import threading
 from types import SimpleNamespace
 
 import anthropic
-import httpx
 import openai
 import pytest
 
 from benchmarks.servers import running
 from tests.server.browser import chromium, page  # noqa: F401
-from tests.support import ROOT, SMOL, TREADLE, wait_until
+from tests.support import ROOT, SMOL, TREADLE, loopback_client, wait_until
 from treadle import AsyncLLM, EngineArgs
 from treadle.server.catalog.catalog import Catalog
 from treadle.server.process import Server, bind
@@ -95,7 +94,7 @@ def serve(tiny_folder):
             wait_until(lambda: server.started)
             port = listener.getsockname()[1]
             headers = {"Authorization": f"Bearer {settings['api_key']}"} if "api_key" in settings else {}
-            http = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60))
+            http = stack.enter_context(loopback_client(port, headers=headers, timeout=60))
             return SimpleNamespace(
                 http=http,
                 service=service,

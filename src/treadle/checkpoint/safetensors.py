@@ -44,8 +44,8 @@ class StoredTensor:
 
     def map(self) -> NDArray[Any]:
         dtype = _NUMPY_TYPES.get(self.dtype, np.uint8)
-        # A single number has no axes, which a mapping needs.
-        return np.asarray(np.memmap(self.path, dtype, "r", self.offset, self.shape or (1,)))
+        # A single number has no axes, which a mapping needs. NumPy would resolve a Path again for every tensor.
+        return np.asarray(np.memmap(str(self.path), dtype, "r", self.offset, self.shape or (1,)))
 
     def map_rows(self, expert: int, rows: range) -> NDArray[Any]:
         """Of a matrix, for which `expert` is 0, or of a stack of them."""
