@@ -16,14 +16,18 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 2 --dist loadfile
 # The tests start hundreds of processes, each of which would otherwise compile Treadle's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint format mixes soak fuzz sanitize dist check-install
+.PHONY: demo test all-tests quick lint format mixes soak fuzz sanitize dist check-install
 .PHONY: emulate emulate-avx512 check-compilers check-macos
 
 demo: .venv-demo/installed
 	.venv-demo/bin/treadle generate HuggingFaceTB/SmolLM2-360M-Instruct -q q8 --chat --temperature 0 --max-tokens 200 \
 		"Explain in a few sentences why the sky is blue."
 
-test: lint $(LLAMA_CPP)/unpacked $(MISTRAL_COMMON)/installed
+# mypy keeps one core busy for a minute, so the tests start beside it.
+test: .venv/installed
+	$(MAKE) --no-print-directory --jobs 2 lint all-tests
+
+all-tests: $(LLAMA_CPP)/unpacked $(MISTRAL_COMMON)/installed
 	TREADLE_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(PYTEST)
 
 quick: .venv/installed

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import shutil
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -53,6 +54,8 @@ def command(folder, monkeypatch, run_serve):
     monkeypatch.setattr(process, "Server", Server)
     # Only the main thread can handle signals.
     monkeypatch.setattr(serve, "exit_on_sigterm", contextlib.nullcontext)
+    # A catalog that closes would thaw what the tests have frozen too, and the next one would walk through all of it.
+    monkeypatch.setattr(gc, "unfreeze", lambda: None)
     with contextlib.ExitStack() as stack:
 
         def start(*arguments):

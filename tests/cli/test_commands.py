@@ -127,16 +127,22 @@ def test_bench_accounts_for_all_the_time_and_measures_the_peaks(tiny_folder):
     assert all(0 < peak < 1e6 for _, peak in figures["reached_and_peak"].values())
 
 
+@pytest.fixture(scope="module")
+def reference_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("float32-logits")
+
+
 @pytest.mark.parametrize(
     ("flags", "measured"),
     [([], 6.56e-5), (["-q", "q8"], 0.0023), (["-q", "q4"], 0.0371), (["-q", "q4", "--calibration", "none"], 0.109)],
 )
-def test_bench_measures_the_divergence_of_a_format(smol, flags, measured, tmp_path):
+def test_bench_measures_the_divergence_of_a_format(smol, flags, measured, tmp_path, reference_dir):
     """The figures are SmolLM2-135M's, which loses more than the 360M model of docs/formats.md.
 
     Every CPU gives the same bits, so there is no noise to allow for. The margin is for a harmless change of rounding.
     """
     two_windows = tmp_path / "text.txt"
     two_windows.write_text(samples("wikitext-2-test-head.txt").read_text()[:5000])
-    result = run_cli("bench", SMOL, "--only", "kl", "--json", "--text", two_windows, *flags)
+    flags = ["--text", two_windows, "--reference-dir", reference_dir, *flags]
+    result = run_cli("bench", SMOL, "--only", "kl", "--json", *flags)
     assert json.loads(result.stdout)["kl"] == pytest.approx(measured, rel=0.05)
