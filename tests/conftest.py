@@ -34,6 +34,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    # Triton's bindings would report its frozen objects as leaks.
+    gc.unfreeze()
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames and metafunc.definition.path.parent.name in ON_BOTH_BACKENDS:
         only = metafunc.definition.get_closest_marker("backend")

@@ -86,8 +86,9 @@ def start(*arguments):
 
 def test_ctrl_c_ends_a_step_that_would_take_minutes(smol, monkeypatch):
     monkeypatch.setenv("TREADLE_ISA", "portable")
-    process = start("generate", SMOL, "word " * 8000, "--max-num-batched-tokens", "8192")
-    process.stderr.readline()
+    process = start("generate", SMOL, "word " * 8000, "--max-num-batched-tokens", "8192", "--no-stdin")
+    # The step begins right after the start-up line.
+    assert "cache for" in process.stderr.readline()
     with pytest.raises(subprocess.TimeoutExpired):
         process.wait(0.5)
     process.send_signal(signal.SIGINT)
