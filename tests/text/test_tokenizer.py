@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import transformers
@@ -160,3 +162,23 @@ def test_padding_and_truncation_as_in_transformers(tiny_folder, both):
         each.encode("abcdef", truncation=True, max_length=3, return_tensors="pt").tolist() for each in with_bos
     )
     assert ours == theirs
+
+
+TOKENIZERS_THAT_COME_AND_GO = """
+import pathlib, random, sys
+import psutil
+from treadle.text.tokenizer import Tokenizer
+
+draw = random.Random(0)
+for _ in range(4):
+    words = ["".join(draw.choices("abcdefgh", k=200)) for _ in range(2000)]
+    Tokenizer.from_folder(pathlib.Path(sys.argv[1]))(words)
+    print(psutil.Process().memory_info().rss)
+"""
+
+
+def test_a_tokenizer_leaves_no_words_behind(tiny_folder):
+    """The library's cache would keep 13 MB for each. Only a new process has no freed memory that would hide that."""
+    output = subprocess.check_output([sys.executable, "-c", TOKENIZERS_THAT_COME_AND_GO, tiny_folder])
+    _, second, _, last = map(int, output.split())
+    assert last - second < 8 << 20

@@ -1,5 +1,6 @@
 """What turns text into ids and back, beneath a `Tokenizer`."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping
 from functools import cached_property
@@ -51,6 +52,7 @@ class LibraryCodec:
         # A prompt is never cut or padded silently.
         backend.no_truncation()
         backend.no_padding()
+        _switch_off_word_cache(backend)
         self.backend = backend
         self._unk_token = unk_token
 
@@ -108,3 +110,14 @@ class LibraryCodec:
 
     def digest(self) -> str:
         return hashlib.sha256(self.to_json().encode()).hexdigest()
+
+
+def _switch_off_word_cache(backend: tokenizers.Tokenizer) -> None:
+    """Each thread has its own cache for each BPE model, and keeps it after the model has gone.
+
+    In a server whose models come and go, those would add up without end. They save under a microsecond for each token.
+    """
+    if isinstance(backend.model, tokenizers.models.BPE):
+        # The method is private, so a later release may lack it.
+        with contextlib.suppress(AttributeError):
+            backend.model._resize_cache(0)  # noqa: SLF001
