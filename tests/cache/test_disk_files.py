@@ -120,6 +120,18 @@ def test_the_least_recently_used_go_first_from_their_end_and_a_hit_in_memory_is_
     assert [run_once(tiny_folder, tmp_path, prompt).num_cached_tokens for prompt in others] == [5 * 16, NUM_SKIPPABLE]
 
 
+def test_the_names_of_evicted_files_are_not_interned(tiny_folder, tmp_path, hits, monkeypatch):
+    """Python 3.12 never frees an interned string, and pathlib interns the parts of a path."""
+    hits()
+    names, interned = {path.name for path in pieces_in(tmp_path)}, set()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "intern", lambda text: interned.add(text) or text)
+        run_once(tiny_folder, tmp_path, random_ids(150, seed=1), prefix_cache_bytes=12 * FILE_BYTES)
+    evicted = names - {path.name for path in pieces_in(tmp_path)}
+    assert evicted
+    assert not evicted & interned
+
+
 def test_a_prompt_that_outgrows_the_bound_keeps_its_start(tmp_path, hits):
     assert [hits(prefix_cache_bytes=8 * FILE_BYTES) for _ in range(2)] == [0, 6 * 16]
     assert len(pieces_in(tmp_path)) <= 8

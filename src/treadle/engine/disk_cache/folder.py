@@ -132,7 +132,7 @@ class Folder:
         return min(self._max_bytes, room)
 
     def _path_of(self, name: str) -> str:
-        # pathlib would take longer than the system calls do.
+        # pathlib would take longer than the system calls do. It also interns each name, which Python 3.12 never frees.
         return f"{self.path}/{name}"
 
     @contextlib.contextmanager
@@ -160,7 +160,7 @@ class Folder:
     def _discard(self, name: str) -> None:
         """A damaged file has to go, or it would never be written again."""
         with contextlib.suppress(OSError):
-            (self.path / name).unlink()
+            files.delete_unless_busy(self._path_of(name))
 
     def _mark_used(self, name: str, used_at: int) -> bool:
         try:
@@ -191,7 +191,7 @@ class Folder:
         for _, size, name in sorted(pieces):
             if used <= max_bytes:
                 break
-            if files.delete_unless_busy(self.path / name):
+            if files.delete_unless_busy(self._path_of(name)):
                 used -= size
         return used
 

@@ -91,9 +91,10 @@ def make_private_folder(path: Path) -> bool:
     return True
 
 
-def delete_unless_busy(path: Path) -> bool:
+def delete_unless_busy(path: str | Path) -> bool:
     """False if it has to stay, because a process is using it. Here that process just keeps the old content."""
-    path.unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)  # noqa: PTH108
     return True
 
 

@@ -155,10 +155,12 @@ def make_private_folder(path: Path) -> bool:
         return owners.is_own(handle)
 
 
-def delete_unless_busy(path: Path) -> bool:
+def delete_unless_busy(path: str | Path) -> bool:
     """A file that is mapped, or that Python's `open` has opened, cannot be deleted."""
     try:
-        path.unlink(missing_ok=True)
+        os.unlink(path)  # noqa: PTH108
+    except FileNotFoundError:
+        pass
     except PermissionError:
         return False
     return True
