@@ -80,8 +80,8 @@ def _checked(received: bytearray, max_values: int) -> bytes:
         raise ApiError(413, f"apart from its images, the body is larger than {MAX_BODY_BYTES >> 20} MiB")
     body = _without_lone_surrogates(body)
     try:
-        # Unlike the standard parser, this one bounds nesting and refuses NaN.
-        pydantic_core.from_json(body or b"null", allow_inf_nan=False)
+        # Unlike the standard parser, this one bounds nesting and refuses NaN. Its cache would keep clients' text.
+        pydantic_core.from_json(body or b"null", allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     return body

@@ -24,7 +24,7 @@ _DELTAS = {
 def _input_of(call: Item) -> Any:
     """Of a broken call, the arguments that are complete. The SDK makes the same of its stream."""
     try:
-        return pydantic_core.from_json(call.text or "{}", allow_partial=call.is_incomplete)
+        return pydantic_core.from_json(call.text or "{}", allow_partial=call.is_incomplete, cache_strings="keys")
     except ValueError:
         return {}
 

@@ -87,7 +87,7 @@ class ResponseStore:
             if pieces is None:
                 return None
             self._entries.move_to_end((kind, name))
-        return pydantic_core.from_json(b"".join(pieces))
+        return pydantic_core.from_json(b"".join(pieces), cache_strings="keys")
 
     def _share(self, image: bytes) -> bytes:
         if image not in self._images:
