@@ -129,7 +129,7 @@ class Restorer(Generic[Group]):
         kind = pieces[0].kind
         width = self._executor.entry_bytes(kind)
         if self._buffer.size < len(pieces) * width:
-            self._buffer = np.empty(max(_BYTES_PER_TURN, width), np.uint8)
+            self._buffer = np.empty(len(pieces) * width, np.uint8)
         rows = self._buffer[: len(pieces) * width].reshape(len(pieces), width)
         num_read = self._store.read([piece.name for piece in pieces], rows)
         with self._lock:
