@@ -1,6 +1,7 @@
 """Draws requests. Each has a prompt, and any schema, tool or image, that no earlier one had."""
 
 from random import Random
+from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from benchmarks.soak.images import data_url, image_file
@@ -59,6 +60,10 @@ class Cases:
             {"structured_outputs": {"choice": [self.name(), self.name()]}},
         ]
         return self._chat(self._text()).having(max_tokens=20, **self._draw.choice(formats))
+
+    def hundred_forced_words(self) -> Case:
+        words = ("".join(self._draw.choices(ascii_lowercase, k=5)) for _ in range(100))
+        return self._chat(self._text()).having(structured_outputs={"choice": [" ".join(words)]})
 
     def tool_call(self) -> Case:
         text, schema, tool = self._text(), self._schema(), {"name": self.name()[:4], "description": self.name()}

@@ -60,9 +60,8 @@ class Traffic:
 
     async def send_round(self, url: str, num_requests: int, num_clients: int, guests: list[Model]) -> None:
         """The guests take turns. A turn starts while requests of the one before are still in progress."""
-        # The server starts threads for images as it needs them, and keeps them. This burst has it start them all.
-        burst = [] if self.outcomes.total() else [VISION] * min(num_clients, num_requests // 2)
-        errands = chain(map(self._ordinary, burst), self._errands(num_requests - len(burst), guests))
+        filling = [] if self.outcomes.total() else self._filling_errands(num_clients)[: num_requests // 4]
+        errands = chain(filling, self._errands(num_requests - len(filling), guests))
 
         async def client() -> None:
             connection = Connection(url)
@@ -78,6 +77,14 @@ class Traffic:
 
         await asyncio.gather(*(client() for _ in range(num_clients)))
         self._reference.close()
+
+    def _filling_errands(self, num_clients: int) -> list[Errand]:
+        """These fill two things whose bounds no flag can lower, and that would otherwise look like slow leaks."""
+        # The server starts threads for images as it needs them, and keeps them.
+        images = [self._ordinary(VISION) for _ in range(num_clients)]
+        # For each model, llguidance keeps the tokens of the first 10,000 words that grammars force.
+        grammars = [self._cases.hundred_forced_words().having(model="chat") for _ in range(105)]
+        return [*images, *(partial(self._compare, _Known(case), {}, None) for case in grammars)]
 
     def _errands(self, count: int, guests: list[Model]) -> Iterator[Errand]:
         draw, previous_guest = self._draw, None
