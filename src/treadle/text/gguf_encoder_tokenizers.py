@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from treadle.checkpoint.gguf.strings import Strings
+from treadle.text.charsmap import is_sound_charsmap
 from treadle.text.gguf_vocabulary import (
     NORMAL,
     UNKNOWN,
@@ -76,7 +77,6 @@ def unigram(metadata: Metadata, stored: Strings, kinds: NDArray[Any]) -> Tokeniz
 
 
 def _charsmap(metadata: Metadata) -> bytes:
-    """SentencePiece's table for normalising: the size of a trie, the trie, and the replacements."""
     stored = metadata.get("tokenizer.ggml.precompiled_charsmap", [])
     try:
         # Some of Ollama's files have it in base64, as a string for each character.
@@ -84,8 +84,7 @@ def _charsmap(metadata: Metadata) -> bytes:
         table = base64.b64decode("".join(stored)) if is_text else bytes(value & 0xFF for value in stored)
     except (TypeError, ValueError):
         raise unusable("precompiled_charsmap") from None
-    # The library would allocate whatever size the table claims.
-    if table and not 0 < int.from_bytes(table[:4], "little") <= len(table) - 4:
+    if table and not is_sound_charsmap(table):
         raise unusable("precompiled_charsmap")
     return table
 
