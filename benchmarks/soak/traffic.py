@@ -82,7 +82,7 @@ class Traffic:
         """These fill two things whose bounds no flag can lower, and that would otherwise look like slow leaks."""
         # The server starts threads for images as it needs them, and keeps them.
         images = [self._ordinary(VISION) for _ in range(num_clients)]
-        # For each model, llguidance keeps the tokens of the first 10,000 words that grammars force.
+        # For each model, llguidance keeps the tokens of the first 10,000 words that grammars force. These are 10,500.
         grammars = [self._cases.hundred_forced_words().having(model="chat") for _ in range(105)]
         return [*images, *(partial(self._compare, _Known(case), {}, None) for case in grammars)]
 

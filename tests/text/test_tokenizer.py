@@ -178,7 +178,7 @@ for _ in range(4):
 
 
 def test_a_tokenizer_leaves_no_words_behind(tiny_folder):
-    """The library's cache would keep 13 MB for each. Only a new process has no freed memory that would hide that."""
+    """The library would keep 13 MB for each tokenizer. In pytest's process, reuse of freed memory would hide that."""
     output = subprocess.check_output([sys.executable, "-c", TOKENIZERS_THAT_COME_AND_GO, tiny_folder])
     _, second, _, last = map(int, output.split())
     assert last - second < 8 << 20

@@ -80,7 +80,8 @@ def _checked(received: bytearray, max_values: int) -> bytes:
         raise ApiError(413, f"apart from its images, the body is larger than {MAX_BODY_BYTES >> 20} MiB")
     body = _without_lone_surrogates(body)
     try:
-        # Unlike the standard parser, this one bounds nesting and refuses NaN. Its cache would keep clients' text.
+        # Unlike the standard parser, this one bounds nesting and refuses NaN.
+        # By default it would also keep clients' short strings in a cache that lasts as long as the process.
         pydantic_core.from_json(body or b"null", allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None

@@ -1,4 +1,4 @@
-"""Checks SentencePiece's table for normalising, which the tokenizers library follows blindly, and panics if it errs.
+"""Checks SentencePiece's table for normalising. The tokenizers library does not, and panics on a damaged one.
 
 The table is the size of a trie in bytes, the trie, and the replacements in UTF-8. The trie is a double array of 32-bit
 units. A node leads to a base, and its child for a byte is at the base XOR that byte. If a text ends at the node, the
@@ -10,6 +10,7 @@ import numpy as np
 _UNIT_BYTES = 4
 _IS_VALUE, _HAS_LONG_OFFSET, _HAS_VALUE = 1 << 31, 1 << 9, 1 << 8
 _OFFSET_SHIFT = 10
+_LONG_OFFSET_SHIFT = 8
 
 
 def is_sound_charsmap(table: bytes) -> bool:
@@ -22,11 +23,13 @@ def is_sound_charsmap(table: bytes) -> bool:
     replacements = np.frombuffer(table[_UNIT_BYTES + trie_bytes :] + b"\0", np.uint8)
 
     # The first unit is followed as the root, whatever it claims to be.
-    places = np.union1d([0], np.flatnonzero(units & _IS_VALUE == 0))
+    places = np.union1d([0], np.flatnonzero((units & _IS_VALUE) == 0))
     nodes = units[places]
-    bases = places ^ ((nodes >> _OFFSET_SHIFT) << np.where(nodes & _HAS_LONG_OFFSET, 8, 0))
-    if ((bases | 0xFF) >= len(units)).any():
+    offsets = (nodes >> _OFFSET_SHIFT) << np.where(nodes & _HAS_LONG_OFFSET, _LONG_OFFSET_SHIFT, 0)
+    bases = places ^ offsets
+    furthest_children = bases | 0xFF
+    if (furthest_children >= len(units)).any():
         return False
-    starts = units[bases[nodes & _HAS_VALUE != 0]] & ~_IS_VALUE
-    continues_character = replacements & 0xC0 == 0x80
+    starts = units[bases[(nodes & _HAS_VALUE) != 0]] & ~_IS_VALUE
+    continues_character = (replacements & 0xC0) == 0x80
     return bool((starts < len(replacements)).all() and not continues_character[starts].any())

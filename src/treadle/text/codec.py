@@ -113,9 +113,10 @@ class LibraryCodec:
 
 
 def _switch_off_word_cache(backend: tokenizers.Tokenizer) -> None:
-    """Each thread has its own cache for each BPE model, and keeps it after the model has gone.
+    """The library caches words for each thread and BPE model, and keeps them after the model has gone.
 
-    In a server whose models come and go, those would add up without end. They save under a microsecond for each token.
+    In a server whose models come and go, the caches would grow without end. Without them, encoding takes less than a
+    microsecond longer for each token.
     """
     if isinstance(backend.model, tokenizers.models.BPE):
         # The method is private, so a later release may lack it.
